@@ -1,0 +1,150 @@
+//! From messages to tokens and back, for one model and one set of tools.
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+use rollbook_core::{BlameInput, Message, Record, Role, ToolSpec, Turn, refuse};
+use serde_json::{Value, json};
+
+use crate::reply::Reply;
+use crate::template::Template;
+use crate::tools::Syntax;
+use crate::vocabulary::Vocabulary;
+
+/// The chat format of one model, offering one set of tools.
+pub struct Chat {
+    vocabulary: Vocabulary,
+    template: Template,
+    tools: Vec<ToolSpec>,
+    syntax: Syntax,
+    /// The special token with which the template ends an assistant's message.
+    closer: String,
+    stop_ids: Vec<u32>,
+}
+
+/// The tokens that the next turn needs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Context {
+    /// If so, `ids` follow the previous turn's sampled tokens. If not, they are the whole context,
+    /// because this is the first turn or because the template rewrote what came before.
+    pub continues: bool,
+    /// The tokens.
+    pub ids: Vec<u32>,
+}
+
+impl Chat {
+    /// Reads the tokenizer and template in a model's folder. `options` are extra template variables.
+    pub fn read(folder: &Path, tools: &[ToolSpec], options: &Record) -> Result<Self> {
+        let vocabulary = Vocabulary::read(&folder.join("tokenizer.json"))?;
+        let settings = read_json(&folder.join("tokenizer_config.json"))?;
+        let token = |key: &str| settings[key].as_str().or(settings[key]["content"].as_str());
+        let specials = ["bos_token", "eos_token", "pad_token", "unk_token"];
+        let mut variables: Record = specials.iter().filter_map(|&key| Some((key.into(), token(key)?.into()))).collect();
+        variables.extend(options.clone());
+
+        let place = format!("the chat template in {}", folder.display());
+        let template = Template::new(&template_source(folder, &settings)?, variables).blame(&place)?;
+        let syntax = if tools.is_empty() { Syntax::Prompted } else { Syntax::of(&template).blame(&place)? };
+        let (closer, closer_id) = closer(&template, &vocabulary).blame(&place)?;
+
+        // A chat model's turn often ends on a token other than the `eos_token_id` of its base model.
+        let mut stop_ids = vec![closer_id];
+        stop_ids.extend(token("eos_token").and_then(|token| vocabulary.id(token)));
+        for file in ["generation_config.json", "config.json"] {
+            let ids = read_json(&folder.join(file))?["eos_token_id"].take();
+            let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
+            stop_ids.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+        }
+        Ok(Self { vocabulary, template, tools: tools.to_vec(), syntax, closer, stop_ids })
+    }
+
+    /// The tokens that end a turn.
+    pub fn stop_ids(&self) -> &[u32] {
+        &self.stop_ids
+    }
+
+    /// The conversation as the template writes it. `prompt` appends the opening of an assistant's turn.
+    pub fn render(&self, messages: &[Message], prompt: bool) -> Result<String> {
+        let (mut messages, mut tools) = self.syntax.write(messages, &self.tools)?;
+        messages.iter_mut().chain(tools.iter_mut().flatten()).for_each(|value| self.vocabulary.quote(value));
+        self.template.render(messages, tools, prompt)
+    }
+
+    /// The tokens of rendered text, with none added.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.vocabulary.encode(text)
+    }
+
+    /// The context of the turn that follows `messages`.
+    ///
+    /// What follows the last assistant message is the difference between two renderings, taken from
+    /// that message's closing token on. So the separator after it is kept, though it was never sampled.
+    pub fn context(&self, messages: &[Message]) -> Result<Context> {
+        let whole = self.render(messages, true)?;
+        if let Some(last) = messages.iter().rposition(|message| message.role == Role::Assistant) {
+            let answered = self.render(&messages[..=last], false)?;
+            let end = answered.rfind(&self.closer).context("the template did not close an assistant's message")?;
+            let keeps_prompt = whole.starts_with(&self.render(&messages[..last], true)?);
+            if keeps_prompt && whole.starts_with(&answered[..end + self.closer.len()]) {
+                // Encoded with the closer, since tokenizers treat the start of a text specially.
+                return Ok(Context { continues: true, ids: self.encode(&whole[end..])?.split_off(1) });
+            }
+        }
+        Ok(Context { continues: false, ids: self.encode(&whole)? })
+    }
+
+    /// Parses one turn's sampled tokens.
+    pub fn reply(&self, sampled_ids: &[u32]) -> Result<Reply> {
+        let stop = sampled_ids.split_last().filter(|(last, _)| self.stop_ids.contains(last));
+        let text = self.vocabulary.decode(stop.map_or(sampled_ids, |(_, body)| body))?;
+        Ok(Reply::parse(&text, (!self.tools.is_empty()).then_some(self.syntax)))
+    }
+
+    /// The turns that a policy would have sampled to write the assistant's part of `messages`.
+    pub fn demonstrate(&self, messages: &[Message]) -> Result<Vec<Turn>> {
+        let mut turns = Vec::new();
+        for index in (0..messages.len()).filter(|&index| messages[index].role == Role::Assistant) {
+            let context = self.context(&messages[..index])?;
+            let (prompt, answered) = (self.render(&messages[..index], true)?, self.render(&messages[..=index], false)?);
+            let Some((text, _)) = answered.strip_prefix(&prompt).and_then(|rest| rest.rsplit_once(&self.closer)) else {
+                refuse!("the template writes message {index} in a way that does not continue its own prompt");
+            };
+            turns.push(Turn {
+                parent_turn: turns.len().checked_sub(1).filter(|_| context.continues),
+                context_ids: context.ids,
+                sampled_ids: self.encode(&format!("{0}{text}{0}", self.closer))?.split_off(1),
+                ..Turn::default()
+            });
+        }
+        Ok(turns)
+    }
+}
+
+/// A file that the model lacks reads as null.
+fn read_json(path: &Path) -> Result<Value> {
+    if !path.exists() {
+        return Ok(Value::Null);
+    }
+    serde_json::from_slice(&std::fs::read(path).blame(path.display())?).blame(path.display())
+}
+
+fn template_source(folder: &Path, settings: &Value) -> Result<String> {
+    let path = folder.join("chat_template.jinja");
+    if path.exists() {
+        return std::fs::read_to_string(&path).blame(path.display());
+    }
+    let saved = &settings["chat_template"];
+    let named = |name: &str| saved.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
+    match saved.as_str().or_else(|| named("tool_use")).or_else(|| named("default")) {
+        Some(source) => Ok(source.to_owned()),
+        None => refuse!("the model in {} has no chat template; use its instruction-tuned release", folder.display()),
+    }
+}
+
+fn closer(template: &Template, vocabulary: &Vocabulary) -> Result<(String, u32)> {
+    let messages =
+        vec![json!({"role": "user", "content": "?"}), json!({"role": "assistant", "content": "probe_answer"})];
+    let text = template.render(messages, None, false)?;
+    let closer = text.split_once("probe_answer").and_then(|(_, rest)| vocabulary.first_special(rest));
+    closer.context("it does not end an assistant's message with a special token")
+}

@@ -1,0 +1,15 @@
+//! A model's own tokenizer, chat template and tool-call syntax.
+//!
+//! [`Chat`] turns messages into the tokens that a turn is sampled after, and sampled tokens into a
+//! message. It extends a conversation by appending to what was sampled, since decoding tokens and
+//! encoding them again does not always give the same ids.
+
+mod chat;
+mod python_json;
+mod reply;
+mod template;
+mod tools;
+mod vocabulary;
+
+pub use chat::{Chat, Context};
+pub use reply::{Malformed, Reply};

@@ -1,0 +1,144 @@
+//! Reads reasoning, text and tool calls out of what a model wrote.
+
+use rollbook_core::{Message, Role, ToolCall};
+use serde_json::Value;
+
+use crate::tools::{CALL_CLOSE, CALL_OPEN, Syntax};
+
+/// One turn of the policy, parsed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reply {
+    /// The turn as a message. Malformed calls stay in its text.
+    pub message: Message,
+    /// Every attempt at a call, in order.
+    pub calls: Vec<Result<ToolCall, Malformed>>,
+}
+
+/// Text that was meant as a tool call and is not one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Malformed {
+    /// What the model wrote.
+    pub text: String,
+    /// What is wrong with it, in words for the model.
+    pub cause: String,
+}
+
+impl Reply {
+    /// With no `syntax` there are no tools, and nothing is taken for a call.
+    pub(crate) fn parse(text: &str, syntax: Option<Syntax>) -> Self {
+        let (reasoning, text) = split_reasoning(text);
+        let (content, calls) = match syntax {
+            Some(Syntax::Hermes | Syntax::Prompted) => hermes(text),
+            Some(Syntax::LlamaJson) => llama_json(text),
+            None => (text.to_owned(), Vec::new()),
+        };
+        let tool_calls = calls.iter().flatten().cloned().collect();
+        let message = Message { role: Role::Assistant, content: content.trim().to_owned(), reasoning, tool_calls };
+        Self { message, calls }
+    }
+}
+
+/// Some templates open the `<think>` block themselves, and a model may never close it.
+fn split_reasoning(text: &str) -> (Option<String>, &str) {
+    let opened = text.trim_start().strip_prefix("<think>");
+    match (opened.unwrap_or(text).split_once("</think>"), opened) {
+        (Some((reasoning, rest)), _) => (Some(reasoning.trim().to_owned()), rest),
+        (None, Some(reasoning)) => (Some(reasoning.trim().to_owned()), ""),
+        (None, None) => (None, text),
+    }
+}
+
+type Calls = Vec<Result<ToolCall, Malformed>>;
+
+fn hermes(mut text: &str) -> (String, Calls) {
+    let (mut content, mut calls) = (String::new(), Vec::new());
+    while let Some(start) = text.find(CALL_OPEN) {
+        let body = &text[start + CALL_OPEN.len()..];
+        // The closing tag is looked for after the JSON, whose strings may quote it.
+        let mut values = serde_json::Deserializer::from_str(body).into_iter::<Value>();
+        let json_end = values.next().and_then(Result::ok).map_or(0, |_| values.byte_offset());
+        let (call, rest) = match body[json_end..].find(CALL_CLOSE).map(|offset| body.split_at(json_end + offset)) {
+            Some((json, rest)) => (read_call(json), &rest[CALL_CLOSE.len()..]),
+            None => (Err(Malformed { text: body.to_owned(), cause: format!("{CALL_CLOSE} is missing") }), ""),
+        };
+        content += &text[..if call.is_ok() { start } else { text.len() - rest.len() }];
+        calls.push(call);
+        text = rest;
+    }
+    (content + text, calls)
+}
+
+/// A message that is JSON with a `name` and `parameters` is a call; any other JSON is an answer.
+fn llama_json(text: &str) -> (String, Calls) {
+    let tagged = text.trim().strip_prefix("<|python_tag|>");
+    let json = tagged.unwrap_or(text).trim();
+    let has_key = |key| json.contains(&format!("\"{key}\""));
+    let is_cut_off = || serde_json::from_str::<Value>(json).is_err();
+    let is_attempt =
+        json.starts_with('{') && has_key("name") && (has_key("parameters") || has_key("arguments") || is_cut_off());
+    match (tagged.is_some() || is_attempt).then(|| read_call(json)) {
+        Some(Ok(call)) => (String::new(), vec![Ok(call)]),
+        attempt => (text.to_owned(), attempt.into_iter().collect()),
+    }
+}
+
+fn read_call(json: &str) -> Result<ToolCall, Malformed> {
+    let malformed = |cause: String| Malformed { text: json.to_owned(), cause };
+    let call: Value = serde_json::from_str(json).map_err(|error| malformed(format!("invalid JSON: {error}")))?;
+    let name = call["name"].as_str().ok_or_else(|| malformed("`name` must be a string".into()))?;
+    match call.get("arguments").or(call.get("parameters")) {
+        Some(Value::Object(arguments)) => Ok(ToolCall { name: name.to_owned(), arguments: arguments.clone() }),
+        _ => Err(malformed("the arguments must be a JSON object".into())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The message's text, and each call's name or the cause of its fault.
+    fn parse(text: &str, syntax: Syntax) -> (String, Vec<String>) {
+        let Reply { message, calls } = Reply::parse(text, Some(syntax));
+        (
+            message.content,
+            calls.into_iter().map(|call| call.map_or_else(|fault| fault.cause, |call| call.name)).collect(),
+        )
+    }
+
+    #[test]
+    fn hermes_calls_may_be_parallel_and_may_quote_the_closing_tag() {
+        let text = "Two.\n<tool_call>\n{\"name\": \"a\", \"arguments\": {\"x\": \"</tool_call>\"}}\n</tool_call>\n\
+                    <tool_call>{\"name\": \"b\", \"arguments\": {}}</tool_call>";
+        assert_eq!(parse(text, Syntax::Hermes), ("Two.".into(), vec!["a".into(), "b".into()]));
+    }
+
+    #[test]
+    fn malformed_calls_keep_their_text_and_name_their_cause() {
+        for (text, cause) in [
+            (r#"<tool_call>{"name": "a", "argu</tool_call>"#, "invalid JSON"),
+            (r#"<tool_call>{"name": "a", "arguments": [1]}</tool_call>"#, "must be a JSON object"),
+            (r#"<tool_call>{"name": "a", "arguments": {}} and more</tool_call>"#, "invalid JSON"),
+            (r#"<tool_call>[]</tool_call>"#, "`name` must be"),
+            (r#"<tool_call>{"name": "a", "arguments": {}}"#, "is missing"),
+        ] {
+            let (content, calls) = parse(text, Syntax::Hermes);
+            assert_eq!(content, text);
+            assert!(calls.len() == 1 && calls[0].contains(cause), "{calls:?}");
+        }
+    }
+
+    #[test]
+    fn llama_json_tells_calls_from_answers() {
+        assert_eq!(parse(r#"{"name": "a", "parameters": {}}"#, Syntax::LlamaJson).1, ["a"]);
+        assert_eq!(parse(r#"<|python_tag|>{"name": "a", "parameters": {}}"#, Syntax::LlamaJson).1, ["a"]);
+        assert!(parse(r#"{"name": "a", "par"#, Syntax::LlamaJson).1[0].contains("invalid JSON"));
+        assert!(parse(r#"{"name": "kettle", "price": 36}"#, Syntax::LlamaJson).1.is_empty());
+    }
+
+    #[test]
+    fn calls_inside_reasoning_are_not_made() {
+        let thought = r#"<think>Maybe <tool_call>{"name": "a", "arguments": {}}</tool_call>"#;
+        assert_eq!(parse(&format!("{thought}</think>\n\nNo."), Syntax::Hermes), ("No.".into(), vec![]));
+        assert_eq!(parse(thought, Syntax::Hermes), (String::new(), vec![]));
+    }
+}

@@ -1,0 +1,57 @@
+//! Runs a Jinja chat template as transformers runs it.
+
+use anyhow::Result;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, Serde};
+use minijinja::{Environment, Error, ErrorKind};
+use rollbook_core::Record;
+use serde_json::Value;
+
+use crate::python_json::dumps;
+
+const NAME: &str = "the chat template";
+/// Ends a template that loops without end. Real ones use a few hundred per message.
+const FUEL: u64 = 50_000_000;
+
+pub(crate) struct Template {
+    environment: Environment<'static>,
+    /// Special tokens and the user's options.
+    variables: Record,
+}
+
+impl Template {
+    pub(crate) fn new(source: &str, variables: Record) -> Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_fuel(Some(FUEL));
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", to_json);
+        environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
+        // One date for the life of the process, so that midnight does not rewrite a conversation.
+        let now = chrono::Utc::now();
+        environment.add_function("strftime_now", move |format: &str| {
+            let mut text = String::new();
+            now.format(format).write_to(&mut text).map(|()| text).map_err(invalid)
+        });
+        environment.add_template_owned(NAME, source.to_owned())?;
+        Ok(Self { environment, variables })
+    }
+
+    /// `prompt` appends the opening of an assistant's turn.
+    pub(crate) fn render(&self, messages: Vec<Value>, tools: Option<Vec<Value>>, prompt: bool) -> Result<String> {
+        let mut variables = self.variables.clone();
+        variables.insert("messages".into(), messages.into());
+        variables.insert("tools".into(), tools.into());
+        variables.insert("add_generation_prompt".into(), prompt.into());
+        Ok(self.environment.get_template(NAME)?.render(Serde(variables))?)
+    }
+}
+
+fn invalid(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+/// Jinja's own filter escapes HTML, which transformers turns off.
+fn to_json(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
+    dumps(value, options.get::<Option<usize>>("indent")?.map(|width| width.min(16))).map_err(invalid)
+}

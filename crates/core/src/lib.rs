@@ -1,0 +1,36 @@
+//! The nouns of rollbook: tasks, messages, rollouts, turns and policies, with no I/O.
+
+mod error;
+mod hash;
+mod message;
+mod policy;
+mod random;
+mod rollout;
+mod sampling;
+mod sequence;
+mod task;
+
+pub use error::{BadInput, BlameInput, did_you_mean};
+pub use hash::{Sha256Writer, fingerprint, sha256};
+pub use message::{Message, Role, ToolCall, ToolSpec};
+pub use policy::{Phase, staleness};
+pub use random::Rng;
+pub use rollout::{Call, CallStatus, Episode, StopReason, Turn};
+pub use sampling::{Completion, Finish, Request, Sampler, Sampling};
+pub use sequence::{Sequence, Target};
+pub use task::{Split, Task, content_hash};
+
+/// One row of a user's file, by column name.
+pub type Record = serde_json::Map<String, serde_json::Value>;
+
+/// Shows an enum as the word that the store uses for it.
+macro_rules! display_as_stored {
+    ($($name:ty),*) => {$(
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                serde::Serialize::serialize(self, f)
+            }
+        }
+    )*};
+}
+display_as_stored!(CallStatus, Phase, Role, Split, StopReason);

@@ -1,0 +1,123 @@
+//! What happens in one episode.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::Message;
+
+/// Why an episode ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum StopReason {
+    /// The policy ended a turn without calling a tool.
+    Completed,
+    /// The policy was still calling tools in its last allowed turn.
+    TurnLimit,
+    /// A turn used all of `max_tokens_per_turn`.
+    TurnTokenLimit,
+    /// The conversation reached `max_tokens_per_episode`.
+    EpisodeTokenLimit,
+    /// The conversation filled the model's context.
+    ContextLimit,
+    /// The episode ran for `max_seconds`.
+    TimeLimit,
+    /// The policy made more than `max_invalid_calls` calls that could not be run.
+    InvalidCallLimit,
+    /// The sampler failed.
+    SamplerError,
+    /// The environment failed.
+    EnvironmentError,
+}
+
+impl StopReason {
+    /// Whether the infrastructure failed. That says nothing about the policy, so it earns no reward.
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::SamplerError | Self::EnvironmentError)
+    }
+}
+
+/// What became of a tool call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallStatus {
+    /// The tool ran and answered.
+    Ok,
+    /// The tool asked to be called again.
+    Busy,
+    /// The tool ran and reported an error.
+    Error,
+    /// The text was not a call in the model's syntax.
+    Malformed,
+    /// No tool has that name.
+    UnknownTool,
+    /// The arguments do not fit the tool's schema.
+    InvalidArguments,
+    /// The episode ended before the call had a result.
+    Unanswered,
+}
+
+impl CallStatus {
+    /// Whether the policy wrote a call that could not be run.
+    pub fn is_invalid(self) -> bool {
+        matches!(self, Self::Malformed | Self::UnknownTool | Self::InvalidArguments)
+    }
+}
+
+/// One tool call and its outcome.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    /// The turn that made it, from 0.
+    pub turn: usize,
+    /// Its place in that turn, from 0.
+    pub call_index: usize,
+    /// `None` if the call was malformed.
+    pub name: Option<String>,
+    /// A JSON object, or the raw text of a malformed call.
+    pub arguments: String,
+    /// What the model was told.
+    pub result: Option<String>,
+    /// What became of it.
+    pub status: CallStatus,
+    /// Seconds that the tool took, where that was measured.
+    pub seconds: Option<f64>,
+}
+
+/// One model call, in the exact tokens that the sampler saw and chose.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Turn {
+    /// The earlier turn whose tokens this one's context extends; `None` starts a branch.
+    pub parent_turn: Option<usize>,
+    /// The context added since the parent's last sampled token.
+    pub context_ids: Vec<u32>,
+    /// The sampled tokens, with the stop token if one was sampled.
+    pub sampled_ids: Vec<u32>,
+    /// The log-probability of each under the distribution that it was drawn from.
+    pub logprobs: Vec<f32>,
+    /// With top-p or top-k, the sorted set that each token was drawn from.
+    pub kept_ids: Option<Vec<Vec<u32>>>,
+}
+
+/// One attempt at a task. Stored with its ids, it is a rollout.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Episode {
+    /// The conversation. The n-th assistant message belongs to turn n.
+    pub messages: Vec<Message>,
+    /// Every tool call, malformed ones too.
+    pub calls: Vec<Call>,
+    /// The tokens of each turn; empty for a demonstration.
+    pub turns: Vec<Turn>,
+    /// Why it ended.
+    pub stop_reason: StopReason,
+    /// The cause, if the infrastructure failed.
+    pub error: Option<String>,
+    /// Seconds from start to end, where that was measured.
+    pub seconds: Option<f64>,
+}
+
+impl Episode {
+    /// The policy's closing message. An episode that was cut short has none.
+    pub fn final_text(&self) -> Option<&str> {
+        let last = self.messages.last().filter(|_| self.stop_reason == StopReason::Completed)?;
+        Some(&last.content)
+    }
+}

@@ -1,0 +1,71 @@
+//! The interface between the agent loop and whatever draws tokens.
+
+use std::time::Instant;
+
+/// How a token is drawn from the model's logits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// Divides the logits. 0 takes the likeliest token.
+    pub temperature: f64,
+    /// Keeps the fewest likeliest tokens that hold this much probability.
+    pub top_p: f64,
+    /// Keeps this many likeliest tokens, before `top_p`. 0 keeps all.
+    pub top_k: usize,
+}
+
+impl Sampling {
+    /// Whether tokens are drawn from less than the whole vocabulary.
+    pub fn truncates(&self) -> bool {
+        self.top_p < 1.0 || self.top_k > 0
+    }
+}
+
+/// A request for one turn.
+#[derive(Clone, Debug)]
+pub struct Request<'a> {
+    /// Every token that precedes the turn.
+    pub context: &'a [u32],
+    /// The most tokens to sample.
+    pub max_tokens: usize,
+    /// The tokens that end a turn.
+    pub stop_ids: &'a [u32],
+    /// How to draw.
+    pub sampling: Sampling,
+    /// Seeds this turn's own random stream.
+    pub seed: u64,
+    /// When to give up.
+    pub deadline: Instant,
+}
+
+/// Why a turn ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// A stop token was sampled.
+    Stop,
+    /// `max_tokens` ran out.
+    Length,
+    /// The deadline passed.
+    Deadline,
+}
+
+/// The answer to a [`Request`]. The fields mean what those of [`crate::Turn`] mean.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Completion {
+    /// The sampled tokens.
+    pub ids: Vec<u32>,
+    /// Their log-probabilities.
+    pub logprobs: Vec<f32>,
+    /// The sets that they were drawn from, if those were truncated.
+    pub kept_ids: Option<Vec<Vec<u32>>>,
+    /// Why sampling ended.
+    pub finish: Finish,
+}
+
+/// Draws turns from one fixed policy.
+pub trait Sampler {
+    /// The most tokens that a context and its completion may hold together.
+    fn context_length(&self) -> usize;
+
+    /// Answers every request, in order. One request's failure leaves the others alone.
+    fn sample(&mut self, requests: &[Request<'_>]) -> Vec<anyhow::Result<Completion>>;
+}

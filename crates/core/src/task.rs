@@ -1,0 +1,44 @@
+//! Tasks and the splits that they belong to.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Message, Role, fingerprint};
+
+/// The use to which a task is put.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Split {
+    /// Trained on.
+    Train,
+    /// Held out, to choose the best policy.
+    Val,
+    /// Held out, to report on the chosen policy.
+    Test,
+}
+
+/// What an agent is given of a task. The expected answer is absent, so that neither the agent loop
+/// nor an environment can leak it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Task {
+    /// Unique in its run.
+    pub task_id: String,
+    /// The system message, if any.
+    pub system: Option<String>,
+    /// The first user message.
+    pub prompt: String,
+}
+
+impl Task {
+    /// The messages that start an episode.
+    pub fn opening(&self) -> Vec<Message> {
+        let system = self.system.iter().map(|text| Message::new(Role::System, text));
+        system.chain([Message::new(Role::User, &self.prompt)]).collect()
+    }
+}
+
+/// Identifies a task by its prompt. Letter case and spacing are ignored, since a copy that differs
+/// only in those still leaks a held-out task.
+pub fn content_hash(prompt: &str) -> String {
+    let words: Vec<_> = prompt.split_whitespace().collect();
+    fingerprint(words.join(" ").to_lowercase().into())
+}

@@ -1,0 +1,100 @@
+//! Reads a CSV, JSONL, JSON or Parquet file as records.
+//!
+//! Polars reads the tabular formats. JSON is parsed record by record instead, because a data frame
+//! gives every row one type: it would add null fields to one task's expected answer for those that
+//! another has, and turn a number into text because a later row has text there.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::Result;
+use polars::prelude::{JsonFormat, JsonWriter, ParquetReader, SerReader, SerWriter};
+use rollbook_core::{BlameInput, Record, did_you_mean, refuse};
+use serde_json::Value;
+
+use crate::delimited;
+
+/// These files are held in memory.
+const MAX_FILE_BYTES: u64 = 2 << 30;
+
+/// The records of a file, each with its place (such as `tasks.csv, line 7`) for error messages.
+///
+/// The file must have the `required` columns. They and the `optional` ones are found in any letter
+/// case, and with spaces or hyphens for underscores, and are given under the names asked for.
+pub fn read_records(path: &Path, required: &[&str], optional: &[&str]) -> Result<Vec<(String, Record)>> {
+    let name = path.display();
+    let (unit, mut records) = read(path, required).blame(&name)?;
+    if records.is_empty() {
+        refuse!("{name}: it has no rows");
+    }
+    for (_, record) in &mut records {
+        required.iter().chain(optional).for_each(|wanted| rename(record, wanted));
+    }
+    if let Some(missing) =
+        required.iter().find(|&&column| records.iter().all(|(_, record)| !record.contains_key(column)))
+    {
+        refuse!("{name}: {}", no_column(missing, records[0].1.keys().map(String::as_str).collect()));
+    }
+    Ok(records.into_iter().map(|(number, record)| (format!("{name}, {unit} {number}"), record)).collect())
+}
+
+/// Records numbered from 1.
+pub(crate) type Numbered = Vec<(usize, Record)>;
+
+pub(crate) fn no_column(missing: &str, present: Vec<&str>) -> String {
+    let shown: String = present.join(", ").chars().take(200).collect();
+    format!("there is no column `{missing}` among: {shown}{}", did_you_mean(missing, present))
+}
+
+pub(crate) fn same_name(a: &str, b: &str) -> bool {
+    let plain = |name: &str| name.trim().to_lowercase().replace([' ', '-'], "_");
+    plain(a) == plain(b)
+}
+
+fn rename(record: &mut Record, wanted: &str) {
+    if !record.contains_key(wanted) {
+        let spelled = record.keys().find(|key| same_name(key, wanted)).cloned();
+        if let Some(value) = spelled.and_then(|key| record.shift_remove(&key)) {
+            record.insert(wanted.to_owned(), value);
+        }
+    }
+}
+
+/// Also gives what the numbers count.
+fn read(path: &Path, required: &[&str]) -> Result<(&'static str, Numbered)> {
+    if std::fs::metadata(path)?.len() > MAX_FILE_BYTES {
+        refuse!("it is larger than the limit of {} GiB", MAX_FILE_BYTES >> 30);
+    }
+    let text = || std::fs::read_to_string(path).map(|text| text.trim_start_matches('\u{feff}').to_owned());
+    match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+        "csv" | "tsv" => Ok(("line", delimited::read(&text()?, required)?)),
+        "json" | "jsonl" | "ndjson" => json(&text()?),
+        "parquet" => {
+            let mut rows = Vec::new();
+            JsonWriter::new(&mut rows)
+                .with_json_format(JsonFormat::Json)
+                .finish(&mut ParquetReader::new(File::open(path)?).finish()?)?;
+            Ok(("row", (1..).zip(serde_json::from_slice::<Vec<Record>>(&rows)?).collect()))
+        }
+        _ => refuse!("its name must end in .csv, .tsv, .jsonl, .json or .parquet"),
+    }
+}
+
+/// One list of objects, or objects one after another.
+fn json(text: &str) -> Result<(&'static str, Numbered)> {
+    if text.trim_start().starts_with('[') {
+        return Ok(("item", (1..).zip(serde_json::from_str::<Vec<Record>>(text)?).collect()));
+    }
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+    let (mut records, mut line, mut counted) = (Vec::new(), 1, 0);
+    loop {
+        let start = text.len() - text[values.byte_offset()..].trim_start().len();
+        line += text[counted..start].matches('\n').count();
+        counted = start;
+        match values.next().transpose().blame(format!("the record on line {line}"))? {
+            Some(Value::Object(record)) => records.push((line, record)),
+            Some(_) => refuse!("line {line} is not a JSON object"),
+            None => return Ok(("line", records)),
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! A LoRA adapter on every linear layer of the transformer, saved in PEFT's format.
+
+use anyhow::{Context, Result, ensure};
+use burn::prelude::*;
+use rollbook_core::Rng;
+use serde_json::{Value, json};
+
+use crate::config::{Config, Projection};
+use crate::tensors::{from_safetensors, to_safetensors};
+
+/// The size and strength of an adapter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Lora {
+    /// The inner size of each pair of matrices.
+    pub rank: usize,
+    /// The update is scaled by `alpha / rank`.
+    pub alpha: f64,
+}
+
+/// The two files of a PEFT adapter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AdapterFiles {
+    /// `adapter_config.json`.
+    pub config: Vec<u8>,
+    /// `adapter_model.safetensors`.
+    pub weights: Vec<u8>,
+}
+
+/// Adds `(alpha / rank) · B A x` to each linear layer's output.
+#[derive(Clone)]
+pub struct Adapter<B: Backend> {
+    /// Its size and strength.
+    pub lora: Lora,
+    /// A `[rank, inputs]` then B `[outputs, rank]`, for each linear layer of each transformer layer.
+    pub parameters: Vec<Tensor<B, 2>>,
+}
+
+impl Lora {
+    /// PEFT's name and the shape of each parameter, in the order of [`Adapter::parameters`].
+    pub fn shapes(&self, config: &Config) -> Vec<(String, [usize; 2])> {
+        let mut shapes = Vec::new();
+        for layer in 0..config.layers {
+            for linear in config.linears() {
+                let name =
+                    |matrix| format!("base_model.model.model.layers.{layer}.{}.lora_{matrix}.weight", linear.name);
+                shapes.extend([(name('A'), [self.rank, linear.inputs]), (name('B'), [linear.outputs, self.rank])]);
+            }
+        }
+        shapes
+    }
+}
+
+impl<B: Backend> Adapter<B> {
+    /// An adapter that changes nothing yet. As in PEFT, A is uniform within `±1/√inputs` and B is zero.
+    pub fn new(config: &Config, lora: Lora, seed: u64, device: &B::Device) -> Self {
+        let parameters = lora.shapes(config).into_iter().enumerate().map(|(index, (name, shape))| {
+            if index % 2 == 1 {
+                return Tensor::zeros(shape, device);
+            }
+            let (mut rng, bound) = (Rng::new(seed, name), (shape[1] as f64).sqrt().recip());
+            let values: Vec<f32> =
+                (0..shape[0] * shape[1]).map(|_| ((2.0 * rng.uniform() - 1.0) * bound) as f32).collect();
+            Tensor::from_data(TensorData::new(values, shape), device)
+        });
+        Self { lora, parameters: parameters.collect() }
+    }
+
+    /// Reads an adapter that covers every linear layer of `config`.
+    pub fn from_peft(files: &AdapterFiles, config: &Config, device: &B::Device) -> Result<Self> {
+        let settings: Value = serde_json::from_slice(&files.config).context("adapter_config.json")?;
+        let (rank, alpha) = settings["r"]
+            .as_u64()
+            .zip(settings["lora_alpha"].as_f64())
+            .context("adapter_config.json lacks `r` or `lora_alpha`")?;
+        ensure!(settings["use_rslora"] != true, "rank-stabilised LoRA is not supported");
+        let lora = Lora { rank: rank as usize, alpha };
+        let parameters = from_safetensors(&files.weights, &lora.shapes(config), device);
+        Ok(Self { lora, parameters: parameters.context("adapter_model.safetensors")? })
+    }
+
+    /// The files that PEFT loads. `revision` is that of `base_model` on the Hugging Face hub.
+    pub fn to_peft(&self, config: &Config, base_model: &str, revision: Option<&str>) -> Result<AdapterFiles> {
+        let settings = json!({
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_model,
+            "revision": revision,
+            "r": self.lora.rank,
+            "lora_alpha": self.lora.alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": config.linears().map(|linear| linear.name.rsplit('.').next()),
+            "inference_mode": true,
+        });
+        let names = self.lora.shapes(config).into_iter().map(|(name, _)| name);
+        Ok(AdapterFiles {
+            config: serde_json::to_vec_pretty(&settings)?,
+            weights: to_safetensors(names.zip(self.parameters.iter().cloned()))?,
+        })
+    }
+
+    /// What the adapter adds to one linear layer's output for `input`.
+    pub(crate) fn delta(&self, layer: usize, projection: Projection, input: Tensor<B, 2>) -> Tensor<B, 2> {
+        let index = 2 * (layer * (Projection::Down as usize + 1) + projection as usize);
+        let (a, b) = (self.parameters[index].clone(), self.parameters[index + 1].clone());
+        (input.matmul(a.transpose()) * (self.lora.alpha / self.lora.rank as f64)).matmul(b.transpose())
+    }
+}

@@ -1,0 +1,84 @@
+//! Finds the files of a model, in a folder or on the hub.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use rollbook_core::{BlameInput, Sha256Writer, refuse};
+use serde::Deserialize;
+
+use crate::config::Config;
+use crate::hub::{OnDownload, Snapshot};
+
+const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+const CHAT_FILES: [&str; 4] =
+    ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"];
+
+/// A supported model, whole, on the local disk.
+#[derive(Clone, Debug)]
+pub struct ModelFiles {
+    /// Holds the configuration, the tokenizer and the chat template.
+    pub folder: PathBuf,
+    /// The model's shape.
+    pub config: Config,
+    /// The safetensors files.
+    pub shards: Vec<PathBuf>,
+    /// A commit on the hub, or `sha256:` and a hash of a folder's files.
+    pub revision: String,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl ModelFiles {
+    /// The model in `folder`.
+    pub fn in_folder(folder: &Path) -> Result<Self> {
+        let mut files = Self::gather(folder, String::new(), &|_| Ok(()))?;
+        let mut hash = Sha256Writer::default();
+        let small = CHAT_FILES.iter().chain([&CONFIG]).map(|name| folder.join(name)).filter(|path| path.exists());
+        for path in small.chain(files.shards.iter().cloned()) {
+            File::open(&path).and_then(|mut file| std::io::copy(&mut file, &mut hash)).blame(path.display())?;
+        }
+        files.revision = format!("sha256:{}", hash.finish());
+        Ok(files)
+    }
+
+    /// The model `name` from the Hugging Face hub, downloading what the cache lacks. `on_download` is
+    /// told a file's name, the bytes received and the bytes in all.
+    pub fn from_hub(name: &str, revision: &str, on_download: OnDownload<'_>) -> Result<Self> {
+        let snapshot = Snapshot::find(name, revision)?;
+        Self::gather(&snapshot.folder, snapshot.commit.clone(), &|file| snapshot.fetch(file, on_download))
+    }
+
+    /// The configuration comes first, so that an unsupported model is refused before its weights are fetched.
+    fn gather(folder: &Path, revision: String, fetch: &dyn Fn(&str) -> Result<()>) -> Result<Self> {
+        let find = |file: &str| fetch(file).map(|()| Some(folder.join(file)).filter(|path| path.exists()));
+        fetch(CONFIG)?;
+        let config = Config::read(&folder.join(CONFIG))?;
+        CHAT_FILES.into_iter().try_for_each(fetch)?;
+
+        let mut shards: Vec<PathBuf> = find(WEIGHTS)?.into_iter().collect();
+        if shards.is_empty() {
+            let Some(path) = find(INDEX)? else {
+                refuse!(
+                    "{} has neither {WEIGHTS} nor {INDEX}; only safetensors weights are supported",
+                    folder.display()
+                );
+            };
+            let index: Index = serde_json::from_slice(&std::fs::read(&path)?).blame(path.display())?;
+            for name in index.weight_map.into_values().collect::<BTreeSet<_>>() {
+                let is_plain_name = Path::new(&name).file_name().is_some_and(|plain| *plain == *name);
+                match if is_plain_name { find(&name)? } else { None } {
+                    Some(shard) => shards.push(shard),
+                    None => refuse!("{} names the shard `{name}`, which is not beside it", path.display()),
+                }
+            }
+        }
+        Ok(Self { folder: folder.to_owned(), config, shards, revision })
+    }
+}

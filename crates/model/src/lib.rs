@@ -1,0 +1,30 @@
+//! Llama, Qwen2 and Qwen3 in burn, with LoRA, computed over a prefix tree of tokens.
+//!
+//! A [`PrefixTree`] holds each distinct prefix once. [`Model::logprobs`] runs the transformer over
+//! one for training, and [`TreeSampler`] grows one, with a KV cache, for sampling.
+
+mod adapter;
+mod attention;
+mod backend;
+mod cache;
+mod config;
+mod draw;
+mod files;
+mod head;
+mod hub;
+mod rope;
+mod sampler;
+mod tensors;
+mod transformer;
+mod tree;
+mod weights;
+
+pub use adapter::{Adapter, AdapterFiles, Lora};
+pub use backend::{Cpu, Kernels};
+pub use config::Config;
+pub use files::ModelFiles;
+pub use head::{Scored, Tempered};
+pub use sampler::TreeSampler;
+pub use tensors::{from_safetensors, to_floats, to_safetensors};
+pub use transformer::Model;
+pub use tree::PrefixTree;

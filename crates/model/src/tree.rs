@@ -1,0 +1,175 @@
+//! A tree of tokens in which sequences share the nodes of their common prefix.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+
+/// The most queries that attend together.
+const MAX_BLOCK: usize = 128;
+/// A block may score this many times the query-key pairs that its queries can see...
+const MAX_WASTE: f64 = 1.3;
+/// ...plus this many, since very small blocks cost more in overhead than they save.
+const FREE_PAIRS: f64 = 512.0;
+
+/// Nodes are numbered in the order of insertion, so a parent always precedes its children.
+#[derive(Debug, Default)]
+pub struct PrefixTree {
+    nodes: Vec<Node>,
+    children: HashMap<(Option<usize>, u32), usize>,
+}
+
+#[derive(Debug)]
+struct Node {
+    token: u32,
+    parent: Option<usize>,
+    depth: usize,
+}
+
+/// A run of consecutive nodes that attend together, and the only keys that any of them can see.
+#[derive(Debug)]
+pub(crate) struct Block {
+    /// Counted from the first node that was planned.
+    pub queries: Range<usize>,
+    /// First the nodes that every query sees, then the rest.
+    pub keys: Vec<usize>,
+    /// How many keys every query sees.
+    pub shared: usize,
+    /// For each query, whether it sees each of the remaining keys.
+    pub visible: Vec<Vec<bool>>,
+}
+
+impl PrefixTree {
+    /// The number of nodes, which is the number of tokens to compute.
+    pub fn size(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// Adds a sequence, and returns the node of each of its tokens.
+    pub fn insert(&mut self, tokens: &[u32]) -> Vec<usize> {
+        let mut parent = None;
+        tokens.iter().map(|&token| *parent.insert(self.child(parent, token))).collect()
+    }
+
+    /// The node for `token` after `parent`, which is added if it is new.
+    pub(crate) fn child(&mut self, parent: Option<usize>, token: u32) -> usize {
+        *self.children.entry((parent, token)).or_insert_with(|| {
+            let depth = parent.map_or(0, |parent| self.nodes[parent].depth + 1);
+            self.nodes.push(Node { token, parent, depth });
+            self.nodes.len() - 1
+        })
+    }
+
+    pub(crate) fn tokens(&self, nodes: Range<usize>) -> impl Iterator<Item = usize> {
+        self.nodes[nodes].iter().map(|node| node.token as usize)
+    }
+
+    /// A node's position is its depth.
+    pub(crate) fn positions(&self, nodes: Range<usize>) -> Vec<usize> {
+        self.nodes[nodes].iter().map(|node| node.depth).collect()
+    }
+
+    /// `node` and its ancestors, nearest first, and so in falling order.
+    fn lineage(&self, node: usize) -> impl Iterator<Item = usize> {
+        std::iter::successors(Some(node), |&node| self.nodes[node].parent)
+    }
+
+    /// Cuts `nodes` into blocks whose queries have most of their ancestors in common. Attention then
+    /// costs about what the visible pairs cost, where one mask over the tree would be quadratic in it.
+    pub(crate) fn blocks(&self, nodes: Range<usize>) -> Vec<Block> {
+        let mut blocks = Vec::new();
+        let mut start = nodes.start;
+        while start < nodes.end {
+            let mut keys: HashSet<usize> = HashSet::new();
+            let (mut end, mut visible_pairs) = (start, 0);
+            while end < nodes.end.min(start + MAX_BLOCK) {
+                let new: Vec<_> = self.lineage(end).take_while(|node| !keys.contains(node)).collect();
+                visible_pairs += self.nodes[end].depth + 1;
+                let scored_pairs = (keys.len() + new.len()) * (end + 1 - start);
+                if scored_pairs as f64 > MAX_WASTE * visible_pairs as f64 + FREE_PAIRS {
+                    break;
+                }
+                keys.extend(new);
+                end += 1;
+            }
+            blocks.push(self.block(start..end, nodes.start, keys));
+            start = end;
+        }
+        blocks
+    }
+
+    fn block(&self, queries: Range<usize>, first_planned: usize, keys: HashSet<usize>) -> Block {
+        let mut keys: Vec<usize> = keys.into_iter().collect();
+        keys.sort_unstable();
+        // The queries' common ancestors precede every other key, since those descend from them.
+        let common = queries.clone().map(Some).reduce(|a, b| self.common_ancestor(a, b)).flatten();
+        let shared = common.map_or(0, |node| self.nodes[node].depth + 1);
+        let rest = &keys[shared..];
+        let visible = queries
+            .clone()
+            .map(|query| {
+                let mut row = vec![false; rest.len()];
+                self.lineage(query).map_while(|node| rest.binary_search(&node).ok()).for_each(|key| row[key] = true);
+                row
+            })
+            .collect();
+        Block { queries: queries.start - first_planned..queries.end - first_planned, keys, shared, visible }
+    }
+
+    fn common_ancestor(&self, a: Option<usize>, b: Option<usize>) -> Option<usize> {
+        let (mut a, mut b) = (a?, b?);
+        while a != b {
+            (a, b) = (a.min(b), self.nodes[a.max(b)].parent?);
+        }
+        Some(a)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rollbook_core::Rng;
+
+    #[test]
+    fn equal_prefixes_share_nodes_and_equal_suffixes_do_not() {
+        let mut tree = PrefixTree::default();
+        assert_eq!(tree.insert(&[5, 6, 7]), [0, 1, 2]);
+        assert_eq!(tree.insert(&[5, 8, 7]), [0, 3, 4]);
+        assert_eq!(tree.insert(&[5, 6]), [0, 1]);
+        assert_eq!(tree.positions(0..5), [0, 1, 2, 1, 2]);
+    }
+
+    #[test]
+    fn every_query_sees_exactly_its_lineage() {
+        for seed in 0..20 {
+            let mut rng = Rng::new(seed, "tree");
+            let mut tree = PrefixTree::default();
+            for _ in 0..12 {
+                let tokens: Vec<u32> = (0..1 + rng.below(150)).map(|_| u32::from(rng.below(12) == 0)).collect();
+                tree.insert(&tokens);
+            }
+            let first = rng.below(tree.size());
+            let mut query = first;
+            for block in tree.blocks(first..tree.size()) {
+                assert_eq!(block.queries.start + first, query);
+                for row in &block.visible {
+                    let keys = block.keys.iter().enumerate().rev();
+                    let seen = keys.filter(|(index, _)| *index < block.shared || row[index - block.shared]);
+                    assert!(seen.map(|(_, &key)| key).eq(tree.lineage(query)));
+                    query += 1;
+                }
+            }
+            assert_eq!(query, tree.size());
+        }
+    }
+
+    #[test]
+    fn attention_work_grows_with_the_branches_not_with_their_square() {
+        let pairs = |branches: u32| {
+            let mut tree = PrefixTree::default();
+            for branch in 0..branches {
+                tree.insert(&[vec![0; 50], vec![branch + 1; 30]].concat());
+            }
+            tree.blocks(0..tree.size()).iter().map(|block| block.queries.len() * block.keys.len()).sum::<usize>()
+        };
+        assert!(pairs(200) < 11 * pairs(20));
+    }
+}

@@ -1,0 +1,109 @@
+//! Reads a pipeline file, with overrides from the command line.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use rollbook_core::{BadInput, BlameInput, did_you_mean, refuse};
+use toml::{Table, Value};
+
+use crate::scripts::Scripts;
+use crate::settings::Settings;
+use crate::validate::validate;
+
+/// The store that is used when nothing names one, in the working folder.
+pub const DEFAULT_STORE: &str = "rollbook-store";
+
+/// A pipeline file, checked, with its paths resolved and its SQL read.
+pub struct Pipeline {
+    pub(crate) name: String,
+    pub(crate) settings: Settings,
+    pub(crate) scripts: Scripts,
+    /// Set if `model.name` is a folder.
+    pub(crate) model_folder: Option<PathBuf>,
+}
+
+impl Pipeline {
+    /// Each of `overrides` is `key=value`, and means what that line would mean in the file.
+    pub fn read(path: &Path, overrides: &[String]) -> Result<Self> {
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let mut settings = parse(path, overrides)?;
+        validate(&settings).blame(path.display())?;
+
+        let Settings { store, tasks, environment, sft, .. } = &mut settings;
+        let is_url = store.as_ref().is_some_and(|store| store.to_string_lossy().contains("://"));
+        let optional = [&mut tasks.val_path, &mut tasks.test_path, &mut sft.demonstrations].into_iter().flatten();
+        let fixtures = environment.fixtures.values_mut().map(|fixture| &mut fixture.path);
+        for path in optional.chain(fixtures).chain([&mut tasks.path]).chain(store.as_mut().filter(|_| !is_url)) {
+            *path = folder.join(&path);
+        }
+
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        Ok(Self {
+            name: settings.name.clone().unwrap_or_else(|| stem.into()),
+            scripts: Scripts::find(&settings, folder)?,
+            model_folder: model_folder(&settings.model.name, folder).blame(path.display())?,
+            settings,
+        })
+    }
+
+    /// The store that the file names, if it names one.
+    pub fn store(&self) -> Option<&Path> {
+        self.settings.store.as_deref()
+    }
+}
+
+fn parse(path: &Path, overrides: &[String]) -> Result<Settings> {
+    let text = std::fs::read_to_string(path).blame(path.display())?;
+    let mut table: Table = text.parse().blame(path.display())?;
+    for assignment in overrides {
+        assign(&mut table, assignment).blame(format!("--set {assignment}"))?;
+    }
+    table.try_into().map_err(|error: toml::de::Error| {
+        // Only the file's own text can say on which line a mistake is.
+        let in_file = toml::from_str::<Settings>(&text).err().filter(|own| own.message() == error.message());
+        let place = match in_file.and_then(|own| own.span()) {
+            Some(span) => format!("{}, line {}", path.display(), 1 + text[..span.start].matches('\n').count()),
+            None => format!("{} with --set", path.display()),
+        };
+        BadInput(format!("{place}: {}", explain(&error))).into()
+    })
+}
+
+/// serde quotes an unknown key or value, and then the known ones.
+fn explain(error: &toml::de::Error) -> String {
+    let mut quoted = error.message().split('`').skip(1).step_by(2);
+    let unknown = quoted.next().filter(|_| error.message().starts_with("unknown"));
+    let hint = unknown.map(|word| did_you_mean(word, quoted)).unwrap_or_default();
+    error.to_string().trim().replace('\n', " ").replace("unknown field", "unknown key") + &hint
+}
+
+fn assign(table: &mut Table, assignment: &str) -> Result<()> {
+    let Some((key, value)) = assignment.split_once('=') else { refuse!("write it as key=value") };
+    // A shell removes the quotes from `name="x"`, so what is not a TOML value is text.
+    let value = value.trim().parse().unwrap_or_else(|_| Value::from(value));
+    let mut parts: Vec<&str> = key.trim().split('.').collect();
+    let last = parts.pop().unwrap_or_default();
+    let mut section = table;
+    for part in parts {
+        match section.entry(part).or_insert_with(|| Table::new().into()) {
+            Value::Table(inner) => section = inner,
+            _ => refuse!("`{part}` is a value, and has no keys"),
+        }
+    }
+    section.insert(last.to_owned(), value);
+    Ok(())
+}
+
+fn model_folder(name: &str, folder: &Path) -> Result<Option<PathBuf>> {
+    let path = folder.join(name);
+    let is_plain = |part: &str| {
+        part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+    };
+    if !path.is_dir() && !name.split_once('/').is_some_and(|(owner, model)| is_plain(owner) && is_plain(model)) {
+        refuse!(
+            "model.name: {} is not a folder, and `{name}` is not a name on the hub, such as `owner/model`",
+            path.display()
+        );
+    }
+    Ok(path.is_dir().then_some(path))
+}

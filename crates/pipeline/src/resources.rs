@@ -1,0 +1,148 @@
+//! What stages need that is slow to load. Each is loaded once, and checked against the run's pins.
+
+use std::cell::{OnceCell, RefCell, RefMut};
+
+use anyhow::{Context, Result};
+use rollbook_chat::Chat;
+use rollbook_core::refuse;
+use rollbook_env::{Environment, SqliteEnvironment};
+use rollbook_ingest::read_records;
+use rollbook_model::{AdapterFiles, Lora, ModelFiles};
+use rollbook_store::rows::TaskRow;
+use rollbook_train::{Checkpoint, Learner};
+
+use crate::ledger::Pins;
+use crate::round::Point;
+use crate::run::Run;
+
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+pub(crate) const OPTIMIZER: &str = "optimizer.safetensors";
+
+pub(crate) const MODEL_PIN: &str = "the model's files";
+pub(crate) const ENVIRONMENT_PIN: &str = "the environment's tools or fixtures";
+
+#[derive(Default)]
+pub(crate) struct Resources {
+    environment: OnceCell<SqliteEnvironment>,
+    model_files: OnceCell<ModelFiles>,
+    chat: OnceCell<Chat>,
+    tasks: OnceCell<Vec<TaskRow>>,
+    learner: OnceCell<RefCell<Box<dyn Learner>>>,
+}
+
+fn once<T>(cell: &OnceCell<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
+    if let Some(loaded) = cell.get() {
+        return Ok(loaded);
+    }
+    let loaded = load()?;
+    Ok(cell.get_or_init(|| loaded))
+}
+
+impl Run<'_> {
+    /// The pins that the pipeline file alone decides.
+    pub(crate) fn setting_pins(&self) -> Pins {
+        let model = &self.settings().model;
+        let source = if self.pipeline.model_folder.is_some() {
+            "a folder".into()
+        } else {
+            format!("{}@{}", model.name, model.revision)
+        };
+        let pins = [
+            ("seed", self.settings().seed.to_string()),
+            ("model.name or model.revision", source),
+            ("model.lora_rank", model.lora_rank.to_string()),
+            ("model.lora_alpha", model.lora_alpha.to_string()),
+            ("model.template_options", serde_json::Value::from(model.template_options.clone()).to_string()),
+            ("the evaluation", self.pipeline.scripts.evaluation.key()),
+        ];
+        pins.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    /// Refuses to continue a run under something other than it started with.
+    pub(crate) fn check_pin(&self, name: &str, now: &str) -> Result<()> {
+        match self.ledger.pins().and_then(|pins| pins.get(name)) {
+            Some(then) if then != now => Err(self.changed(name, then, now)),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn changed(&self, name: &str, then: &str, now: &str) -> anyhow::Error {
+        let run = &self.pipeline.name;
+        let advice = "change it back, or start a new run with `--set name=...`";
+        rollbook_core::BadInput(format!("{name} changed since the run `{run}` began, from {then} to {now}; {advice}"))
+            .into()
+    }
+
+    pub(crate) fn environment(&self) -> Result<&dyn Environment> {
+        let environment = once(&self.resources.environment, || {
+            SqliteEnvironment::new(&self.settings().environment, self.settings().seed, |fixture| {
+                read_records(&fixture.path, &fixture.columns.keys().map(String::as_str).collect::<Vec<_>>(), &[])
+            })
+        })?;
+        self.check_pin(ENVIRONMENT_PIN, environment.fingerprint())?;
+        Ok(environment)
+    }
+
+    pub(crate) fn model_files(&self) -> Result<&ModelFiles> {
+        let files = once(&self.resources.model_files, || match &self.pipeline.model_folder {
+            Some(folder) => ModelFiles::in_folder(folder),
+            None => {
+                let model = &self.settings().model;
+                let revision = self.ledger.pins().and_then(|pins| pins.get(MODEL_PIN)).unwrap_or(&model.revision);
+                ModelFiles::from_hub(&model.name, revision, &|file, done, total| {
+                    self.progress.advance(
+                        &format!("download {file} (MiB)"),
+                        done.div_ceil(1 << 20),
+                        total.div_ceil(1 << 20),
+                    );
+                })
+            }
+        })?;
+        self.check_pin(MODEL_PIN, &files.revision)?;
+        Ok(files)
+    }
+
+    pub(crate) fn chat(&self) -> Result<&Chat> {
+        once(&self.resources.chat, || {
+            Chat::read(
+                &self.model_files()?.folder,
+                self.environment()?.tools(),
+                &self.settings().model.template_options,
+            )
+        })
+    }
+
+    /// The tasks as `prepare` stored them.
+    pub(crate) fn tasks(&self) -> Result<&[TaskRow]> {
+        Ok(once(&self.resources.tasks, || self.store.rows(&self.ledger.prepared_files()))?)
+    }
+
+    /// The model under `policy`. Its state is read from the store every time, so that nothing is ever
+    /// sampled from, or built on, an update that was not committed.
+    pub(crate) fn learner(&self, policy: Point, with_optimizer: bool) -> Result<RefMut<'_, Box<dyn Learner>>> {
+        let model = &self.settings().model;
+        let mut learner =
+            once(&self.resources.learner, || Ok(RefCell::new(model.device.load(self.model_files()?)?)))?.borrow_mut();
+        if policy == Point::BASE {
+            learner.reset(Lora { rank: model.lora_rank, alpha: model.lora_alpha }, self.settings().seed);
+            return Ok(learner);
+        }
+        let files = self.ledger.policy_files(policy);
+        let read = |name: &str| {
+            files
+                .iter()
+                .find(|file| file.path.ends_with(name))
+                .map(|file| self.store.read(file).map(Vec::from))
+                .transpose()
+        };
+        let (Some(config), Some(weights)) = (read(ADAPTER_CONFIG)?, read(ADAPTER_WEIGHTS)?) else {
+            refuse!("the store has no adapter for the policy {policy}");
+        };
+        let optimizer = if with_optimizer { read(OPTIMIZER)? } else { None };
+        learner
+            .restore(&Checkpoint { adapter: AdapterFiles { config, weights }, optimizer })
+            .with_context(|| format!("the policy {policy}"))?;
+        Ok(learner)
+    }
+}

@@ -1,0 +1,56 @@
+//! Names for the places in a run.
+
+use std::fmt::{self, Display};
+
+use rollbook_core::{Phase, Split};
+use serde::{Deserialize, Serialize};
+
+/// A moment in training, which names the policy made there. Points sort in the order of training.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct Point {
+    pub phase: Phase,
+    /// The RL step; 0 before RL.
+    pub step: usize,
+}
+
+impl Point {
+    pub(crate) const BASE: Self = Self { phase: Phase::Base, step: 0 };
+    pub(crate) const SFT: Self = Self { phase: Phase::Sft, step: 0 };
+
+    pub(crate) fn rl(step: usize) -> Self {
+        Self { phase: Phase::Rl, step }
+    }
+
+    /// The policy's version, which is also its folder under `policies/`.
+    pub(crate) fn version(self, run: &str) -> String {
+        format!("{run}/{self}")
+    }
+}
+
+impl Display for Point {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.phase {
+            Phase::Rl => write!(f, "rl-{:04}", self.step),
+            phase => write!(f, "{phase}"),
+        }
+    }
+}
+
+/// The groups that are scored together: those of one RL step, or of one policy on a held-out split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Round {
+    pub point: Point,
+    pub split: Split,
+}
+
+impl Round {
+    pub(crate) fn of_step(step: usize) -> Self {
+        Self { point: Point::rl(step), split: Split::Train }
+    }
+}
+
+impl Display for Round {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.point, self.split)
+    }
+}

@@ -1,0 +1,89 @@
+//! `eval`: success on held-out tasks. The validation split chooses the best policy; the test split only reports.
+
+use anyhow::Result;
+use rollbook_core::{Phase, Sampling, Split, refuse};
+use rollbook_query::Snapshot;
+use rollbook_store::rows::RewardKind;
+
+use super::rollout::Plan;
+use super::update_metrics::value;
+use crate::ledger::{Event, Success};
+use crate::round::{Point, Round};
+use crate::run::Run;
+
+impl Run<'_> {
+    pub(crate) fn eval(&mut self) -> Result<bool> {
+        let mut has_worked = false;
+        while let Some(round) =
+            self.due().into_iter().find(|round| self.ledger.success(round.point, round.split).is_none())
+        {
+            self.evaluate(round)?;
+            has_worked = true;
+        }
+        Ok(has_worked)
+    }
+
+    /// The rounds that should have been evaluated by now. The best policy's test comes last, so that
+    /// every candidate has been validated before it is chosen.
+    fn due(&self) -> Vec<Round> {
+        let (policies, trained, every) =
+            (self.ledger.policies(), self.ledger.trained_steps(), self.settings().eval.every);
+        let is_finished = trained >= self.settings().train.steps && !self.ledger.awaits_warm_up();
+        let round = |split| move |point| Round { point, split };
+
+        let before_rl = policies.iter().filter(|point| point.phase != Phase::Rl);
+        let mut rounds: Vec<_> =
+            before_rl.flat_map(|&point| [Split::Val, Split::Test].map(|split| Round { point, split })).collect();
+        // A skipped step made no policy, so the one in force at that step stands in.
+        let in_force = |step| policies.iter().copied().rfind(|&point| point <= Point::rl(step));
+        let steps = (every..=trained).step_by(every).chain(is_finished.then_some(trained));
+        rounds.extend(steps.filter_map(in_force).map(round(Split::Val)));
+        rounds.extend(self.ledger.best_policy().filter(|_| is_finished).map(round(Split::Test)));
+        rounds
+    }
+
+    fn evaluate(&mut self, round: Round) -> Result<()> {
+        let (eval, rollout) = (&self.settings().eval, &self.settings().rollout);
+        let sampling = Sampling {
+            temperature: eval.temperature.unwrap_or(rollout.temperature),
+            top_p: eval.top_p.unwrap_or(rollout.top_p),
+            top_k: eval.top_k.unwrap_or(rollout.top_k),
+        };
+        let plan = Plan {
+            round,
+            policy: round.point,
+            tasks: self.tasks_in(round.split)?,
+            group_size: eval.group_size,
+            sampling,
+        };
+        self.sample(&plan)?;
+        self.score_round(round, RewardKind::Evaluation)?;
+        self.score_round(round, RewardKind::Training)?;
+
+        let scripts = &self.pipeline.scripts;
+        let keys = [scripts.evaluation.key(), scripts.reward.key()];
+        let files = self.ledger.round_files(round, |key| keys.iter().any(|own| own == key));
+        let metrics = Snapshot::for_stage(&self.store, files).metrics(&scripts.held_out_metrics)?;
+        let [Some(rate), Some(low), Some(high)] =
+            ["success_rate", "success_rate_low", "success_rate_high"].map(|name| value(&metrics, name))
+        else {
+            refuse!(
+                "{round} has no success rate: {} must score some rollout, and {} must give success_rate, success_rate_low and success_rate_high",
+                scripts.evaluation.script.place,
+                scripts.held_out_metrics.place
+            );
+        };
+        let tasks = value(&metrics, "num_tasks").map_or(plan.tasks.len(), |count| count as usize);
+        let success = Success { rate, low, high, tasks };
+        let mut draft = Event::Eval { round, success }.draft(None)?;
+        draft.add_rows(&self.metric_rows(
+            round.point,
+            metrics.into_iter().map(|(name, value)| (format!("{}/{name}", round.split), value)),
+        ))?;
+        if self.ledger.commit(&draft)? {
+            self.progress
+                .note(&format!("eval: {} succeeds on {success} of {tasks} {} tasks", round.point, round.split));
+        }
+        Ok(())
+    }
+}

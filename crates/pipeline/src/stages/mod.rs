@@ -1,0 +1,27 @@
+//! One file per stage. Each returns whether it found work to do.
+
+mod admission;
+mod advantage;
+mod batch;
+mod eval;
+mod prepare;
+mod records;
+mod rollout;
+mod score;
+mod sft;
+mod train;
+mod update_metrics;
+
+use std::collections::BTreeMap;
+
+/// Counts words for a person, as in `3 dead_group, 1 stale`.
+fn tally<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
+    let parts: Vec<_> = count(words).iter().map(|(word, count)| format!("{count} {word}")).collect();
+    parts.join(", ")
+}
+
+fn count<'a>(words: impl IntoIterator<Item = &'a str>) -> BTreeMap<&'a str, usize> {
+    let mut counts = BTreeMap::new();
+    words.into_iter().for_each(|word| *counts.entry(word).or_default() += 1);
+    counts
+}

@@ -1,0 +1,83 @@
+//! `train`: one PPO update for each step whose advantages are in.
+
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use rollbook_core::refuse;
+use rollbook_query::Snapshot;
+use rollbook_store::Draft;
+use rollbook_train::{Clip, Objective, Schedule};
+
+use super::batch::Batch;
+use super::update_metrics::{self, MISMATCH, Metrics, value};
+use crate::ledger::Event;
+use crate::round::{Point, Round};
+use crate::run::Run;
+
+impl Run<'_> {
+    pub(crate) fn train(&mut self) -> Result<bool> {
+        let mut has_worked = false;
+        loop {
+            let step = self.ledger.trained_steps() + 1;
+            let advantages =
+                Event::Advantage { round: Round::of_step(step), key: self.pipeline.scripts.advantage_key() };
+            if step > self.settings().train.steps || !self.ledger.has(&advantages) {
+                return Ok(has_worked);
+            }
+            self.train_step(step)?;
+            has_worked = true;
+        }
+    }
+
+    /// A step with nothing to train on is still consumed, so that the run moves on to other tasks.
+    fn train_step(&mut self, step: usize) -> Result<()> {
+        let scripts = &self.pipeline.scripts;
+        let keys = [scripts.reward.key(), scripts.advantage_key()];
+        let files = self.ledger.round_files(Round::of_step(step), |key| keys.iter().any(|own| own == key));
+        let snapshot = Snapshot::for_stage(&self.store, files.clone());
+        let of_rollouts = snapshot.metrics(&scripts.step_metrics)?;
+        let mut batch = self.batch(step, &files, &snapshot.exclusions(&scripts.filter)?)?;
+
+        let made_policy = !batch.examples.is_empty();
+        let mut draft = Event::Train { step, made_policy }.draft(None)?;
+        let mut metrics = batch.metrics();
+        if made_policy {
+            metrics.extend(self.update(step, &mut batch, &mut draft)?);
+        }
+        if let Some((name, _)) = of_rollouts.iter().find(|(name, _)| value(&metrics, name).is_some()) {
+            refuse!("{}: the trainer writes the metric `{name}` itself; use another name", scripts.step_metrics.place);
+        }
+        let reward =
+            value(&of_rollouts, "rollout/reward/mean").map_or(String::new(), |mean| format!("reward {mean:.2}, "));
+        draft.add_rows(&batch.rows)?;
+        draft.add_rows(&self.metric_rows(Point::rl(step), of_rollouts.into_iter().chain(metrics)))?;
+        if self.ledger.commit(&draft)? {
+            self.progress.note(&format!("step {step}: {reward}{}", batch.summary()));
+        }
+        Ok(())
+    }
+
+    /// Updates the latest policy, and adds the new one to `draft`.
+    fn update(&self, step: usize, batch: &mut Batch, draft: &mut Draft) -> Result<Metrics> {
+        let (train, started) = (&self.settings().train, Instant::now());
+        let mut learner = self.learner(self.ledger.latest_policy(), true)?;
+        let schedule = Schedule { peak: train.learning_rate, warmup: train.warmup_steps, total: None };
+        let adamw = self.adamw(schedule.rate(learner.updates() + 1));
+        let objective = Objective::Ppo(Clip { low: train.clip_low, high: train.clip_high });
+        let update = learner.update(&batch.examples, objective, self.settings().optimizer.micro_batch_tokens, adamw)?;
+
+        let mut metrics = update_metrics::of_update(&batch.examples, &update, adamw);
+        metrics.extend(update_metrics::of_ratios(&batch.examples, &update, |example| batch.is_fresh(example)));
+        if let Some(mismatch) = value(&metrics, MISMATCH).filter(|&mismatch| mismatch > train.max_mismatch) {
+            bail!(
+                "step {step} was not trained: on the same weights, the sampler's and the trainer's log-probabilities differ by {mismatch:.1e} nats a token, \
+                 and train.max_mismatch is {:e}; check that both ran on the same kind of device",
+                train.max_mismatch
+            );
+        }
+        batch.record(&update);
+        self.add_policy(draft, Point::rl(step), learner.as_ref())?;
+        metrics.push(("timing_s/training".to_owned(), started.elapsed().as_secs_f64()));
+        Ok(metrics)
+    }
+}

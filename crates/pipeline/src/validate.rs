@@ -1,0 +1,82 @@
+//! The range of every numeric setting.
+
+use std::ops::Bound::{Excluded, Included};
+use std::ops::RangeBounds;
+
+use anyhow::Result;
+use rollbook_core::refuse;
+
+use crate::settings::Settings;
+
+const MILLION: usize = 1_000_000;
+
+fn whole(key: &str, value: usize, least: usize, most: usize) -> Result<()> {
+    if !(least..=most).contains(&value) {
+        refuse!("{key} is {value}, and must be from {least} to {most}");
+    }
+    Ok(())
+}
+
+fn real(key: &str, value: f64, range: impl RangeBounds<f64>) -> Result<()> {
+    if !range.contains(&value) {
+        let words = |bound, included, excluded| match bound {
+            Included(limit) => format!("{included} {limit}"),
+            Excluded(limit) => format!("{excluded} {limit}"),
+            _ => "finite".to_owned(),
+        };
+        refuse!(
+            "{key} is {value}, and must be {} and {}",
+            words(range.start_bound(), "at least", "above"),
+            words(range.end_bound(), "at most", "below")
+        );
+    }
+    Ok(())
+}
+
+pub(crate) fn validate(settings: &Settings) -> Result<()> {
+    let Settings { model, tasks, sft, rollout, train, optimizer, eval, .. } = settings;
+    let positive = |most: f64| (Excluded(0.0), Included(most));
+    if model.name.is_empty() {
+        refuse!("model.name must name a model on the Hugging Face hub, or a folder");
+    }
+    whole("model.lora_rank", model.lora_rank, 1, 1024)?;
+    real("model.lora_alpha", model.lora_alpha, positive(1e4))?;
+    real("tasks.val_share", tasks.val_share, 0.0..1.0)?;
+    real("tasks.test_share", tasks.test_share, 0.0..1.0)?;
+
+    whole("sft.steps", sft.steps, 1, MILLION)?;
+    whole("sft.batch_size", sft.batch_size, 1, 65_536)?;
+    real("sft.learning_rate", sft.learning_rate, positive(1.0))?;
+
+    whole("rollout.tasks_per_step", rollout.tasks_per_step, 1, 65_536)?;
+    whole("rollout.group_size", rollout.group_size, 2, 1024)?;
+    real("rollout.temperature", rollout.temperature, 0.01..=10.0)?;
+    real("rollout.top_p", rollout.top_p, positive(1.0))?;
+    whole("rollout.top_k", rollout.top_k, 0, MILLION)?;
+    whole("rollout.max_turns", rollout.max_turns, 1, 10_000)?;
+    whole("rollout.max_tokens_per_turn", rollout.max_tokens_per_turn, 1, 10 * MILLION)?;
+    whole("rollout.max_tokens_per_episode", rollout.max_tokens_per_episode, 2, 10 * MILLION)?;
+    real("rollout.max_seconds", rollout.max_seconds, positive(604_800.0))?;
+    whole("rollout.max_concurrency", rollout.max_concurrency, 1, 4096)?;
+
+    whole("train.steps", train.steps, 0, MILLION)?;
+    real("train.learning_rate", train.learning_rate, positive(1.0))?;
+    real("train.clip_low", train.clip_low, 0.0..1.0)?;
+    real("train.clip_high", train.clip_high, (Excluded(1.0), Included(1e6)))?;
+    whole("train.max_steps_off_policy", train.max_steps_off_policy, 0, 1000)?;
+    real("train.max_mismatch", train.max_mismatch, positive(100.0))?;
+
+    real("optimizer.beta1", optimizer.beta1, 0.0..1.0)?;
+    real("optimizer.beta2", optimizer.beta2, 0.0..1.0)?;
+    real("optimizer.weight_decay", optimizer.weight_decay, 0.0..=1.0)?;
+    real("optimizer.max_grad_norm", optimizer.max_grad_norm, positive(1e6))?;
+    whole("optimizer.micro_batch_tokens", optimizer.micro_batch_tokens, 1, 10 * MILLION)?;
+
+    whole("eval.every", eval.every, 1, MILLION)?;
+    whole("eval.group_size", eval.group_size, 1, 1024)?;
+    whole("eval.top_k", eval.top_k.unwrap_or(0), 0, MILLION)?;
+    real("eval.top_p", eval.top_p.unwrap_or(1.0), positive(1.0))?;
+    eval.temperature
+        .filter(|&value| value != 0.0)
+        .map_or(Ok(()), |value| real("eval.temperature, unless 0,", value, 0.01..=10.0))
+}

@@ -1,0 +1,71 @@
+//! The outputs of one piece of work, before they are committed.
+
+use anyhow::Result;
+use bytes::Bytes;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::table::{Row, encode};
+
+pub(crate) const ATTEMPTS: &str = "_attempts";
+
+pub(crate) fn new_attempt() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+/// The suffix keeps an attempt's copy out of a glob for `*.parquet` over the whole store.
+pub(crate) fn attempt_path(attempt: &str, name: impl std::fmt::Display) -> String {
+    format!("{ATTEMPTS}/{attempt}/{name}.part")
+}
+
+/// Outputs that become visible together or not at all.
+#[derive(Clone)]
+pub struct Draft {
+    pub(crate) work: Vec<String>,
+    pub(crate) event: Value,
+    pub(crate) outputs: Vec<(Output, Bytes)>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Output {
+    Table(&'static str),
+    /// A path under the run's folder of policies.
+    Policy(String),
+}
+
+impl Draft {
+    /// `work` and `more_work` name what this completes; a run completes each name once. `work` also
+    /// names the table files, so it holds only letters, digits and `-`. `event` is kept in the
+    /// marker for the caller to read back.
+    pub fn new(work: String, more_work: impl IntoIterator<Item = String>, event: &impl Serialize) -> Result<Self> {
+        Ok(Self {
+            work: [work].into_iter().chain(more_work).collect(),
+            event: serde_json::to_value(event)?,
+            outputs: Vec::new(),
+        })
+    }
+
+    /// Adds all of this draft's rows for one table.
+    pub fn add_rows<R: Row>(&mut self, rows: &[R]) -> Result<()> {
+        let is_repeat =
+            self.outputs.iter().any(|(output, _)| matches!(output, Output::Table(table) if *table == R::TABLE));
+        anyhow::ensure!(!is_repeat, "a draft has one file for the table {}", R::TABLE);
+        if !rows.is_empty() {
+            self.outputs.push((Output::Table(R::TABLE), encode(rows)?));
+        }
+        Ok(())
+    }
+
+    /// Adds a file that is published as `policies/<run>/<path>`.
+    pub fn add_policy_file(&mut self, path: String, bytes: Vec<u8>) {
+        self.outputs.push((Output::Policy(path), bytes.into()));
+    }
+
+    /// Names come from the work and not from the attempt, so that equal runs give equal stores.
+    pub(crate) fn published_path(&self, run: &str, output: &Output) -> String {
+        match output {
+            Output::Table(table) => format!("tables/{table}/{run}/{}.parquet", self.work[0]),
+            Output::Policy(path) => format!("policies/{run}/{path}"),
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Tables of Parquet files on object storage, and the log that commits them.
+//!
+//! A writer fills a [`Draft`] and commits it to its run's [`Log`]. A reader takes its list of
+//! [`File`]s from the log, and never writes. `docs/store.md` describes the protocol.
+
+mod commit;
+mod draft;
+mod episode;
+mod log;
+pub mod rows;
+mod store;
+mod table;
+
+pub use commit::Committed;
+pub use draft::Draft;
+pub use episode::EpisodeRows;
+pub use log::{Commit, File, Log};
+pub use store::Store;
+pub use table::{Column, Row, Table};

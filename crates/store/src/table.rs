@@ -1,0 +1,130 @@
+//! The tables, as `schemas/tables/` defines them, and their rows as Parquet.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use bytes::Bytes;
+use indexmap::IndexMap;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::basic::{Compression, ZstdLevel};
+use parquet::file::properties::WriterProperties;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+macro_rules! definitions {
+    ($($name:literal),*) => {
+        [$(($name, include_str!(concat!("../../../schemas/tables/", $name, ".toml")))),*]
+    };
+}
+
+const DEFINITIONS: &[(&str, &str)] = &definitions![
+    "tasks",
+    "rollouts",
+    "messages",
+    "tool_calls",
+    "turns",
+    "rewards",
+    "reward_versions",
+    "advantages",
+    "batches",
+    "policies",
+    "metrics",
+    "findings"
+];
+
+/// A row of one table.
+pub trait Row: Serialize + DeserializeOwned {
+    /// The table's name.
+    const TABLE: &str;
+}
+
+/// The definition of a table.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Table {
+    /// Its name in SQL, and its folder under `tables/`.
+    #[serde(skip)]
+    pub name: &'static str,
+    /// What one row is.
+    pub row: String,
+    /// The columns that no two rows share.
+    pub key: Vec<String>,
+    /// Its columns, by name.
+    pub columns: IndexMap<String, Column>,
+}
+
+/// The definition of a column.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Column {
+    #[serde(rename = "type")]
+    kind: Kind,
+    #[serde(default)]
+    nullable: bool,
+    /// What it holds.
+    pub meaning: String,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    Text,
+    /// Text that holds JSON.
+    Json,
+    Integer,
+    Float,
+    Floats,
+    Tokens,
+    TokenSets,
+}
+
+impl Kind {
+    fn data_type(self) -> DataType {
+        match self {
+            Self::Text | Self::Json => DataType::Utf8,
+            Self::Integer => DataType::Int64,
+            Self::Float => DataType::Float64,
+            Self::Floats => DataType::new_list(DataType::Float32, true),
+            Self::Tokens => DataType::new_list(DataType::UInt32, true),
+            Self::TokenSets => DataType::new_list(Self::Tokens.data_type(), true),
+        }
+    }
+}
+
+impl Table {
+    /// Every table.
+    pub fn all() -> Result<Vec<Self>> {
+        DEFINITIONS.iter().map(|(name, _)| Self::named(name)).collect()
+    }
+
+    fn named(name: &str) -> Result<Self> {
+        let (name, text) = DEFINITIONS.iter().find(|(known, _)| *known == name).context("no such table")?;
+        Ok(Self { name, ..toml::from_str(text).with_context(|| format!("schemas/tables/{name}.toml"))? })
+    }
+
+    /// Its Arrow schema.
+    pub fn schema(&self) -> SchemaRef {
+        let fields =
+            self.columns.iter().map(|(name, column)| Field::new(name, column.kind.data_type(), column.nullable));
+        Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+    }
+}
+
+pub(crate) fn encode<R: Row>(rows: &[R]) -> Result<Bytes> {
+    let schema = Table::named(R::TABLE)?.schema();
+    let batch = serde_arrow::to_record_batch(schema.fields(), &rows)?;
+    let properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())).build();
+    let mut writer = ArrowWriter::try_new(Vec::new(), schema, Some(properties))?;
+    writer.write(&batch)?;
+    Ok(writer.into_inner()?.into())
+}
+
+pub(crate) fn decode<R: Row>(bytes: Bytes) -> Result<Vec<R>> {
+    let mut rows = Vec::new();
+    for batch in ParquetRecordBatchReaderBuilder::try_new(bytes)?.build()? {
+        rows.extend(serde_arrow::from_record_batch::<Vec<R>>(&batch?)?);
+    }
+    Ok(rows)
+}

@@ -1,0 +1,117 @@
+//! A model with its current adapter and optimizer.
+
+use anyhow::{Context, Result};
+use rollbook_core::Sampler;
+use rollbook_model::{Adapter, AdapterFiles, Kernels, Lora, Model, TreeSampler};
+
+use crate::adamw::{AdamW, AdamWSettings};
+use crate::gradient::{Example, Measured, Objective, gradient};
+
+/// The state of a policy, as it is stored.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Checkpoint {
+    /// The adapter, in PEFT's format.
+    pub adapter: AdapterFiles,
+    /// The optimizer's state as safetensors. Without it, the optimizer starts afresh.
+    pub optimizer: Option<Vec<u8>>,
+}
+
+/// What one update measured.
+#[derive(Clone, Debug)]
+pub struct Update {
+    /// One for each example, in their order.
+    pub measured: Vec<Measured>,
+    /// The gradient's norm before clipping.
+    pub grad_norm: f64,
+    /// The tokens that went through the model.
+    pub computed_tokens: usize,
+}
+
+/// Samples from and trains one base model. It is a trait object so that burn's generic code is
+/// compiled in this crate alone.
+pub trait Learner {
+    /// Returns to the base model, with a seeded adapter that changes nothing yet.
+    fn reset(&mut self, lora: Lora, seed: u64);
+
+    /// Takes on a stored policy.
+    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()>;
+
+    /// The current policy and optimizer, naming the base model as PEFT does.
+    fn checkpoint(&self, base_model: &str, revision: Option<&str>) -> Result<Checkpoint>;
+
+    /// A sampler of the current policy, with an empty cache. Later updates do not reach it.
+    fn sampler(&self) -> Box<dyn Sampler>;
+
+    /// The number of updates that the current optimizer has made.
+    fn updates(&self) -> usize;
+
+    /// Makes one optimizer step on `examples`, in micro-batches of at most `token_budget` tokens.
+    fn update(
+        &mut self,
+        examples: &[Example],
+        objective: Objective,
+        token_budget: usize,
+        settings: AdamWSettings,
+    ) -> Result<Update>;
+}
+
+pub(crate) struct BurnLearner<B: Kernels> {
+    model: Model<B>,
+    /// `None` until a policy is chosen.
+    state: Option<(Adapter<B>, AdamW<B>)>,
+}
+
+impl<B: Kernels> BurnLearner<B> {
+    pub(crate) fn new(model: Model<B>) -> Self {
+        Self { model, state: None }
+    }
+}
+
+impl<B: Kernels> Learner for BurnLearner<B> {
+    fn reset(&mut self, lora: Lora, seed: u64) {
+        let adapter = Adapter::new(&self.model.config, lora, seed, &self.model.device);
+        let optimizer = AdamW::new(&adapter.parameters);
+        self.state = Some((adapter, optimizer));
+    }
+
+    fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let Model { config, device, .. } = &self.model;
+        let adapter = Adapter::from_peft(&checkpoint.adapter, config, device)?;
+        let optimizer = match &checkpoint.optimizer {
+            Some(bytes) => AdamW::read(bytes, adapter.lora.shapes(config), device).context("optimizer.safetensors")?,
+            None => AdamW::new(&adapter.parameters),
+        };
+        self.state = Some((adapter, optimizer));
+        Ok(())
+    }
+
+    fn checkpoint(&self, base_model: &str, revision: Option<&str>) -> Result<Checkpoint> {
+        let Model { config, device, .. } = &self.model;
+        let (adapter, optimizer) = self.state.as_ref().context("there is no adapter to save")?;
+        Ok(Checkpoint {
+            adapter: adapter.to_peft(config, base_model, revision)?,
+            optimizer: Some(optimizer.write(adapter.lora.shapes(config), device)?),
+        })
+    }
+
+    fn sampler(&self) -> Box<dyn Sampler> {
+        Box::new(TreeSampler::new(self.model.clone(), self.state.as_ref().map(|(adapter, _)| adapter.clone())))
+    }
+
+    fn updates(&self) -> usize {
+        self.state.as_ref().map_or(0, |(_, optimizer)| optimizer.updates)
+    }
+
+    fn update(
+        &mut self,
+        examples: &[Example],
+        objective: Objective,
+        token_budget: usize,
+        settings: AdamWSettings,
+    ) -> Result<Update> {
+        let (adapter, optimizer) = self.state.as_mut().context("there is no adapter to train")?;
+        let gradient = gradient(&self.model, adapter, examples, objective, token_budget)?;
+        let grad_norm = optimizer.step(&mut adapter.parameters, gradient.tensors, settings)?;
+        Ok(Update { measured: gradient.measured, grad_norm, computed_tokens: gradient.computed_tokens })
+    }
+}
