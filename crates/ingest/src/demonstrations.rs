@@ -120,8 +120,13 @@ fn episode(record: &Record, system: Option<&str>) -> Result<Episode> {
             let Some(answered) = open.iter().position(is_answered) else {
                 refuse!("message {number} is a tool result that answers no call");
             };
-            let call = &mut calls[open.remove(answered).1];
+            let (_, index) = open.remove(answered);
+            let call = &mut calls[index];
             (call.result, call.status) = (Some(message.content.clone()), CallStatus::Ok);
+            // Templates drop the ids, so a result goes before those of the turn's later calls.
+            let later = calls[index + 1..].iter().filter(|call| call.result.is_some()).count();
+            messages.insert(messages.len() - later, message);
+            continue;
         }
         messages.push(message);
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rollbook_core::refuse;
-use ureq::http::Response;
+use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
@@ -29,7 +29,7 @@ impl Snapshot {
         let commit = if is_commit(revision) {
             revision.to_owned()
         } else {
-            let response = get(name, revision, "config.json")?;
+            let response = request(Method::HEAD, name, revision, "config.json")?;
             let commit = response.headers().get("x-repo-commit").and_then(|value| value.to_str().ok());
             match commit.filter(|commit| is_commit(commit)) {
                 Some(commit) => commit.to_owned(),
@@ -47,7 +47,7 @@ impl Snapshot {
         if path.exists() || self.absent.join(file).exists() {
             return Ok(());
         }
-        let response = get(&self.name, &self.commit, file)?;
+        let response = request(Method::GET, &self.name, &self.commit, file)?;
         if response.status() == 404 {
             std::fs::create_dir_all(&self.absent)?;
             return Ok(std::fs::write(self.absent.join(file), "")?);
@@ -76,7 +76,7 @@ fn cache() -> Result<PathBuf> {
 }
 
 /// Gives a success or a 404. The token is not passed on when a redirect is followed to another host.
-fn get(name: &str, revision: &str, file: &str) -> Result<Response<Body>> {
+fn request(method: Method, name: &str, revision: &str, file: &str) -> Result<Response<Body>> {
     let agent: Agent = Agent::config_builder()
         .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
         .http_status_as_error(false)
@@ -87,11 +87,14 @@ fn get(name: &str, revision: &str, file: &str) -> Result<Response<Body>> {
         .into();
     let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned());
     let revision = revision.replace('/', "%2F");
-    let mut request = agent.get(format!("{}/{name}/resolve/{revision}/{file}", endpoint.trim_end_matches('/')));
+    let url = format!("{}/{name}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'));
+    let mut request = Request::builder().method(method).uri(url);
     if let Some(token) = variable("HF_TOKEN").or_else(|| std::fs::read_to_string(home().ok()?.join("token")).ok()) {
         request = request.header("authorization", format!("Bearer {}", token.trim()));
     }
-    let response = request.call().with_context(|| format!("cannot reach the Hugging Face hub for {file} of {name}"))?;
+    let response = agent
+        .run(request.body(())?)
+        .with_context(|| format!("cannot reach the Hugging Face hub for {file} of {name}"))?;
     match response.status().as_u16() {
         200 | 404 => Ok(response),
         401 | 403 => refuse!(

@@ -185,16 +185,4 @@ sections! {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_json_schema_is_that_of_the_settings() {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../schemas/pipeline.json");
-        let schema = serde_json::to_string_pretty(&schemars::schema_for!(Settings)).unwrap() + "\n";
-        if std::env::var_os("ROLLBOOK_REGENERATE").is_some() {
-            std::fs::write(path, &schema).unwrap();
-        }
-        assert!(std::fs::read_to_string(path).unwrap() == schema, "run the tests with ROLLBOOK_REGENERATE=1");
-    }
-}
+mod generated;

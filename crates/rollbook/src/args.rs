@@ -42,6 +42,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         store: StoreArg,
         /// One SQL query; without it, the query is read from standard input
+        #[arg(allow_hyphen_values = true)]
         query: Option<String>,
         /// How to print the rows
         #[arg(long, value_enum, default_value_t = Format::Table)]

@@ -39,6 +39,8 @@ impl Run<'_> {
             (ENVIRONMENT_PIN, self.environment()?.fingerprint().to_owned()),
             (MODEL_PIN, self.model_files()?.revision.clone()),
         ];
+        // In this order, since a new system prompt changes the demonstrations too.
+        found.iter().try_for_each(|(name, now)| self.check_pin(name, now))?;
         pins.extend(found.map(|(name, value)| (name.to_owned(), value)));
 
         let is_new = self.ledger.pins().is_none();

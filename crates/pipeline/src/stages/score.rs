@@ -54,17 +54,13 @@ impl Run<'_> {
             let mut draft = event.draft(is_first.then(|| definition.clone()))?;
             draft.add_rows(&rows)?;
             if is_first {
+                let earlier: Vec<RewardVersionRow> = self.store.rows(&self.ledger.files(|_| true))?;
                 draft.add_rows(&[RewardVersionRow {
                     run_id: run_id.clone(),
                     reward_name: reward_name.clone(),
                     reward_version: reward_version.clone(),
                     kind,
-                    ordinal: self
-                        .ledger
-                        .files(|_| true)
-                        .iter()
-                        .filter(|file| file.table() == Some("reward_versions"))
-                        .count(),
+                    ordinal: earlier.iter().filter(|row| row.reward_name == *reward_name).count(),
                     text: scorer.script.text.clone(),
                     settings: scorer.settings().to_string(),
                 }])?;

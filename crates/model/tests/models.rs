@@ -1,0 +1,209 @@
+//! The model against values from transformers and PEFT.
+
+#![allow(clippy::unwrap_used)]
+
+#[path = "../../../tests/support.rs"]
+mod support;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use burn::prelude::*;
+use rollbook_chat::Chat;
+use rollbook_core::{Finish, Message, Record, Request, Sampler, Sampling, Sequence, Target};
+use rollbook_model::{
+    Adapter, AdapterFiles, Config, Cpu, Lora, Model, ModelFiles, TreeSampler, from_safetensors, to_floats,
+};
+use safetensors::SafeTensors;
+use serde_json::{Value, json};
+use support::*;
+
+fn load(files: &ModelFiles) -> Model<Cpu> {
+    Model::read(files.config.clone(), &files.shards, Default::default()).unwrap()
+}
+
+fn tiny(folder: &Path) -> Model<Cpu> {
+    load(&ModelFiles::in_folder(folder).unwrap())
+}
+
+/// Every token but the first is a target.
+fn whole(list: &Value) -> Sequence {
+    let targets = (1..items(list).len()).map(|position| Target { position, sampler_logprob: None, kept_ids: None });
+    Sequence { ids: ids(list), targets: targets.collect() }
+}
+
+fn base_logprobs(model: &Model<Cpu>, lists: &[Value]) -> Vec<f32> {
+    let neutral = Adapter::new(&model.config, Lora { rank: 1, alpha: 1.0 }, 0, &model.device);
+    let sequences: Vec<_> = lists.iter().map(whole).collect();
+    let tempered: Vec<_> = sequences.iter().map(|sequence| (sequence, 1.0)).collect();
+    to_floats(model.logprobs(&neutral, &tempered).unwrap().logprobs).unwrap()
+}
+
+fn request(context: &[u32], temperature: f64, seed: u64) -> Request<'_> {
+    let (sampling, deadline) =
+        (Sampling { temperature, top_p: 1.0, top_k: 0 }, Instant::now() + Duration::from_secs(3600));
+    Request { context, max_tokens: 16, stop_ids: &[], sampling, seed, deadline }
+}
+
+fn check_greedy(model: &Model<Cpu>, prompt: &[u32], expected: &Value, tolerance: f64) {
+    let request = Request { max_tokens: items(&expected["token_ids"]).len(), ..request(prompt, 0.0, 0) };
+    let completion = TreeSampler::new(model.clone(), None).sample(&[request]).remove(0).unwrap();
+    assert_eq!(completion.ids, ids(&expected["token_ids"]));
+    assert_close(&completion.logprobs, &numbers(&expected["logprobs"]), [tolerance, 0.0], "greedy");
+}
+
+#[test]
+fn reference_logprobs_under_both_spellings_of_the_config() {
+    for folder in tiny_models() {
+        let expected = read_json(folder.join("expected.json"));
+        for name in ["config.json", "config.legacy.json"] {
+            let files = ModelFiles {
+                config: Config::read(&folder.join(name)).unwrap(),
+                ..ModelFiles::in_folder(&folder).unwrap()
+            };
+            let got = base_logprobs(&load(&files), items(&expected["input_ids"]));
+            assert_close(&got, &numbers(&expected["logprobs"]), [1e-4, 0.0], &folder.join(name).to_string_lossy());
+        }
+    }
+}
+
+#[test]
+fn reference_greedy_output() {
+    for folder in tiny_models() {
+        let expected = &read_json(folder.join("expected.json"))["greedy"];
+        check_greedy(&tiny(&folder), &ids(&expected["prompt_ids"]), expected, 1e-4);
+    }
+}
+
+#[test]
+fn reference_lora_logprobs_and_gradients() {
+    for folder in tiny_models() {
+        let (model, expected) = (tiny(&folder), read_json(folder.join("expected.json")));
+        let read = |name: &str| std::fs::read(folder.join(name)).unwrap();
+        let files = AdapterFiles {
+            config: read("adapter/adapter_config.json"),
+            weights: read("adapter/adapter_model.safetensors"),
+        };
+        let mut adapter = Adapter::from_peft(&files, &model.config, &model.device).unwrap();
+        adapter.parameters = adapter.parameters.into_iter().map(Tensor::require_grad).collect();
+
+        let sequences: Vec<_> = items(&expected["input_ids"]).iter().map(whole).collect();
+        let logprobs = model
+            .logprobs(&adapter, &sequences.iter().map(|sequence| (sequence, 1.0)).collect::<Vec<_>>())
+            .unwrap()
+            .logprobs;
+        assert_close(
+            &to_floats(logprobs.clone()).unwrap(),
+            &numbers(&expected["lora"]["logprobs"]),
+            [1e-4, 0.0],
+            "logprobs",
+        );
+        let objective = (logprobs * Tensor::from_data(numbers(&expected["mask"]).as_slice(), &model.device)).sum();
+        assert_close(
+            &to_floats(objective.clone()).unwrap(),
+            &numbers(&expected["lora"]["objective"]),
+            [1e-3, 0.0],
+            "objective",
+        );
+
+        let (gradients, shapes) = (objective.backward(), adapter.lora.shapes(&model.config));
+        let wanted = from_safetensors::<Cpu>(&read("adapter_grads.safetensors"), &shapes, &model.device).unwrap();
+        for ((parameter, wanted), (name, _)) in adapter.parameters.iter().zip(wanted).zip(shapes) {
+            assert_same_gradient(
+                &to_floats(parameter.grad(&gradients).unwrap()).unwrap(),
+                &to_floats(wanted).unwrap(),
+                &name,
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "downloads SmolLM2-135M-Instruct"]
+fn reference_smollm2_rendering_logprobs_and_greedy_output() {
+    let expected = read_json(vectors().join("smollm2.json"));
+    let [name, revision] = ["model", "revision"].map(|key| expected[key].as_str().unwrap());
+    let files = ModelFiles::from_hub(name, revision, &|_, _, _| {}).unwrap();
+    let (model, chat) = (load(&files), Chat::read(&files.folder, &[], &Record::new()).unwrap());
+    assert!(!items(&expected["conversations"]).is_empty());
+    for case in items(&expected["conversations"]) {
+        let message = |saved: &Value| {
+            Message::new(serde_json::from_value(saved["role"].clone()).unwrap(), saved["content"].as_str().unwrap())
+        };
+        let mut messages: Vec<_> = items(&case["messages"]).iter().map(message).collect();
+        let (text, tokens) = (chat.render(&messages, true).unwrap(), ids(&case["token_ids"]));
+        assert_eq!(text, case["text"]);
+        assert_eq!(chat.encode(&text).unwrap(), tokens);
+        assert_close(
+            &base_logprobs(&model, &[case["token_ids"].clone()]),
+            &numbers(&case["logprobs"]),
+            [1e-3, 0.0],
+            "logprobs",
+        );
+        check_greedy(&model, &tokens, &case["greedy"], 1e-3);
+
+        // Built turn by turn, the conversation has the same tokens, and the same ones carry loss.
+        messages.push(Message::new(rollbook_core::Role::Assistant, "Done."));
+        let sequence = Sequence::from_turns(&chat.demonstrate(&messages).unwrap()).unwrap().remove(0);
+        assert_eq!(sequence.ids[..tokens.len()], tokens);
+        let mask =
+            (0..tokens.len()).map(|index| u32::from(sequence.targets.iter().any(|target| target.position == index)));
+        assert_eq!(mask.collect::<Vec<_>>(), ids(&case["assistant_mask"]));
+    }
+}
+
+#[test]
+fn sharded_weights_give_the_same_model_and_a_lost_shard_is_named() {
+    let (source, folder) = (tiny_models().remove(0), tempfile::tempdir().unwrap());
+    let bytes = std::fs::read(source.join("model.safetensors")).unwrap();
+    let mut weight_map = Record::new();
+    for (index, part) in SafeTensors::deserialize(&bytes).unwrap().tensors().chunks(8).enumerate() {
+        let name = format!("part-{index}.safetensors");
+        weight_map.extend(part.iter().map(|(tensor, _)| (tensor.clone(), json!(name))));
+        safetensors::serialize_to_file(part.to_vec(), None, &folder.path().join(name)).unwrap();
+    }
+    std::fs::write(folder.path().join("model.safetensors.index.json"), json!({"weight_map": weight_map}).to_string())
+        .unwrap();
+    std::fs::copy(source.join("config.json"), folder.path().join("config.json")).unwrap();
+    let tokens = [json!([4, 9, 200, 31])];
+    assert_eq!(base_logprobs(&tiny(folder.path()), &tokens), base_logprobs(&tiny(&source), &tokens));
+
+    std::fs::remove_file(folder.path().join("part-1.safetensors")).unwrap();
+    assert!(ModelFiles::in_folder(folder.path()).unwrap_err().to_string().contains("part-1.safetensors"));
+}
+
+#[test]
+fn a_shared_cache_changes_no_sample_and_computes_each_prefix_once() {
+    let model = tiny(&tiny_models()[0]);
+    let prompts: Vec<Vec<u32>> = (0..3).map(|task| (0..40).chain([100 + task]).collect()).collect();
+    let requests: Vec<_> = (0..12).map(|seed| request(&prompts[seed % 3], 0.5, seed as u64)).collect();
+    let mut sampler = TreeSampler::new(model.clone(), None);
+    let mut tree = rollbook_model::PrefixTree::default();
+    for (request, together) in requests.iter().zip(sampler.sample(&requests)) {
+        let alone = TreeSampler::new(model.clone(), None).sample(std::slice::from_ref(request)).remove(0).unwrap();
+        let together = together.unwrap();
+        assert_eq!(together.ids, alone.ids);
+        assert_close(&together.logprobs, &alone.logprobs, [1e-4, 0.0], "logprobs");
+        tree.insert(&[request.context, &together.ids[..15]].concat());
+    }
+    assert_eq!(sampler.computed_tokens(), tree.size());
+    assert!(tree.size() > 43 + 3 * 15, "the rollouts of a task must have their own random streams");
+}
+
+#[test]
+fn a_bad_or_late_request_leaves_the_others_alone() {
+    let mut sampler = TreeSampler::new(tiny(&tiny_models()[0]), None);
+    let (good, long) = (request(&[1, 2], 0.0, 0), vec![1; sampler.context_length() - 3]);
+    let first = sampler.sample(std::slice::from_ref(&good)).remove(0).unwrap();
+    let requests = [
+        request(&[1, 99_999], 1.0, 0),
+        request(&long, 1.0, 0),
+        Request { deadline: Instant::now(), ..good.clone() },
+        Request { stop_ids: &first.ids[..1], ..good.clone() },
+        good,
+    ];
+    let answers = sampler.sample(&requests);
+    let finishes: Vec<_> = answers.iter().map(|answer| Some(answer.as_ref().ok()?.finish)).collect();
+    assert_eq!(finishes, [None, None, Some(Finish::Deadline), Some(Finish::Stop), Some(Finish::Length)]);
+    assert_close(&answers[3].as_ref().unwrap().logprobs, &first.logprobs[..1], [1e-5, 0.0], "the stop token");
+}

@@ -1,0 +1,97 @@
+//! An object store on which one chosen write goes wrong.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use futures::stream::{BoxStream, StreamExt};
+use object_store::path::Path;
+use object_store::*;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fault {
+    /// The write fails.
+    Refused,
+    /// The write is made, and reports an error.
+    ReplyLost,
+    /// That write and every later one fail, as if the process had died.
+    Killed,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Faulty {
+    inner: Arc<dyn ObjectStore>,
+    fault: Fault,
+    /// Counted from 0.
+    at_write: usize,
+    writes: Arc<AtomicUsize>,
+}
+
+impl Faulty {
+    pub(crate) fn new(inner: Arc<dyn ObjectStore>, fault: Fault, at_write: usize) -> Self {
+        Self { inner, fault, at_write, writes: Arc::default() }
+    }
+
+    pub(crate) fn has_struck(&self) -> bool {
+        self.writes.load(Ordering::SeqCst) > self.at_write
+    }
+
+    async fn write<T>(&self, write: impl Future<Output = Result<T>>) -> Result<T> {
+        let number = self.writes.fetch_add(1, Ordering::SeqCst);
+        if number < self.at_write || (number > self.at_write && self.fault != Fault::Killed) {
+            return write.await;
+        }
+        if self.fault == Fault::ReplyLost {
+            write.await?;
+        }
+        Err(Error::Generic { store: "faulty", source: "injected".into() })
+    }
+}
+
+impl std::fmt::Display for Faulty {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("faulty")
+    }
+}
+
+#[async_trait::async_trait]
+impl ObjectStore for Faulty {
+    async fn put_opts(&self, location: &Path, payload: PutPayload, options: PutOptions) -> Result<PutResult> {
+        self.write(self.inner.put_opts(location, payload, options)).await
+    }
+
+    async fn put_multipart_opts(
+        &self,
+        location: &Path,
+        options: PutMultipartOptions,
+    ) -> Result<Box<dyn MultipartUpload>> {
+        self.write(self.inner.put_multipart_opts(location, options)).await
+    }
+
+    async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
+        self.write(self.inner.copy_opts(from, to, options)).await
+    }
+
+    fn delete_stream(&self, locations: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
+        let store = self.clone();
+        let delete = move |location: Result<Path>| {
+            let store = store.clone();
+            async move {
+                let location = location?;
+                store.write(store.inner.delete(&location)).await.map(|()| location)
+            }
+        };
+        locations.then(delete).boxed()
+    }
+
+    async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
+        self.inner.get_opts(location, options).await
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.inner.list(prefix)
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        self.inner.list_with_delimiter(prefix).await
+    }
+}

@@ -1,0 +1,273 @@
+//! The loss against reference values, and the gradient against other ways of computing it.
+
+#![allow(clippy::unwrap_used)]
+
+#[path = "../../../tests/support.rs"]
+mod support;
+
+use std::time::{Duration, Instant};
+
+use burn::backend::Autodiff;
+use burn::prelude::*;
+use rollbook_core::{Request, Rng, Sampler, Sampling, Sequence, Target, Turn};
+use rollbook_model::{Adapter, AdapterFiles, Cpu, Model, ModelFiles, TreeSampler, to_floats};
+use rollbook_train::{Clip, Example, Gradient, Objective, gradient, ppo};
+use support::*;
+
+const PPO: Objective = Objective::Ppo(Clip { low: 0.8, high: 1.2 });
+
+/// Each tiny model, with an adapter that is far from zero.
+fn policies() -> impl Iterator<Item = (Model<Cpu>, Adapter<Cpu>)> {
+    tiny_models().into_iter().map(|folder| {
+        let mut files = ModelFiles::in_folder(&folder).unwrap();
+        files.config.context_length = 1024;
+        let model = Model::read(files.config, &files.shards, Default::default()).unwrap();
+        let [config, weights] = ["adapter_config.json", "adapter_model.safetensors"]
+            .map(|name| std::fs::read(folder.join("adapter").join(name)).unwrap());
+        let adapter = Adapter::from_peft(&AdapterFiles { config, weights }, &model.config, &model.device).unwrap();
+        (model, adapter)
+    })
+}
+
+fn flat(gradient: &Gradient<Cpu>) -> Vec<f32> {
+    gradient.tensors.iter().flat_map(|tensor| to_floats(tensor.clone()).unwrap()).collect()
+}
+
+fn example(ids: Vec<u32>, positions: impl IntoIterator<Item = usize>, advantage: f64) -> Example {
+    let targets = positions.into_iter().map(|position| Target { position, sampler_logprob: None, kept_ids: None });
+    Example { sequence: Sequence { ids, targets: targets.collect() }, temperature: 1.0, advantage }
+}
+
+/// Stores the log-probabilities that give each target the ratio `ratio()`.
+fn set_ratios(model: &Model<Cpu>, adapter: &Adapter<Cpu>, examples: &mut [Example], mut ratio: impl FnMut() -> f64) {
+    let measured = gradient(model, adapter, examples, Objective::CrossEntropy, usize::MAX).unwrap().measured;
+    for (example, measured) in examples.iter_mut().zip(measured) {
+        for (target, logprob) in example.sequence.targets.iter_mut().zip(measured.logprobs) {
+            target.sampler_logprob = Some(logprob - ratio().ln() as f32);
+        }
+    }
+}
+
+/// The gradient of each example on its own, weighted by its share of the targets.
+fn separately(model: &Model<Cpu>, adapter: &Adapter<Cpu>, examples: &[Example], objective: Objective) -> Vec<f32> {
+    let total: usize = examples.iter().map(|example| example.sequence.targets.len()).sum();
+    let parts = examples.iter().map(|example| {
+        let share = example.sequence.targets.len() as f32 / total as f32;
+        let alone = gradient(model, adapter, std::slice::from_ref(example), objective, usize::MAX).unwrap();
+        flat(&alone).into_iter().map(|value| value * share).collect::<Vec<_>>()
+    });
+    parts.reduce(|sum, part| sum.iter().zip(part).map(|(a, b)| a + b).collect()).unwrap()
+}
+
+/// Sequences of the given lengths, each of which branches off an earlier one, with gaps in their masks.
+fn branching(rng: &mut Rng, lengths: &[usize]) -> Vec<Example> {
+    let mut examples: Vec<Example> = Vec::new();
+    for &length in lengths {
+        let mut ids = examples.get(rng.below(examples.len())).map_or(Vec::new(), |parent| parent.sequence.ids.clone());
+        ids.truncate((1 + rng.below(length - 2)).min(ids.len().saturating_sub(2)));
+        ids.resize_with(length, || rng.below(256) as u32);
+        examples.push(example(
+            ids,
+            (1..length).filter(|position| position % 7 < 4 || position + 1 == length),
+            rng.uniform() - 0.5,
+        ));
+    }
+    examples
+}
+
+#[test]
+fn reference_ppo_loss_and_gradient() {
+    let (vectors, device, mut checked) = (read_json(vectors().join("losses.json")), Default::default(), 0);
+    let tolerance = ["atol", "rtol"].map(|key| vectors["tolerance"]["float32"][key].as_f64().unwrap());
+    for batch in items(&vectors["batches"]) {
+        let mask = numbers(&batch["mask"]);
+        // The trainer never sees a masked token, so they are dropped here too.
+        let trained = |values: &serde_json::Value| -> Vec<f64> {
+            numbers(values).into_iter().zip(&mask).filter(|(_, mask)| **mask == 1.0).map(|(value, _)| value).collect()
+        };
+        for result in items(&batch["results"]).iter().filter(|result| result["aggregation"] == "token-mean") {
+            let loss_fn = &vectors["loss_fns"][result["loss_fn"].as_str().unwrap()];
+            if loss_fn["kind"] != "ppo"
+                || !loss_fn["dual_clip"].is_null()
+                || !loss_fn["kl"].is_null()
+                || !mask.contains(&1.0)
+            {
+                continue;
+            }
+            let [logprobs, stored, advantages] = ["logprobs", "behaviour_logprobs", "advantages"]
+                .map(|key| Tensor::<Autodiff<Cpu>, 1>::from_data(trained(&batch[key]).as_slice(), &device));
+            let logprobs = logprobs.require_grad();
+            let clip = Clip { low: loss_fn["low"].as_f64().unwrap(), high: loss_fn["high"].as_f64().unwrap() };
+            let (losses, is_clipped) = ppo(logprobs.clone(), stored, advantages, clip);
+            let (loss, what) = (losses.mean(), format!("{} {}", batch["name"], result["loss_fn"]));
+            assert_close(&to_floats(loss.clone()).unwrap(), &numbers(&result["loss"]), tolerance, &what);
+            assert_close(
+                &to_floats(logprobs.grad(&loss.backward()).unwrap()).unwrap(),
+                &trained(&result["grad"]),
+                tolerance,
+                &what,
+            );
+            assert_close(
+                &to_floats(is_clipped.float().mean()).unwrap(),
+                &numbers(&result["clip_fraction"]),
+                tolerance,
+                &what,
+            );
+            checked += 1;
+        }
+    }
+    assert!(checked > 0);
+}
+
+#[test]
+fn a_tree_has_the_gradient_of_separate_sequences() {
+    for (seed, (model, adapter)) in policies().enumerate() {
+        let mut rng = Rng::new(seed as u64, "tree");
+        let mut examples = branching(&mut rng, &[150, 140, 60, 90, 160, 30]);
+        examples.push(examples[2].clone());
+        examples[3].temperature = 0.7;
+        set_ratios(&model, &adapter, &mut examples, || 0.6 + 0.8 * rng.uniform());
+        for objective in [PPO, Objective::CrossEntropy] {
+            let tree = gradient(&model, &adapter, &examples, objective, usize::MAX).unwrap();
+            assert!(tree.micro_batches == 1 && tree.computed_tokens < 600);
+            assert_same_gradient(
+                &flat(&tree),
+                &separately(&model, &adapter, &examples, objective),
+                "the tree's gradient",
+            );
+        }
+    }
+}
+
+/// Summing the advantages on the shared token first would give no gradient at all.
+#[test]
+fn opposite_advantages_on_a_shared_token_are_clipped_each_on_its_own() {
+    let (model, adapter) = policies().next().unwrap();
+    for (ratio, clipped) in [(1.5, [1, 0]), (0.5, [0, 1])] {
+        let mut examples = [1.0, -1.0].map(|advantage| example(vec![7, 8, 9, 10], [3], advantage));
+        set_ratios(&model, &adapter, &mut examples, || ratio);
+        let tree = gradient(&model, &adapter, &examples, PPO, usize::MAX).unwrap();
+        assert_eq!((tree.computed_tokens, [tree.measured[0].clipped, tree.measured[1].clipped]), (3, clipped));
+        assert_same_gradient(&flat(&tree), &separately(&model, &adapter, &examples, PPO), "the tree's gradient");
+    }
+}
+
+#[test]
+fn one_two_and_seven_micro_batches_give_one_gradient_in_any_order() {
+    let ((model, adapter), mut rng) = (policies().next().unwrap(), Rng::new(1, "micro"));
+    let mut examples = branching(&mut rng, &[5, 500, 40, 200, 12, 90, 300]);
+    set_ratios(&model, &adapter, &mut examples, || 0.6 + 0.8 * rng.uniform());
+    examples.push(example(vec![1, 2, 3], [], 1.0));
+    for objective in [PPO, Objective::CrossEntropy] {
+        let whole = gradient(&model, &adapter, &examples, objective, usize::MAX).unwrap();
+        assert_eq!(whole.micro_batches, 1);
+        for (budget, count) in [(whole.computed_tokens - 1, 2), (1, 7)] {
+            rng.shuffle(&mut examples);
+            let split = gradient(&model, &adapter, &examples, objective, budget).unwrap();
+            assert_eq!(split.micro_batches, count);
+            assert_same_gradient(&flat(&split), &flat(&whole), "the accumulated gradient");
+        }
+    }
+}
+
+#[test]
+fn an_empty_mask_gives_a_zero_gradient() {
+    let (model, adapter) = policies().next().unwrap();
+    let empty = gradient(&model, &adapter, &[example(vec![1, 2, 3], [], 1.0)], PPO, 100).unwrap();
+    assert!(flat(&empty).iter().all(|&value| value == 0.0));
+}
+
+/// Two targets around a tool result must cost what each costs alone, so the tokens between add nothing.
+#[test]
+fn tokens_that_were_not_sampled_carry_no_loss() {
+    let (model, adapter) = policies().next().unwrap();
+    let both = [example(vec![1, 2, 3, 4, 5, 6, 99, 98], [1, 5], 0.0)];
+    let each = [example(vec![1, 2, 50, 51], [1], 0.0), example(vec![1, 2, 3, 4, 5, 6], [5], 0.0)];
+    let together = gradient(&model, &adapter, &both, Objective::CrossEntropy, 100).unwrap();
+    assert_same_gradient(
+        &flat(&together),
+        &separately(&model, &adapter, &each, Objective::CrossEntropy),
+        "the gradient",
+    );
+}
+
+#[test]
+fn ppo_refuses_tokens_without_the_samplers_logprobs() {
+    let (model, adapter) = policies().next().unwrap();
+    let error = gradient(&model, &adapter, &[example(vec![1, 2], [1], 1.0)], PPO, 100).err().unwrap();
+    assert!(error.to_string().contains("needs the sampler's log-probabilities"));
+}
+
+/// Two turns, so that the second is sampled from a warm cache, after tokens that were not sampled.
+fn play(sampler: &mut TreeSampler<Cpu>, sampling: Sampling) -> Vec<Example> {
+    let mut episodes: Vec<(Vec<u32>, Vec<Turn>)> = vec![Default::default(); 6];
+    for (turn, added) in [vec![3, 1, 4, 1, 5], vec![9, 2, 6]].into_iter().enumerate() {
+        episodes.iter_mut().for_each(|(context, _)| context.extend(&added));
+        let deadline = Instant::now() + Duration::from_secs(3600);
+        let requests = (0..).zip(&episodes).map(|(seed, (context, _))| Request {
+            context,
+            max_tokens: 12,
+            stop_ids: &[],
+            sampling,
+            seed,
+            deadline,
+        });
+        let completions = sampler.sample(&requests.collect::<Vec<_>>());
+        for ((context, turns), completion) in episodes.iter_mut().zip(completions) {
+            let rollbook_core::Completion { ids, logprobs, kept_ids, .. } = completion.unwrap();
+            context.extend(&ids);
+            turns.push(Turn {
+                parent_turn: turn.checked_sub(1),
+                context_ids: added.clone(),
+                sampled_ids: ids,
+                logprobs,
+                kept_ids,
+            });
+        }
+    }
+    let sequences = episodes.iter().flat_map(|(_, turns)| Sequence::from_turns(turns).unwrap());
+    sequences.map(|sequence| Example { sequence, temperature: sampling.temperature, advantage: 1.0 }).collect()
+}
+
+#[test]
+fn unchanged_weights_give_a_ratio_of_one_under_every_sampling_setting() {
+    for (model, adapter) in policies() {
+        for temperature in [0.6, 1.0, 1.3] {
+            for (top_p, top_k) in [(1.0, 0), (0.9, 0), (1.0, 20)] {
+                let sampling = Sampling { temperature, top_p, top_k };
+                let examples = play(&mut TreeSampler::new(model.clone(), Some(adapter.clone())), sampling);
+                let measured = gradient(&model, &adapter, &examples, PPO, 64).unwrap().measured;
+                let stored = examples
+                    .iter()
+                    .flat_map(|example| &example.sequence.targets)
+                    .map(|target| target.sampler_logprob.unwrap());
+                let trainer = measured.iter().flat_map(|measured| &measured.logprobs);
+                let ratios: Vec<f32> = trainer.zip(stored).map(|(trainer, stored)| (trainer - stored).exp()).collect();
+                assert_close(&ratios, &[1.0; 6 * 24], [1e-3, 0.0], &format!("{sampling:?}"));
+            }
+        }
+    }
+}
+
+/// The reference gradients are at temperature 1 over the whole vocabulary; this covers the rest.
+#[test]
+fn the_gradient_under_temperature_and_top_p_is_the_slope_of_the_loss() {
+    let (model, adapter) = policies().next().unwrap();
+    let examples = play(
+        &mut TreeSampler::new(model.clone(), Some(adapter.clone())),
+        Sampling { temperature: 0.6, top_p: 0.9, top_k: 0 },
+    );
+    let at_start = gradient(&model, &adapter, &examples, Objective::CrossEntropy, 1000).unwrap();
+    let norm = flat(&at_start).iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+    let loss_at = |distance: f64| {
+        let moved = adapter
+            .parameters
+            .iter()
+            .zip(&at_start.tensors)
+            .map(|(start, slope)| start.clone() + slope.clone() * (distance / norm));
+        let moved = Adapter { lora: adapter.lora, parameters: moved.collect() };
+        let measured = gradient(&model, &moved, &examples, Objective::CrossEntropy, 1000).unwrap().measured;
+        measured.iter().map(|measured| measured.loss).sum::<f64>() / (6.0 * 24.0)
+    };
+    assert_close(&[(loss_at(1e-3) - loss_at(-1e-3)) / 2e-3], &[norm], [0.0, 0.01], "the slope");
+}

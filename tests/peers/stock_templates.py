@@ -1,0 +1,17 @@
+"""Prints published chat templates, from TRL's copies, and how transformers renders conversations with them."""
+
+import json
+import sys
+from importlib.metadata import distribution
+from pathlib import Path
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+answers = []
+for case in json.loads(Path(sys.argv[1]).read_text()):
+    template = distribution("trl").locate_file(f"trl/chat_templates/{case['name']}.jinja").read_text()
+    texts, _ = render_jinja_template(
+        [case["messages"]], case["tools"], chat_template=template, add_generation_prompt=True, **case["options"]
+    )
+    answers.append({"template": template, "text": texts[0]})
+print(json.dumps(answers))
