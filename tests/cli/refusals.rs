@@ -20,6 +20,7 @@ fn mistakes_in_a_pipeline_are_named_before_anything_is_stored() {
         ("--set rollout.max_tokens_per_episode=5", "leaves no room"),
         ("--set score.reward=strikt", "did you mean `strict`?"),
         ("--set score.reward=broken.sql", "broken.sql: Schema error"),
+        ("--set eval.metrics=step", "must return a column named `success_rate`"),
         ("--set tasks.path=absent.csv", "absent.csv: No such file"),
         ("--set model.name=./absent", "is not a folder"),
         ("--set name=a/b", "cannot name a run"),
@@ -41,7 +42,7 @@ fn mistakes_in_a_pipeline_are_named_before_anything_is_stored() {
 #[test]
 fn a_run_is_not_continued_under_something_else() {
     let crossing = Crossing::new();
-    crossing.stages("prepare sft", "--set sft.steps=1");
+    crossing.stages("prepare eval sft", "--set sft.steps=1");
     for (command, cause) in [
         ("score crossing.toml --set seed=1", "seed changed"),
         (
@@ -51,6 +52,7 @@ fn a_run_is_not_continued_under_something_else() {
         ("prepare crossing.toml --set tasks.system=Hurry", "the tasks or their prompts changed"),
         ("rollout crossing.toml --set environment.tools.look.busy_rate=0", "tools or fixtures changed"),
         ("sft crossing.toml", "[sft] changed"),
+        ("eval crossing.toml --set rollout.temperature=0.5", "evaluated with eval.temperature = 1,"),
     ] {
         let error = crossing.fails(command, 2);
         assert!(error.contains(cause), "{error}");

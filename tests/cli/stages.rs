@@ -132,11 +132,20 @@ fn an_edited_reward_is_a_new_version_and_the_old_scores_stay() {
         crossing.stages("score score", "--set score.reward=mine.sql");
     }
     assert_eq!(crossing.rows("select count(*), count(distinct reward_version) from rewards"), json!([[64, 2]]));
+    assert!(crossing.stages("train", "").contains("would need `score` next"));
     assert_eq!(crossing.rows("select reward, count(*) from current_rewards group by reward"), json!([[2.0, 32]]));
     assert_eq!(
         crossing.rows("select text like '%2 as reward%' from reward_versions order by ordinal"),
         json!([[false], [true]])
     );
+}
+
+#[test]
+fn a_stages_sql_can_read_current_rewards_at_every_step() {
+    let crossing = Crossing::new();
+    crossing.write("raw.sql", "select rollout_id, reward as advantage from current_rewards");
+    crossing.stages("prepare sft rollout rollout score advantage", "--set sft.steps=1 --set advantage.method=raw.sql");
+    assert_eq!(crossing.number("select count(advantage) from advantages"), 64.0);
 }
 
 #[test]

@@ -20,6 +20,8 @@ pub struct Chat {
     /// The special token with which the template ends an assistant's message.
     closer: String,
     stop_ids: Vec<u32>,
+    /// Whether the template starts each turn inside a `<think>` block.
+    opens_reasoning: bool,
 }
 
 /// The tokens that the next turn needs.
@@ -55,7 +57,9 @@ impl Chat {
             let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
             stop_ids.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
-        Ok(Self { vocabulary, template, tools: tools.to_vec(), syntax, closer, stop_ids })
+        let prompt = template.render(vec![json!({"role": "user", "content": "?"})], None, true).blame(&place)?;
+        let opens_reasoning = prompt.trim_end().ends_with("<think>");
+        Ok(Self { vocabulary, template, tools: tools.to_vec(), syntax, closer, stop_ids, opens_reasoning })
     }
 
     /// The tokens that end a turn.
@@ -97,6 +101,7 @@ impl Chat {
     pub fn reply(&self, sampled_ids: &[u32]) -> Result<Reply> {
         let stop = sampled_ids.split_last().filter(|(last, _)| self.stop_ids.contains(last));
         let text = self.vocabulary.decode(stop.map_or(sampled_ids, |(_, body)| body))?;
+        let text = if self.opens_reasoning { format!("<think>{text}") } else { text };
         Ok(Reply::parse(&text, (!self.tools.is_empty()).then_some(self.syntax)))
     }
 

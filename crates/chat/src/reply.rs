@@ -38,7 +38,7 @@ impl Reply {
     }
 }
 
-/// Some templates open the `<think>` block themselves, and a model may never close it.
+/// A model may never close its `<think>` block, or close one that it never opened.
 fn split_reasoning(text: &str) -> (Option<String>, &str) {
     let opened = text.trim_start().strip_prefix("<think>");
     match (opened.unwrap_or(text).split_once("</think>"), opened) {

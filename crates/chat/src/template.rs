@@ -13,6 +13,8 @@ const NAME: &str = "the chat template";
 /// Ends a template that loops without end. Real ones use a few hundred per message.
 const FUEL: u64 = 50_000_000;
 
+const DAYS_TO_2025: u64 = 20_089;
+
 pub(crate) struct Template {
     environment: Environment<'static>,
     /// Special tokens and the user's options.
@@ -27,8 +29,8 @@ impl Template {
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", to_json);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-        // One date for the life of the process, so that midnight does not rewrite a conversation.
-        let now = chrono::Utc::now();
+        // A fixed date, so that neither midnight nor resuming on another day changes a prompt.
+        let now = chrono::DateTime::UNIX_EPOCH + chrono::Days::new(DAYS_TO_2025);
         environment.add_function("strftime_now", move |format: &str| {
             let mut text = String::new();
             now.format(format).write_to(&mut text).map(|()| text).map_err(invalid)

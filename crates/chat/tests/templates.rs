@@ -116,6 +116,15 @@ fn a_turn_ends_on_the_templates_token_as_well_as_on_eos() {
 }
 
 #[test]
+fn a_turn_that_the_template_opens_in_reasoning_has_no_answer_until_it_closes_it() {
+    let source = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}{{ strftime_now('%d %b %Y') }}<think>\n";
+    let chat = chat_with("plain", Some(source)).unwrap();
+    let answer = |text| chat.reply(&chat.encode(text).unwrap()).unwrap().message.content;
+    assert_eq!([answer("maybe go<|im_end|>"), answer("maybe</think>go<|im_end|>")], ["", "go"]);
+    assert!(chat.render(&[], true).unwrap().contains("01 Jan 2025"));
+}
+
+#[test]
 fn templates_that_cannot_work_are_refused_by_cause() {
     let xml = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}<function={{ c.function.name }}>{% endfor %}<|im_end|>{% endfor %}";
     for (source, cause) in [

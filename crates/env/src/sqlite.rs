@@ -1,7 +1,7 @@
 //! Tools that are parameterised, read-only queries over fixture tables in memory.
 
 use std::collections::HashSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, CallStatus, Record, Rng, Task, ToolCall, ToolSpec, did_you_mean, fingerprint, refuse};
@@ -16,6 +16,9 @@ use crate::{Environment, Outcome, Session};
 
 /// Far more than fits any episode's token budget.
 const MAX_RESULT_BYTES: usize = 1 << 20;
+
+/// Concurrent episodes share their clock, so one slow call must not use up the time of them all.
+const MAX_CALL_TIME: Duration = Duration::from_secs(10);
 
 /// The rows of one fixture file, each with a description of where it stands in that file.
 pub type Fixture = Vec<(String, Record)>;
@@ -124,6 +127,7 @@ impl Session for SqliteSession<'_> {
         if self.busy.remove(&index) {
             return Ok(Outcome::error(CallStatus::Busy, "busy, call again"));
         }
+        let deadline = deadline.min(Instant::now() + MAX_CALL_TIME);
         environment.database.progress_handler(10_000, Some(move || Instant::now() >= deadline));
         environment.query(&environment.tools[index], &call.arguments).or_else(|error| match error.sqlite_error_code() {
             Some(ErrorCode::OperationInterrupted) => Ok(Outcome::error(CallStatus::Error, "out of time")),
@@ -146,7 +150,14 @@ fn load(database: &Connection, name: &str, fixture: &FixtureSettings, rows: Fixt
     let mut insert =
         database.prepare(&format!("insert into {} values ({})", quote(name), vec!["?"; columns.len()].join(", ")))?;
     for (place, row) in &rows {
-        insert.execute(params_from_iter(fixture.columns.keys().map(|column| to_sql(row.get(column))))).blame(place)?;
+        if let Err(cause) =
+            insert.execute(params_from_iter(fixture.columns.keys().map(|column| to_sql(row.get(column)))))
+        {
+            refuse!(
+                "{place}: {cause}, in {}; write numbers plainly, as in 1234.5, or leave the cell empty",
+                json!(row)
+            );
+        }
     }
     // Read back, so that the hash is the same whichever format the file had.
     let mut select = database.prepare(&format!("select * from {}", quote(name)))?;

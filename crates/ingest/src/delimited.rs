@@ -11,6 +11,7 @@ use rollbook_core::{Record, refuse};
 use crate::records::{Numbered, no_column, same_name};
 
 const SEPARATORS: [char; 4] = ['|', '\t', ';', ','];
+const TOTALS: [&str; 4] = ["total", "totals", "subtotal", "grand total"];
 const MAX_TITLE_LINES: usize = 20;
 
 struct Header<'a> {
@@ -38,6 +39,7 @@ pub(crate) fn read(text: &str, required: &[&str]) -> Result<Numbered> {
     };
     let columns = frame.columns().iter().map(|column| column.str()).collect::<Result<Vec<_>, _>>()?;
 
+    let lines: Vec<&str> = text.lines().collect();
     let (mut records, mut number) = (Vec::new(), line + 2);
     for row in 0..frame.height() {
         let raw: Vec<&str> = columns.iter().map(|column| column.get(row).unwrap_or("")).collect();
@@ -46,6 +48,19 @@ pub(crate) fn read(text: &str, required: &[&str]) -> Result<Numbered> {
             refuse!(
                 "line {number} has more values than the header has columns; put a value that holds `{separator}` in quotes"
             );
+        }
+        // Rows that are plainly not data would otherwise become a task, or an order.
+        if names.len() > 1
+            && !cells[0].is_empty()
+            && !raw[0].contains('\n')
+            && lines.get(number - 1).is_some_and(|line| !line.contains(separator))
+        {
+            refuse!("line {number} has one value, where the header has {} columns", names.len());
+        }
+        if TOTALS.iter().any(|word| same_name(cells[0].trim_end_matches(':'), word))
+            && cells[..names.len()].contains(&"")
+        {
+            refuse!("line {number} looks like a row of totals; delete it, or fill in its empty cells");
         }
         // Files that were joined end to end repeat their header.
         if cells.iter().any(|cell| !cell.is_empty()) && cells[..names.len()] != names {
@@ -63,7 +78,12 @@ pub(crate) fn read(text: &str, required: &[&str]) -> Result<Numbered> {
 fn header<'a>(text: &'a str, required: &[&str]) -> Result<Header<'a>> {
     let candidates = text.lines().take(MAX_TITLE_LINES + 1).enumerate().flat_map(|(line, text)| {
         SEPARATORS.map(|separator| {
-            let names = text.split(separator).map(|name| name.trim().trim_matches('"').trim()).collect();
+            let mut is_quoted = false;
+            let splits = |c: char| {
+                is_quoted ^= c == '"';
+                c == separator && !is_quoted
+            };
+            let names = text.split(splits).map(|name| name.trim().trim_matches('"').trim()).collect();
             Header { line, separator, names }
         })
     });

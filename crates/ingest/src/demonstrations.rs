@@ -9,7 +9,7 @@ use rollbook_core::{
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::records::read_records;
+use crate::records::{read_records, spelling};
 use crate::tasks::text;
 
 /// One conversation to imitate.
@@ -60,14 +60,14 @@ struct Function {
 
 /// Reads a file of `{"messages": [...]}`. A conversation with no system message is given `system`.
 pub fn read_demonstrations(path: &Path, system: Option<&str>) -> Result<Vec<Demonstration>> {
-    let records = read_records(path, &["messages"], &["task_id"])?.into_iter().map(|(place, record)| {
+    let records = read_records(path, &["messages"])?.into_iter().map(|(place, record)| {
         let episode = episode(&record, system).blame(&place)?;
         let first = episode.messages.iter().find(|message| message.role != Role::System);
         let Some(prompt) = first.filter(|message| message.role == Role::User) else {
             refuse!("{place}: the conversation must open with a user message");
         };
         Ok(Demonstration {
-            task_id: text(&record, "task_id").ok(),
+            task_id: spelling(&record, "task_id").and_then(|column| text(&record, column).ok()),
             content_hash: content_hash(&prompt.content),
             episode,
             place,
@@ -86,7 +86,11 @@ fn episode(record: &Record, system: Option<&str>) -> Result<Episode> {
     let (mut messages, mut calls, mut turns) = (Vec::new(), Vec::<Call>::new(), 0);
     // The id and the index in `calls` of each call of the latest turn that has no result yet.
     let mut open: Vec<(Option<String>, usize)> = Vec::new();
-    for (number, saved) in (1..).zip(saved) {
+    for (number, mut saved) in (1..).zip(saved) {
+        if let Some(Value::String(role)) = saved.get_mut("role") {
+            // `developer` is OpenAI's newer word for the system role.
+            *role = role.trim().to_lowercase().replace("developer", "system");
+        }
         let saved = SavedMessage::deserialize(saved).blame(format!("message {number}"))?;
         let content = match saved.content {
             Some(Content::Text(text)) => text,

@@ -2,6 +2,7 @@
 
 mod delimited;
 mod demonstrations;
+mod parquet;
 mod records;
 mod splits;
 mod tasks;

@@ -4,31 +4,29 @@
 //! gives every row one type: it would add null fields to one task's expected answer for those that
 //! another has, and turn a number into text because a later row has text there.
 
-use std::fs::File;
 use std::path::Path;
 
 use anyhow::Result;
-use polars::prelude::{JsonFormat, JsonWriter, ParquetReader, SerReader, SerWriter};
 use rollbook_core::{BlameInput, Record, did_you_mean, refuse};
 use serde_json::Value;
 
-use crate::delimited;
+use crate::{delimited, parquet};
 
 /// These files are held in memory.
 const MAX_FILE_BYTES: u64 = 2 << 30;
 
 /// The records of a file, each with its place (such as `tasks.csv, line 7`) for error messages.
 ///
-/// The file must have the `required` columns. They and the `optional` ones are found in any letter
+/// The file must have the `required` columns. They are found in any letter
 /// case, and with spaces or hyphens for underscores, and are given under the names asked for.
-pub fn read_records(path: &Path, required: &[&str], optional: &[&str]) -> Result<Vec<(String, Record)>> {
+pub fn read_records(path: &Path, required: &[&str]) -> Result<Vec<(String, Record)>> {
     let name = path.display();
     let (unit, mut records) = read(path, required).blame(&name)?;
     if records.is_empty() {
         refuse!("{name}: it has no rows");
     }
     for (_, record) in &mut records {
-        required.iter().chain(optional).for_each(|wanted| rename(record, wanted));
+        required.iter().for_each(|wanted| rename(record, wanted));
     }
     if let Some(missing) =
         required.iter().find(|&&column| records.iter().all(|(_, record)| !record.contains_key(column)))
@@ -51,9 +49,14 @@ pub(crate) fn same_name(a: &str, b: &str) -> bool {
     plain(a) == plain(b)
 }
 
+/// The record's own spelling of the column `name`.
+pub(crate) fn spelling<'a>(record: &'a Record, name: &str) -> Option<&'a str> {
+    record.keys().find(|key| same_name(key, name)).map(String::as_str)
+}
+
 fn rename(record: &mut Record, wanted: &str) {
     if !record.contains_key(wanted) {
-        let spelled = record.keys().find(|key| same_name(key, wanted)).cloned();
+        let spelled = spelling(record, wanted).map(str::to_owned);
         if let Some(value) = spelled.and_then(|key| record.shift_remove(&key)) {
             record.insert(wanted.to_owned(), value);
         }
@@ -69,13 +72,7 @@ fn read(path: &Path, required: &[&str]) -> Result<(&'static str, Numbered)> {
     match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
         "csv" | "tsv" => Ok(("line", delimited::read(&text()?, required)?)),
         "json" | "jsonl" | "ndjson" => json(&text()?),
-        "parquet" => {
-            let mut rows = Vec::new();
-            JsonWriter::new(&mut rows)
-                .with_json_format(JsonFormat::Json)
-                .finish(&mut ParquetReader::new(File::open(path)?).finish()?)?;
-            Ok(("row", (1..).zip(serde_json::from_slice::<Vec<Record>>(&rows)?).collect()))
-        }
+        "parquet" => Ok(("row", parquet::read(path, required)?)),
         _ => refuse!("its name must end in .csv, .tsv, .jsonl, .json or .parquet"),
     }
 }

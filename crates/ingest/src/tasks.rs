@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::records::{read_records, same_name};
+use crate::records::{read_records, same_name, spelling};
 use crate::splits;
 
 /// Ends a prompt template that loops without end.
@@ -105,7 +105,7 @@ pub fn read_tasks(settings: &TaskSettings, seed: u64) -> Result<Vec<PreparedTask
         (settings.val_path.as_ref(), Some(Split::Val)),
         (settings.test_path.as_ref(), Some(Split::Test)),
     ] {
-        let records = path.map(|path| read_records(path, &required, &["task_id", "id", "split"])).transpose()?;
+        let records = path.map(|path| read_records(path, &required)).transpose()?;
         for (place, record) in records.into_iter().flatten() {
             tasks.push(task(settings, &template, record, split, &place).blame(&place)?);
         }
@@ -122,13 +122,13 @@ fn task(
     place: &str,
 ) -> Result<PreparedTask> {
     let id_column =
-        settings.id.as_deref().or_else(|| ["task_id", "id"].into_iter().find(|&name| input.contains_key(name)));
+        settings.id.as_deref().or_else(|| ["task_id", "id"].into_iter().find_map(|name| spelling(&input, name)));
     let task_id = id_column.map(|column| text(&input, column)).transpose()?;
     let family = settings.family.as_ref().and_then(|column| text(&input, column).ok());
-    let split = match split {
-        Some(split) => split,
-        None if input.contains_key("split") => named_split(&text(&input, "split")?)?,
-        None => Split::Train,
+    let split = match (split, spelling(&input, "split")) {
+        (Some(split), _) => split,
+        (None, Some(column)) => named_split(&text(&input, column)?)?,
+        (None, None) => Split::Train,
     };
     let expected = settings.expected.take_from(&mut input)?;
 

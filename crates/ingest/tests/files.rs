@@ -64,6 +64,14 @@ fn every_format_and_way_of_saving_gives_the_same_tasks() {
                 .replace("task_id,prompt,expected,split", "Task ID, Prompt ,EXPECTED,Split")
                 .replace(",val", ",Validation"),
         ),
+        (
+            "t.csv",
+            CLEAN
+                .replace("task_id", "\"Last, first\",task_id")
+                .replace("\n007", "\nx,007")
+                .replace("\n8", "\nx,8")
+                .replace("\n9", "\nx,9"),
+        ),
         ("t.json", serde_json::to_string_pretty(&records).unwrap()),
         ("t.jsonl", jsonl.clone()),
         ("t.jsonl", format!("\u{feff}{}", jsonl.replace("}\n", "}\r\n\r\n"))),
@@ -81,6 +89,22 @@ fn one_tasks_answer_never_takes_the_shape_of_anothers() {
         .map(|(answer, split)| json!({"prompt": split, "split": split, "expected": answer}).to_string());
     let tasks = read("t.jsonl", lines.collect::<String>(), json!({}), 0).unwrap();
     assert!(tasks.iter().map(|task| &task.expected).eq(&answers));
+}
+
+#[test]
+fn parquet_gives_each_answer_its_own_fields_and_passes_over_binary_columns() {
+    let rows = json!([
+        {"ID": 1, "prompt": "a", "split": "train", "expected": {"a": 1}},
+        {"ID": 2, "prompt": "b", "split": "val", "expected": {"b": 2}},
+        {"ID": 3, "prompt": "c", "split": "test", "expected": {"a": 3}},
+    ]);
+    let mut frame = JsonReader::new(std::io::Cursor::new(rows.to_string())).finish().unwrap();
+    frame.with_column(Column::new("image".into(), [&b"\xff"[..]; 3])).unwrap();
+    let mut bytes = Vec::new();
+    ParquetWriter::new(&mut bytes).finish(&mut frame).unwrap();
+    let task = read("t.parquet", &bytes, json!({"prompt": "{{ prompt }}{{ ID }}"}), 0).unwrap().remove(1);
+    assert_eq!(json!([task.task_id, task.prompt, task.expected]), json!(["2", "b2", {"b": 2}]));
+    assert!(refusal("t.parquet", &bytes, json!({"prompt": "{{ image }}"})).contains("the column `image` holds"));
 }
 
 #[test]
@@ -102,6 +126,8 @@ fn bad_files_are_refused_by_file_place_and_cause() {
         ("t.csv", CLEAN.replace(",test", ",holdout"), "t.csv, line 5: the split `holdout`"),
         ("t.csv", CLEAN.replace("\n9,", "\n8,"), "the same id, `8`"),
         ("t.csv", CLEAN.replace("Third", "two  LINES"), "line 5: this test task overlaps the val task at"),
+        ("t.csv", format!("{CLEAN}Exported in May\n"), "t.csv: line 6 has one value"),
+        ("t.csv", format!("{CLEAN}Total,,3,\n"), "t.csv: line 6 looks like a row of totals"),
         ("t.csv", "task_id,prompt,expected\n".into(), "t.csv: it has no rows"),
         ("t.jsonl", "{\"prompt\": \"a\", \"expected\": 1}\n\n{\"prompt\": \n".into(), "t.jsonl: the record on line 3"),
         (
@@ -171,7 +197,7 @@ fn demonstrations_pair_results_with_calls_and_name_their_faults() {
         std::fs::write(&file, json!({"messages": messages}).to_string()).unwrap();
         read_demonstrations(file.path(), Some("Be brief."))
     };
-    let user = json!({"role": "user", "content": [{"type": "text", "text": "hello"}]});
+    let user = json!({"role": "User", "content": [{"type": "text", "text": "hello"}]});
     let calls = json!({"role": "assistant", "content": null, "tool_calls": [
         {"id": "a", "function": {"name": "f", "arguments": "{\"x\": 1}"}}, {"id": "b", "function": {"name": "g", "arguments": {}}},
     ]});

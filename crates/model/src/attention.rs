@@ -1,16 +1,20 @@
 //! Grouped-query attention over the blocks of a prefix tree, forwards and backwards.
 //!
 //! Queries are `[queries, heads × head size]`; keys and values are `[nodes, KV heads × head size]`.
-//! Only one block's scores exist at a time: the backward pass computes them again.
+//! Only a few blocks' scores exist at a time: the backward pass computes them again.
 
 use std::ops::Range;
 
 use burn::prelude::*;
-use burn::tensor::{IndexingUpdateOp, activation::softmax};
+use burn::tensor::IndexingUpdateOp;
 
+use crate::backend::Kernels;
 use crate::config::Config;
 use crate::tensors::indices;
 use crate::tree::PrefixTree;
+
+/// Bounds the gradients that wait to be added up.
+const BLOCKS_AT_ONCE: usize = 32;
 
 /// Which keys each query attends to. It is made once per forward pass and used by every layer.
 #[derive(Debug)]
@@ -26,12 +30,11 @@ pub(crate) struct Plan<B: Backend> {
 struct PlannedBlock<B: Backend> {
     queries: Range<usize>,
     keys: Tensor<B, 1, Int>,
-    shared: usize,
     /// 0 or −∞ for the keys after the shared ones: `[queries × group, keys − shared]`.
     mask: Option<Tensor<B, 2>>,
 }
 
-impl<B: Backend> Plan<B> {
+impl<B: Kernels> Plan<B> {
     pub(crate) fn new(tree: &PrefixTree, nodes: Range<usize>, config: &Config, device: &B::Device) -> Self {
         let group = config.heads / config.kv_heads;
         let blocks = tree.blocks(nodes).into_iter().map(|block| {
@@ -41,7 +44,6 @@ impl<B: Backend> Plan<B> {
             PlannedBlock {
                 queries: block.queries,
                 keys: indices(block.keys, device),
-                shared: block.shared,
                 mask: (!mask.is_empty()).then(|| Tensor::from_data(TensorData::new(mask, shape), device)),
             }
         });
@@ -49,31 +51,35 @@ impl<B: Backend> Plan<B> {
     }
 
     pub(crate) fn forward(&self, q: &Tensor<B, 2>, k: &Tensor<B, 2>, v: &Tensor<B, 2>) -> Tensor<B, 2> {
-        let outputs = self.blocks.iter().map(|block| {
+        let outputs = B::map(&self.blocks, |block| {
             let weights = self.weights(block, self.query_heads(block, q), self.key_heads(block, k));
             self.merge_heads(weights.matmul(self.key_heads(block, v)), block.queries.len())
         });
-        Tensor::cat(outputs.collect(), 0)
+        Tensor::cat(outputs, 0)
     }
 
     /// The gradients of queries, keys and values, given that of the output.
     pub(crate) fn backward(&self, [q, k, v]: &[Tensor<B, 2>; 3], d_output: &Tensor<B, 2>) -> [Tensor<B, 2>; 3] {
         let (mut d_q, mut d_k, mut d_v) = (Vec::new(), k.zeros_like(), v.zeros_like());
-        for block in &self.blocks {
-            let (q, k, v) = (self.query_heads(block, q), self.key_heads(block, k), self.key_heads(block, v));
-            let d_output = self.query_heads(block, d_output);
-            let weights = self.weights(block, q.clone(), k.clone());
-            let d_weights = d_output.clone().matmul(v.transpose());
-            let mean = (d_weights.clone() * weights.clone()).sum_dim(2);
-            let d_scores = (d_weights - mean) * weights.clone();
-
-            let [keys] = block.keys.dims();
-            let add = |sum: Tensor<B, 2>, heads| {
-                sum.select_assign(0, block.keys.clone(), self.merge_heads(heads, keys), IndexingUpdateOp::Add)
-            };
-            d_v = add(d_v, weights.transpose().matmul(d_output));
-            d_k = add(d_k, d_scores.clone().transpose().matmul(q));
-            d_q.push(self.merge_heads(d_scores.matmul(k), block.queries.len()));
+        for blocks in self.blocks.chunks(BLOCKS_AT_ONCE) {
+            let gradients = B::map(blocks, |block| {
+                let (q, k, v) = (self.query_heads(block, q), self.key_heads(block, k), self.key_heads(block, v));
+                let (d_output, [keys]) = (self.query_heads(block, d_output), block.keys.dims());
+                let weights = self.weights(block, q.clone(), k.clone());
+                let d_weights = d_output.clone().matmul(v.transpose()).flatten(0, 1);
+                let d_scores =
+                    B::row_softmax_backward(weights.clone().flatten(0, 1), d_weights).reshape(weights.dims());
+                [
+                    self.merge_heads(d_scores.clone().matmul(k), block.queries.len()),
+                    self.merge_heads(d_scores.transpose().matmul(q), keys),
+                    self.merge_heads(weights.transpose().matmul(d_output), keys),
+                ]
+            });
+            for (block, [of_q, of_k, of_v]) in blocks.iter().zip(gradients) {
+                d_q.push(of_q);
+                d_k = d_k.select_assign(0, block.keys.clone(), of_k, IndexingUpdateOp::Add);
+                d_v = d_v.select_assign(0, block.keys.clone(), of_v, IndexingUpdateOp::Add);
+            }
         }
         [Tensor::cat(d_q, 0) * self.scale(), d_k * self.scale(), d_v]
     }
@@ -84,18 +90,10 @@ impl<B: Backend> Plan<B> {
 
     /// The attention weights, `[KV heads, queries × group, keys]`.
     fn weights(&self, block: &PlannedBlock<B>, q: Tensor<B, 3>, k: Tensor<B, 3>) -> Tensor<B, 3> {
-        let mut scores = (q * self.scale()).matmul(k.transpose());
-        if let Some(mask) = &block.mask {
-            let [heads, rows, keys] = scores.dims();
-            let mask = match block.shared {
-                0 => mask.clone(),
-                shared => Tensor::cat(vec![Tensor::zeros([rows, shared], &mask.device()), mask.clone()], 1),
-            };
-            // Flattened, because adding one row to many is the broadcast that backends do quickly.
-            scores =
-                (scores.reshape([heads, rows * keys]) + mask.reshape([1, rows * keys])).reshape([heads, rows, keys]);
-        }
-        softmax(scores, 2)
+        let scores = (q * self.scale()).matmul(k.transpose());
+        let shape = scores.dims();
+        let [weights, _] = B::row_softmax(scores.flatten(0, 1), block.mask.clone());
+        weights.reshape(shape)
     }
 
     /// The block's rows as `[KV heads, queries × group, head size]`.

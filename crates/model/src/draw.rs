@@ -3,6 +3,8 @@
 use anyhow::{Result, ensure};
 use rollbook_core::Sampling;
 
+use crate::cpu::{exp, largest};
+
 /// The distribution that tokens are really drawn from: after temperature, top-k and top-p.
 pub(crate) struct Choices {
     /// The tokens that remain, in rising order; `None` if all do.
@@ -17,10 +19,10 @@ pub(crate) struct Choices {
 impl Choices {
     /// Greedy choices report the log-probabilities of temperature 1, since their own are all 0.
     pub(crate) fn new(logits: &[f32], sampling: Sampling) -> Result<Self> {
-        let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let largest = largest(logits);
         let is_greedy = sampling.temperature == 0.0;
         let temperature = if is_greedy { 1.0 } else { sampling.temperature as f32 };
-        let mut odds: Vec<f32> = logits.iter().map(|logit| ((logit - largest) / temperature).exp()).collect();
+        let mut odds: Vec<f32> = logits.iter().map(|logit| exp((logit - largest) / temperature)).collect();
         let mut total = sum(&odds);
         ensure!(total.is_finite(), "the model gave logits that are not finite numbers");
 
@@ -29,7 +31,7 @@ impl Choices {
             odds = kept.iter().map(|&id| odds[id as usize]).collect();
             total = sum(&odds);
         }
-        let greedy = logits.iter().position(|&logit| logit == largest).filter(|_| is_greedy);
+        let greedy = is_greedy.then(|| logits.iter().position(|&logit| logit == largest)).flatten();
         Ok(Self { kept_ids, odds, total, greedy })
     }
 

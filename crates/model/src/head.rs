@@ -15,7 +15,7 @@ use rollbook_core::Sequence;
 
 use crate::adapter::Adapter;
 use crate::attention::Plan;
-use crate::backend::differentiable_attention;
+use crate::backend::{Kernels, differentiable_attention};
 use crate::tensors::indices;
 use crate::transformer::Model;
 use crate::tree::PrefixTree;
@@ -44,7 +44,7 @@ struct Distribution<'a> {
     kept_ids: Option<&'a [u32]>,
 }
 
-impl<B: Backend> Model<B> {
+impl<B: Kernels> Model<B> {
     /// The log-probability of every target, computing each shared prefix once.
     pub fn logprobs(&self, adapter: &Adapter<Autodiff<B>>, sequences: &[Tempered<'_>]) -> Result<Scored<B>> {
         let mut tree = PrefixTree::default();
@@ -100,15 +100,11 @@ impl<B: Backend> Model<B> {
     fn normalisers(&self, hidden: &Tensor<B, 2>, distributions: &[Distribution<'_>]) -> [Tensor<B, 2>; 2] {
         let (mut lse, mut mean_row) = (Vec::new(), Vec::new());
         for (index, chunk) in distributions.chunks(CHUNK).enumerate() {
-            let mut logits = self.logits(hidden.clone().narrow(0, index * CHUNK, chunk.len()));
-            if chunk.iter().any(|distribution| distribution.kept_ids.is_some()) {
-                logits = logits + self.truncation_mask(chunk);
-            }
-            let largest = logits.clone().max_dim(1);
-            let odds = (logits - largest.clone()).exp();
-            let total = odds.clone().sum_dim(1);
-            mean_row.push(odds.matmul(self.weights.head.clone()) / total.clone());
-            lse.push(total.log() + largest);
+            let logits = self.logits(hidden.clone().narrow(0, index * CHUNK, chunk.len()));
+            let is_truncated = chunk.iter().any(|distribution| distribution.kept_ids.is_some());
+            let [probabilities, own_lse] = B::row_softmax(logits, is_truncated.then(|| self.truncation_mask(chunk)));
+            mean_row.push(probabilities.matmul(self.weights.head.clone()));
+            lse.push(own_lse);
         }
         [Tensor::cat(lse, 0), Tensor::cat(mean_row, 0)]
     }

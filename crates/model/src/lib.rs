@@ -8,6 +8,7 @@ mod attention;
 mod backend;
 mod cache;
 mod config;
+mod cpu;
 mod draw;
 mod files;
 mod head;
@@ -20,8 +21,9 @@ mod tree;
 mod weights;
 
 pub use adapter::{Adapter, AdapterFiles, Lora};
-pub use backend::{Cpu, Kernels};
+pub use backend::Kernels;
 pub use config::Config;
+pub use cpu::Cpu;
 pub use files::ModelFiles;
 pub use head::{Scored, Tempered};
 pub use sampler::TreeSampler;

@@ -14,6 +14,9 @@ use crate::tensors::indices;
 use crate::tree::PrefixTree;
 use crate::weights::Weights;
 
+/// Up to this many rows, rearranging a weight matrix for a product costs about as much as the product.
+const FEW_ROWS: usize = 128;
+
 /// A base model on a device. Clones share their memory.
 #[derive(Clone)]
 pub struct Model<B: Backend> {
@@ -63,7 +66,7 @@ impl<B: Backend> Model<B> {
         for (index, layer) in weights.layers.iter().enumerate() {
             let project = |projection: Projection, input: &Tensor<B, 2>| {
                 let linear = &layer.linears[projection as usize];
-                let mut output = input.clone().matmul(linear.weight.clone().transpose());
+                let mut output = product(input.clone(), &linear.weight);
                 if let Some(bias) = &linear.bias {
                     output = output + bias.clone();
                 }
@@ -105,6 +108,17 @@ impl<B: Backend> Model<B> {
 
     /// `[rows, vocabulary]` from final hidden states.
     pub(crate) fn logits(&self, hidden: Tensor<B, 2>) -> Tensor<B, 2> {
-        hidden.matmul(self.weights.head.clone().transpose())
+        product(hidden, &self.weights.head)
     }
+}
+
+/// `input · weightᵀ`. The CPU's matrix product rearranges its right side on every call, so for few rows
+/// the input goes there, and the weights are only read.
+fn product<B: Backend>(input: Tensor<B, 2>, weight: &Tensor<B, 2>) -> Tensor<B, 2> {
+    let ([rows, _], [outputs, _]) = (input.dims(), weight.dims());
+    if rows > FEW_ROWS {
+        return input.matmul(weight.clone().transpose());
+    }
+    // Flattening lays the transpose out row by row, which is what later operations are quick on.
+    weight.clone().matmul(input.transpose()).transpose().reshape([rows * outputs]).reshape([rows, outputs])
 }

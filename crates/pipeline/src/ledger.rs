@@ -141,8 +141,12 @@ impl Ledger {
             Event::Score { round, key } | Event::Advantage { round, key } => *round == of && select(key),
             _ => false,
         }));
+        // A version's definition came with its first scores, which may be another round's.
+        let definitions = self.files(|event| matches!(event, Event::Score { key, .. } if select(key)));
+        files.extend(definitions.into_iter().filter(|file| file.table() == Some("reward_versions")));
         // In the order of their names, which unlike that of their commits does not depend on timing.
         files.sort_by(|a, b| a.path.cmp(&b.path));
+        files.dedup_by(|a, b| a.path == b.path);
         files
     }
 

@@ -77,7 +77,7 @@ impl Run<'_> {
     pub(crate) fn environment(&self) -> Result<&dyn Environment> {
         let environment = once(&self.resources.environment, || {
             SqliteEnvironment::new(&self.settings().environment, self.settings().seed, |fixture| {
-                read_records(&fixture.path, &fixture.columns.keys().map(String::as_str).collect::<Vec<_>>(), &[])
+                read_records(&fixture.path, &fixture.columns.keys().map(String::as_str).collect::<Vec<_>>())
             })
         })?;
         self.check_pin(ENVIRONMENT_PIN, environment.fingerprint())?;

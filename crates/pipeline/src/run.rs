@@ -9,7 +9,7 @@ use crate::file::Pipeline;
 use crate::ledger::Ledger;
 use crate::progress::Progress;
 use crate::resources::Resources;
-use crate::round::Round;
+
 use crate::settings::Settings;
 use crate::status::Status;
 
@@ -61,7 +61,7 @@ impl<'a> Run<'a> {
             Stage::Prepare => self.prepare(),
             _ if self.ledger.pins().is_none() => Ok(false),
             Stage::Sft => self.sft(),
-            Stage::Rollout => self.rollout(),
+            Stage::Rollout => self.rollout(self.settings().train.max_steps_off_policy),
             Stage::Score => self.score(),
             Stage::Advantage => self.advantage(),
             Stage::Train => self.train(),
@@ -79,9 +79,7 @@ impl<'a> Run<'a> {
             let trained = self.ledger.trained_steps();
             self.progress.advance("RL steps", trained as u64, steps as u64);
             // On one machine, sampling ahead of the trainer would gain nothing and add staleness.
-            if !self.ledger.is_sampled(Round::of_step(trained + 1)) {
-                self.stage(Stage::Rollout)?;
-            }
+            self.rollout(0)?;
             for stage in [Stage::Score, Stage::Advantage, Stage::Train, Stage::Eval] {
                 self.stage(stage)?;
             }
@@ -92,6 +90,6 @@ impl<'a> Run<'a> {
 
     /// Where the run stands; `None` before `prepare`.
     pub fn status(&self) -> Option<Status> {
-        self.ledger.pins().map(|_| Status::new(&self.store, &self.ledger))
+        self.ledger.pins().map(|_| Status::new(&self.store, &self.ledger, Some(&self.pipeline.scripts)))
     }
 }

@@ -11,6 +11,9 @@ use serde_json::{Value, json};
 
 use crate::settings::Settings;
 
+/// The held-out metrics that choose the best policy and make the summary.
+pub(crate) const SUCCESS_METRICS: [&str; 3] = ["success_rate", "success_rate_low", "success_rate_high"];
+
 pub(crate) struct Scripts {
     pub reward: Scorer,
     pub evaluation: Scorer,
@@ -82,7 +85,7 @@ impl Scripts {
         empty.score(&self.evaluation.script, &[])?;
         empty.advantages(&self.method)?;
         empty.exclusions(&self.filter)?;
-        empty.metrics(&self.step_metrics)?;
-        empty.metrics(&self.held_out_metrics).map(drop)
+        empty.metrics(&self.step_metrics, &[])?;
+        empty.metrics(&self.held_out_metrics, &SUCCESS_METRICS).map(drop)
     }
 }

@@ -6,6 +6,7 @@ use rollbook_store::Store;
 
 use crate::ledger::{Event, Ledger, Success};
 use crate::round::{Point, Round};
+use crate::scripts::Scripts;
 
 /// The state of one run.
 #[derive(Clone, Debug)]
@@ -43,10 +44,11 @@ impl Status {
     /// The status of every run.
     pub fn of_store(store: &Store) -> Result<Vec<Self>> {
         let logs = store.logs()?.into_iter().filter(|log| !log.commits().is_empty());
-        logs.map(|log| Ok(Self::new(store, &Ledger::new(log)?))).collect()
+        logs.map(|log| Ok(Self::new(store, &Ledger::new(log)?, None))).collect()
     }
 
-    pub(crate) fn new(store: &Store, ledger: &Ledger) -> Self {
+    /// With `scripts`, only their versions count as having scored the next step.
+    pub(crate) fn new(store: &Store, ledger: &Ledger, scripts: Option<&Scripts>) -> Self {
         let (run, steps) = (ledger.log().run(), ledger.trained_steps());
         let roles = [("base", Some(Point::BASE)), ("warmed up", Some(Point::SFT)), ("best", ledger.best_policy())];
         let milestones = roles.into_iter().filter_map(|(role, point)| {
@@ -60,12 +62,16 @@ impl Status {
             })
         });
         let next = Round::of_step(steps + 1);
+        let is_in_use = |key: &String| scripts.is_none_or(|own| [own.reward.key(), own.advantage_key()].contains(key));
         let any = |is_done: &dyn Fn(&Event) -> bool| ledger.events().iter().any(is_done);
         let stages = [
             ("sft", !ledger.awaits_warm_up()),
             ("rollout", ledger.is_sampled(next)),
-            ("score", any(&|event| matches!(event, Event::Score { round, .. } if *round == next))),
-            ("advantage", any(&|event| matches!(event, Event::Advantage { round, .. } if *round == next))),
+            ("score", any(&|event| matches!(event, Event::Score { round, key } if *round == next && is_in_use(key)))),
+            (
+                "advantage",
+                any(&|event| matches!(event, Event::Advantage { round, key } if *round == next && is_in_use(key))),
+            ),
         ];
         Self {
             run: run.to_owned(),

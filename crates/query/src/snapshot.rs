@@ -21,7 +21,7 @@ use crate::functions;
 const STORE_URL: &str = "rollbook://store";
 const MAX_QUERY_BYTES: usize = 1 << 20;
 
-/// Of each name and kind, the version that its run took up last.
+/// Of each name and kind, the version that is newest to its run.
 const CURRENT_REWARDS: &str = "
     select rewards.* from rewards left semi join (
         select run_id, reward_name, last_value(reward_version order by ordinal) as reward_version

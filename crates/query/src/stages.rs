@@ -104,8 +104,10 @@ impl Snapshot {
     }
 
     /// The numeric columns of the script's one row, by name, leaving out those that have no value.
-    pub fn metrics(&self, script: &Script) -> Result<Vec<(String, f64)>> {
+    /// The `required` columns must exist.
+    pub fn metrics(&self, script: &Script, required: &[&str]) -> Result<Vec<(String, f64)>> {
         self.run(script, |result| {
+            required.iter().try_for_each(|name| result.numbers(name).map(drop))?;
             if result.0.num_rows() > 1 {
                 refuse!("it gave {} rows, where metrics are the columns of one row", result.0.num_rows());
             }

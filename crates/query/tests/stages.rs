@@ -273,7 +273,7 @@ fn success_comes_from_the_evaluation_and_its_interval_is_clustered_by_task() {
             .add(&rollouts)
             .add(&ids().flat_map(scores).collect::<Vec<_>>())
             .snapshot()
-            .metrics(&built_in(ScriptKind::Metrics, "held_out"));
+            .metrics(&built_in(ScriptKind::Metrics, "held_out"), &[]);
         metrics.unwrap().into_iter().collect()
     };
     for per_task in [1, 4] {

@@ -1,5 +1,6 @@
 //! The `rollbook` command: arguments, output and exit codes.
 
+mod allocator;
 mod args;
 mod progress;
 mod show;
@@ -19,12 +20,10 @@ use rollbook_store::Store;
 use crate::args::{Args, Command, PipelineArgs};
 use crate::progress::Console;
 
-/// Training frees and allocates large tensors all the time. The system's allocator hands them back to
-/// the kernel, and touching fresh pages then costs as much as the arithmetic.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> ExitCode {
+    allocator::keep_freed_memory();
+    // As one of the workers, this thread need not sleep and wake for each of the many small products.
+    rayon::ThreadPoolBuilder::new().use_current_thread().build_global().ok();
     let mut out = io::BufWriter::new(io::stdout());
     let Err(error) = execute(Args::parse().command, &mut out).and_then(|()| Ok(out.flush()?)) else {
         return ExitCode::SUCCESS;

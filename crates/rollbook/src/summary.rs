@@ -20,7 +20,11 @@ pub(crate) fn finished(status: &Status, store: &Path, out: &mut impl Write) -> R
     writeln!(out, "  {program} sql --store {} \"", shell_word(&store.to_string_lossy()))?;
     writeln!(out, "    select step, avg(reward) as reward, avg(turn_count) as turns")?;
     writeln!(out, "    from rollouts join current_rewards using (rollout_id)")?;
-    writeln!(out, "    where rollouts.run_id = {} and split = 'train' group by step order by step\"", sql_literal(&status.run))?;
+    writeln!(
+        out,
+        "    where rollouts.run_id = {} and split = 'train' group by step order by step\"",
+        sql_literal(&status.run)
+    )?;
     Ok(())
 }
 

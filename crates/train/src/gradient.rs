@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use burn::backend::Autodiff;
 use burn::prelude::*;
 use rollbook_core::Sequence;
-use rollbook_model::{Adapter, Model, to_floats};
+use rollbook_model::{Adapter, Kernels, Model, to_floats};
 
 use crate::loss::{Clip, ppo};
 
@@ -57,7 +57,7 @@ pub struct Gradient<B: Backend> {
 
 /// Differentiates `objective` over `examples`. Every micro-batch is divided by the whole batch's
 /// number of targets, so `token_budget` changes memory and time but not the result.
-pub fn gradient<B: Backend>(
+pub fn gradient<B: Kernels>(
     model: &Model<B>,
     adapter: &Adapter<B>,
     examples: &[Example],

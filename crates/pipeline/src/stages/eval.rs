@@ -3,13 +3,14 @@
 use anyhow::Result;
 use rollbook_core::{Phase, Sampling, Split, refuse};
 use rollbook_query::Snapshot;
-use rollbook_store::rows::RewardKind;
+use rollbook_store::rows::{RewardKind, RolloutRow};
 
 use super::rollout::Plan;
 use super::update_metrics::value;
 use crate::ledger::{Event, Success};
 use crate::round::{Point, Round};
 use crate::run::Run;
+use crate::scripts::SUCCESS_METRICS;
 
 impl Run<'_> {
     pub(crate) fn eval(&mut self) -> Result<bool> {
@@ -42,6 +43,21 @@ impl Run<'_> {
         rounds
     }
 
+    /// Every policy is sampled as the base model was, or a lower temperature would pass for learning.
+    fn check_comparable(&self, now: Sampling) -> Result<()> {
+        let first = self.ledger.round_files(Round { point: Point::BASE, split: Split::Val }, |_| false);
+        let Some(row) = self.store.rows::<RolloutRow>(&first)?.pop() else { return Ok(()) };
+        let (Some(temperature), Some(top_p), Some(top_k)) = (row.temperature, row.top_p, row.top_k) else {
+            return Ok(());
+        };
+        if now != (Sampling { temperature, top_p, top_k }) {
+            refuse!(
+                "the run's policies have been evaluated with eval.temperature = {temperature}, eval.top_p = {top_p} and eval.top_k = {top_k}; set those, so that they stay comparable"
+            );
+        }
+        Ok(())
+    }
+
     fn evaluate(&mut self, round: Round) -> Result<()> {
         let (eval, rollout) = (&self.settings().eval, &self.settings().rollout);
         let sampling = Sampling {
@@ -56,6 +72,7 @@ impl Run<'_> {
             group_size: eval.group_size,
             sampling,
         };
+        self.check_comparable(sampling)?;
         self.sample(&plan)?;
         self.score_round(round, RewardKind::Evaluation)?;
         self.score_round(round, RewardKind::Training)?;
@@ -63,15 +80,9 @@ impl Run<'_> {
         let scripts = &self.pipeline.scripts;
         let keys = [scripts.evaluation.key(), scripts.reward.key()];
         let files = self.ledger.round_files(round, |key| keys.iter().any(|own| own == key));
-        let metrics = Snapshot::for_stage(&self.store, files).metrics(&scripts.held_out_metrics)?;
-        let [Some(rate), Some(low), Some(high)] =
-            ["success_rate", "success_rate_low", "success_rate_high"].map(|name| value(&metrics, name))
-        else {
-            refuse!(
-                "{round} has no success rate: {} must score some rollout, and {} must give success_rate, success_rate_low and success_rate_high",
-                scripts.evaluation.script.place,
-                scripts.held_out_metrics.place
-            );
+        let metrics = Snapshot::for_stage(&self.store, files).metrics(&scripts.held_out_metrics, &SUCCESS_METRICS)?;
+        let [Some(rate), Some(low), Some(high)] = SUCCESS_METRICS.map(|name| value(&metrics, name)) else {
+            refuse!("{round} has no success rate: {} scored none of its rollouts", scripts.evaluation.script.place);
         };
         let tasks = value(&metrics, "num_tasks").map_or(plan.tasks.len(), |count| count as usize);
         let success = Success { rate, low, high, tasks };

@@ -23,11 +23,11 @@ pub(super) struct Plan {
 }
 
 impl Run<'_> {
-    /// Samples the first step that lacks rollouts, unless they would be too stale to train on.
-    pub(crate) fn rollout(&mut self) -> Result<bool> {
+    /// Samples the first step that lacks rollouts, unless more than `max_ahead` earlier ones await training.
+    pub(crate) fn rollout(&mut self, max_ahead: usize) -> Result<bool> {
         let (settings, ahead) = (self.settings(), self.ledger.sampled_steps().len());
         let step = self.ledger.trained_steps() + ahead + 1;
-        if self.ledger.awaits_warm_up() || step > settings.train.steps || ahead > settings.train.max_steps_off_policy {
+        if self.ledger.awaits_warm_up() || step > settings.train.steps || ahead > max_ahead {
             return Ok(false);
         }
         let (round, rollout, pool) = (Round::of_step(step), &settings.rollout, self.tasks_in(Split::Train)?);

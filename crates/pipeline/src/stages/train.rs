@@ -35,7 +35,7 @@ impl Run<'_> {
         let keys = [scripts.reward.key(), scripts.advantage_key()];
         let files = self.ledger.round_files(Round::of_step(step), |key| keys.iter().any(|own| own == key));
         let snapshot = Snapshot::for_stage(&self.store, files.clone());
-        let of_rollouts = snapshot.metrics(&scripts.step_metrics)?;
+        let of_rollouts = snapshot.metrics(&scripts.step_metrics, &[])?;
         let mut batch = self.batch(step, &files, &snapshot.exclusions(&scripts.filter)?)?;
 
         let made_policy = !batch.examples.is_empty();

@@ -1,0 +1,16 @@
+//! The memory allocator. Training frees and allocates gigabytes at every step; if they go back to the
+//! kernel in between, touching fresh pages takes a large share of the time.
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// `mi_option_purge_delay` in `mimalloc.h`, which the bindings do not name.
+const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
+const A_MINUTE_IN_MS: std::ffi::c_long = 60_000;
+
+/// Holds freed memory for a minute, which outlasts a step. Call it before any thread starts.
+#[allow(unsafe_code)]
+pub(crate) fn keep_freed_memory() {
+    // SAFETY: the option exists, and no other thread is reading it.
+    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, A_MINUTE_IN_MS) }
+}
