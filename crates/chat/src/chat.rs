@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::reply::Reply;
 use crate::template::Template;
-use crate::tools::Syntax;
+use crate::tools::{Syntax, tool_prompt};
 use crate::vocabulary::Vocabulary;
 
 /// The chat format of one model, offering one set of tools.
@@ -67,6 +67,11 @@ impl Chat {
         &self.stop_ids
     }
 
+    /// What is appended to the system message, after a blank line, if the template knows no tools.
+    pub fn tool_prompt(&self) -> Result<Option<String>> {
+        tool_prompt(if self.syntax == Syntax::Prompted { &self.tools } else { &[] })
+    }
+
     /// The conversation as the template writes it. `prompt` appends the opening of an assistant's turn.
     pub fn render(&self, messages: &[Message], prompt: bool) -> Result<String> {
         let (mut messages, mut tools) = self.syntax.write(messages, &self.tools)?;
@@ -107,19 +112,23 @@ impl Chat {
 
     /// The turns that a policy would have sampled to write the assistant's part of `messages`.
     pub fn demonstrate(&self, messages: &[Message]) -> Result<Vec<Turn>> {
-        let mut turns = Vec::new();
+        let mut turns: Vec<Turn> = Vec::new();
         for index in (0..messages.len()).filter(|&index| messages[index].role == Role::Assistant) {
             let context = self.context(&messages[..index])?;
             let (prompt, answered) = (self.render(&messages[..index], true)?, self.render(&messages[..=index], false)?);
             let Some((text, _)) = answered.strip_prefix(&prompt).and_then(|rest| rest.rsplit_once(&self.closer)) else {
                 refuse!("the template writes message {index} in a way that does not continue its own prompt");
             };
-            turns.push(Turn {
+            let mut turn = Turn {
                 parent_turn: turns.len().checked_sub(1).filter(|_| context.continues),
                 context_ids: context.ids,
                 sampled_ids: self.encode(&format!("{0}{text}{0}", self.closer))?.split_off(1),
                 ..Turn::default()
-            });
+            };
+            if !messages[index].is_imitated() {
+                turn.context_ids.append(&mut turn.sampled_ids);
+            }
+            turns.push(turn);
         }
         Ok(turns)
     }

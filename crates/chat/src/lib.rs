@@ -13,3 +13,4 @@ mod vocabulary;
 
 pub use chat::{Chat, Context};
 pub use reply::{Malformed, Reply};
+pub use vocabulary::Vocabulary;

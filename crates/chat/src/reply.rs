@@ -33,7 +33,7 @@ impl Reply {
             None => (text.to_owned(), Vec::new()),
         };
         let tool_calls = calls.iter().flatten().cloned().collect();
-        let message = Message { role: Role::Assistant, content: content.trim().to_owned(), reasoning, tool_calls };
+        let message = Message { reasoning, tool_calls, ..Message::new(Role::Assistant, content.trim()) };
         Self { message, calls }
     }
 }

@@ -95,15 +95,19 @@ fn prompted(messages: &[Message], tools: &[ToolSpec]) -> Result<Vec<Message>> {
             (role, _) => plain.push(Message::new(role, text)),
         }
     }
-    if !tools.is_empty() {
-        let specs = tools.iter().map(|spec| dumps(spec, None)).collect::<Result<Vec<_>>>()?.join("\n");
-        let prompt = format!(
-            "Tools:\n{specs}\nTo call one, write {CALL_OPEN}{{\"name\": ..., \"arguments\": {{...}}}}{CALL_CLOSE}"
-        );
+    if let Some(prompt) = tool_prompt(tools)? {
         match plain.first_mut().filter(|first| first.role == Role::System) {
             Some(system) => system.content += &format!("\n\n{prompt}"),
             None => plain.insert(0, Message::new(Role::System, prompt)),
         }
     }
     Ok(plain)
+}
+
+/// What is added to the system message for a template that knows no tools.
+pub(crate) fn tool_prompt(tools: &[ToolSpec]) -> Result<Option<String>> {
+    let specs = tools.iter().map(|spec| dumps(spec, None)).collect::<Result<Vec<_>>>()?.join("\n");
+    Ok((!tools.is_empty()).then(|| {
+        format!("Tools:\n{specs}\nTo call one, write {CALL_OPEN}{{\"name\": ..., \"arguments\": {{...}}}}{CALL_CLOSE}")
+    }))
 }

@@ -10,7 +10,8 @@ use tokenizers::Tokenizer;
 /// Marks a place that no token may span. It is a Unicode noncharacter, reserved for internal use.
 const SEAM: char = '\u{FDD0}';
 
-pub(crate) struct Vocabulary {
+/// A model's tokenizer.
+pub struct Vocabulary {
     tokenizer: Tokenizer,
     /// The tokens that structure a conversation, with their ids.
     specials: Vec<(String, u32)>,
@@ -18,7 +19,12 @@ pub(crate) struct Vocabulary {
 
 impl Vocabulary {
     pub(crate) fn read(path: &Path) -> Result<Self> {
-        let mut tokenizer = Tokenizer::from_file(path).map_err(Error::from_boxed).blame(path.display())?;
+        Self::from_json(&std::fs::read(path).blame(path.display())?).blame(path.display())
+    }
+
+    /// Reads the content of a `tokenizer.json`.
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        let mut tokenizer = Tokenizer::from_bytes(json).map_err(Error::from_boxed)?;
         // A tokenizer file can ask for both, and either would silently change a prompt.
         tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
         let added = tokenizer.get_added_tokens_decoder().into_iter();
@@ -71,7 +77,8 @@ impl Vocabulary {
         Ok(ids)
     }
 
-    pub(crate) fn decode(&self, ids: &[u32]) -> Result<String> {
+    /// The text of tokens, special ones too.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.tokenizer.decode(ids, false).map_err(Error::from_boxed)
     }
 }

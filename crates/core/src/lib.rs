@@ -2,22 +2,30 @@
 
 mod error;
 mod hash;
+mod imitation;
+mod json;
 mod message;
+mod openai;
 mod policy;
 mod random;
 mod rollout;
 mod sampling;
+mod score;
 mod sequence;
+mod tagged;
 mod task;
 
 pub use error::{BadInput, BlameInput, did_you_mean};
 pub use hash::{Sha256Writer, fingerprint, sha256};
+pub use json::value_at;
 pub use message::{Message, Role, ToolCall, ToolSpec};
 pub use policy::{Phase, staleness};
 pub use random::Rng;
 pub use rollout::{Call, CallStatus, Episode, StopReason, Turn};
 pub use sampling::{Completion, Finish, Request, Sampler, Sampling};
+pub use score::{Missing, Score};
 pub use sequence::{Sequence, Target};
+pub use tagged::tagged;
 pub use task::{Split, Task, content_hash};
 
 /// One row of a user's file, by column name.
@@ -33,4 +41,4 @@ macro_rules! display_as_stored {
         }
     )*};
 }
-display_as_stored!(CallStatus, Phase, Role, Split, StopReason);
+display_as_stored!(CallStatus, Missing, Phase, Role, Split, StopReason);

@@ -30,12 +30,26 @@ pub struct Message {
     pub reasoning: Option<String>,
     /// The well-formed calls that an assistant made.
     pub tool_calls: Vec<ToolCall>,
+    /// The fields of an imported message that have no other place.
+    pub metadata: Record,
 }
 
 impl Message {
     /// A message of plain text.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None, tool_calls: Vec::new() }
+        Self { role, content: content.into(), reasoning: None, tool_calls: Vec::new(), metadata: Record::new() }
+    }
+
+    /// Whether its source marks it as a worked example within the prompt.
+    pub(crate) fn is_example(&self) -> bool {
+        self.metadata.get("is_demo").is_some_and(|mark| mark == true)
+    }
+
+    /// Whether it is the policy's own work. Sources mark examples, copies and turns not to learn from.
+    pub fn is_imitated(&self) -> bool {
+        let is_copy = self.metadata.get("is_copied_context").is_some_and(|mark| mark == true);
+        let is_weightless = self.metadata.get("weight").and_then(Value::as_f64) == Some(0.0);
+        self.role == Role::Assistant && !(self.is_example() || is_copy || is_weightless)
     }
 }
 
@@ -49,7 +63,7 @@ pub struct ToolCall {
 }
 
 /// What the model is told about a tool.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ToolSpec {
     /// The name to call it by.
     pub name: String,

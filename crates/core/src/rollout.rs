@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::Message;
+use crate::{Message, Role, ToolCall};
 
 /// Why an episode ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -27,6 +27,8 @@ pub enum StopReason {
     SamplerError,
     /// The environment failed.
     EnvironmentError,
+    /// An imported episode neither says why it ended, nor ends on a reply.
+    Unknown,
 }
 
 impl StopReason {
@@ -66,11 +68,17 @@ impl CallStatus {
 /// One tool call and its outcome.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Call {
-    /// The turn that made it, from 0.
+    /// The turn that made it, from 0. A user's call counts with the turn before it.
     pub turn: usize,
     /// Its place in that turn, from 0.
     pub call_index: usize,
-    /// `None` if the call was malformed.
+    /// The message that made it.
+    pub message_index: usize,
+    /// The message that holds its result.
+    pub result_index: Option<usize>,
+    /// The id that an imported file gave it, which need not be unique.
+    pub call_id: Option<String>,
+    /// `None` if no name could be read.
     pub name: Option<String>,
     /// A JSON object, or the raw text of a malformed call.
     pub arguments: String,
@@ -102,9 +110,9 @@ pub struct Turn {
 pub struct Episode {
     /// The conversation. The n-th assistant message belongs to turn n.
     pub messages: Vec<Message>,
-    /// Every tool call, malformed ones too.
+    /// Every tool call, malformed ones too, in the order of their messages.
     pub calls: Vec<Call>,
-    /// The tokens of each turn; empty for a demonstration.
+    /// The tokens of each turn, as far as they are known.
     pub turns: Vec<Turn>,
     /// Why it ended.
     pub stop_reason: StopReason,
@@ -115,9 +123,39 @@ pub struct Episode {
 }
 
 impl Episode {
-    /// The policy's closing message. An episode that was cut short has none.
+    /// A conversation with no calls, and with no word on how it ends.
+    pub fn new(messages: Vec<Message>) -> Self {
+        Self { messages, calls: Vec::new(), turns: Vec::new(), stop_reason: StopReason::Unknown, error: None, seconds: None }
+    }
+
+    /// The policy's closing message: its last, if that made no call. An episode that was cut short has none.
     pub fn final_text(&self) -> Option<&str> {
-        let last = self.messages.last().filter(|_| self.stop_reason == StopReason::Completed)?;
-        Some(&last.content)
+        let last = self.messages.iter().rposition(|message| message.role == Role::Assistant)?;
+        let is_whole = matches!(self.stop_reason, StopReason::Completed | StopReason::Unknown);
+        (is_whole && self.calls.iter().all(|call| call.message_index != last)).then(|| &*self.messages[last].content)
+    }
+
+    /// The calls that the policy made, as opposed to the user.
+    pub fn policy_calls(&self) -> impl Iterator<Item = &Call> {
+        self.calls.iter().filter(|call| self.messages[call.message_index].role == Role::Assistant)
+    }
+
+    /// The calls of one message.
+    pub(crate) fn calls_of(&self, message_index: usize) -> &[Call] {
+        let later = &self.calls[self.calls.partition_point(|call| call.message_index < message_index)..];
+        &later[..later.partition_point(|call| call.message_index == message_index)]
+    }
+
+    /// The first user message, which stands for the task. A worked example that precedes it does not count.
+    pub fn prompt(&self) -> Option<&str> {
+        let first = self.messages.iter().find(|message| message.role == Role::User && !message.is_example());
+        first.map(|message| message.content.as_str())
+    }
+}
+
+impl Call {
+    /// The call as a template writes it; `None` if it is malformed.
+    pub fn well_formed(&self) -> Option<ToolCall> {
+        Some(ToolCall { name: self.name.clone()?, arguments: serde_json::from_str(&self.arguments).ok()? })
     }
 }

@@ -21,7 +21,12 @@ const MAX_FILE_BYTES: u64 = 2 << 30;
 /// case, and with spaces or hyphens for underscores, and are given under the names asked for.
 pub fn read_records(path: &Path, required: &[&str]) -> Result<Vec<(String, Record)>> {
     let name = path.display();
-    let (unit, mut records) = read(path, required).blame(&name)?;
+    let (unit, records) = read(path, required).blame(&name)?;
+    with_columns(&name.to_string(), unit, records, required)
+}
+
+/// As [`read_records`], for records that have been read from `name`, and whose numbers count `unit`s.
+pub(crate) fn with_columns(name: &str, unit: &str, mut records: Numbered, required: &[&str]) -> Result<Vec<(String, Record)>> {
     if records.is_empty() {
         refuse!("{name}: it has no rows");
     }
@@ -45,8 +50,10 @@ pub(crate) fn no_column(missing: &str, present: Vec<&str>) -> String {
 }
 
 pub(crate) fn same_name(a: &str, b: &str) -> bool {
-    let plain = |name: &str| name.trim().to_lowercase().replace([' ', '-'], "_");
-    plain(a) == plain(b)
+    fn plain(name: &str) -> impl Iterator<Item = char> {
+        name.trim().chars().flat_map(char::to_lowercase).map(|c| if matches!(c, ' ' | '-') { '_' } else { c })
+    }
+    plain(a).eq(plain(b))
 }
 
 /// The record's own spelling of the column `name`.

@@ -25,7 +25,7 @@ pub(crate) fn assign(tasks: &mut [PreparedTask], settings: &TaskSettings, seed: 
         if tasks.iter().all(|task| task.split != split) {
             refuse!(
                 "{}: none of the {} tasks falls in the {split} split; add tasks, change tasks.val_share or tasks.test_share, or give a `split` column",
-                settings.path.display(),
+                settings.path.as_deref().unwrap_or("tasks.query".as_ref()).display(),
                 tasks.len()
             );
         }

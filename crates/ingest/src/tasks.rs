@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::records::{read_records, same_name, spelling};
+use crate::records::{read_records, same_name, spelling, with_columns};
 use crate::splits;
 
 /// Ends a prompt template that loops without end.
@@ -21,7 +21,9 @@ const FUEL: u64 = 1_000_000;
 #[serde(deny_unknown_fields)]
 pub struct TaskSettings {
     /// A CSV, JSONL, JSON or Parquet file. A `split` column in it is obeyed.
-    pub path: PathBuf,
+    pub path: Option<PathBuf>,
+    /// In place of `path`: a query over the store, or a `.sql` file of one, whose rows are the tasks.
+    pub query: Option<String>,
     /// A file of validation tasks.
     pub val_path: Option<PathBuf>,
     /// A file of test tasks.
@@ -41,7 +43,7 @@ pub struct TaskSettings {
     /// The first user message, as a Jinja template over the task's columns.
     #[serde(default = "prompt_column")]
     pub prompt: String,
-    /// The column that holds the expected answer, or a list of columns that are its fields. The prompt cannot read them.
+    /// The column that holds the expected answer, or a list of columns that are its fields, which is empty for tasks that have none. The prompt cannot read them.
     #[serde(default = "expected_column")]
     pub expected: Expected,
 }
@@ -77,13 +79,13 @@ pub struct PreparedTask {
     pub family: Option<String>,
     pub prompt: String,
     pub input: Record,
-    pub expected: Value,
+    pub expected: Option<Value>,
     pub content_hash: String,
     pub(crate) place: String,
 }
 
-/// Reads every task, and gives each its split.
-pub fn read_tasks(settings: &TaskSettings, seed: u64) -> Result<Vec<PreparedTask>> {
+/// Reads every task, and gives each its split. `queried` holds the rows of `settings.query`.
+pub fn read_tasks(settings: &TaskSettings, queried: Option<Vec<Record>>, seed: u64) -> Result<Vec<PreparedTask>> {
     let mut jinja = Environment::new();
     jinja.set_undefined_behavior(UndefinedBehavior::SemiStrict);
     jinja.set_fuel(Some(FUEL));
@@ -100,18 +102,32 @@ pub fn read_tasks(settings: &TaskSettings, seed: u64) -> Result<Vec<PreparedTask
         variables.iter().chain(answers).chain(&settings.id).chain(&settings.family).map(String::as_str).collect();
 
     let mut tasks = Vec::new();
-    for (path, split) in [
-        (Some(&settings.path), None),
-        (settings.val_path.as_ref(), Some(Split::Val)),
-        (settings.test_path.as_ref(), Some(Split::Test)),
+    let read = |path: &Option<PathBuf>| path.as_ref().map(|path| read_records(path, &required)).transpose();
+    let rows = queried.map(|rows| (1..).zip(rows.into_iter().map(|row| as_in_a_file(row, answers))).collect());
+    let queried = rows.map(|rows| with_columns("tasks.query", "row", rows, &required));
+    for (records, split) in [
+        (queried.transpose()?, None),
+        (read(&settings.path)?, None),
+        (read(&settings.val_path)?, Some(Split::Val)),
+        (read(&settings.test_path)?, Some(Split::Test)),
     ] {
-        let records = path.map(|path| read_records(path, &required)).transpose()?;
         for (place, record) in records.into_iter().flatten() {
             tasks.push(task(settings, &template, record, split, &place).blame(&place)?);
         }
     }
     splits::assign(&mut tasks, settings, seed)?;
     Ok(tasks)
+}
+
+/// The table `tasks` has null for a split that is not known, and holds an answer of plain text as JSON.
+fn as_in_a_file(mut row: Record, answers: &[String]) -> Record {
+    row.retain(|column, value| column != "split" || !value.is_null());
+    for (_, answer) in row.iter_mut().filter(|(column, _)| answers.contains(column)) {
+        if let Some(text) = answer.as_str().and_then(|json| serde_json::from_str::<String>(json).ok()) {
+            *answer = text.into();
+        }
+    }
+    row
 }
 
 fn task(
@@ -153,7 +169,7 @@ pub(crate) fn text(record: &Record, column: &str) -> Result<String> {
     }
 }
 
-fn named_split(name: &str) -> Result<Split> {
+pub(crate) fn named_split(name: &str) -> Result<Split> {
     match name.trim().to_lowercase().as_str() {
         "train" | "training" => Ok(Split::Train),
         "val" | "valid" | "validation" | "dev" => Ok(Split::Val),
@@ -171,9 +187,9 @@ impl Expected {
     }
 
     /// Removes the answer from `record`, so that nothing downstream can show it to the model.
-    fn take_from(&self, record: &mut Record) -> Result<Value> {
+    fn take_from(&self, record: &mut Record) -> Result<Option<Value>> {
         let mut take = |column: &String| match record.shift_remove(column) {
-            None | Some(Value::Null) => refuse!("the expected answer `{column}` is empty"),
+            None | Some(Value::Null) => refuse!("the expected answer `{column}` is empty; if the reward needs none, set tasks.expected = []"),
             // A CSV cell can hold an object or a list only as JSON text.
             Some(Value::String(text)) if text.starts_with("{\"") => {
                 serde_json::from_str(&text).blame(format!("`{column}` is not valid JSON"))
@@ -185,6 +201,7 @@ impl Expected {
         };
         let expected = match self {
             Self::Column(column) => take(column)?,
+            Self::Fields(columns) if columns.is_empty() => return Ok(None),
             Self::Fields(columns) => {
                 columns.iter().map(|column| Ok((column.clone(), take(column)?))).collect::<Result<_>>()?
             }
@@ -192,6 +209,6 @@ impl Expected {
         if expected.as_object().is_some_and(Record::is_empty) {
             refuse!("the expected answer has no fields");
         }
-        Ok(expected)
+        Ok(Some(expected))
     }
 }

@@ -15,7 +15,7 @@ fn read(name: &str, bytes: impl AsRef<[u8]>, mut settings: Value, seed: u64) -> 
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join(name), bytes).unwrap();
     settings["path"] = json!(folder.path().join(name));
-    read_tasks(&serde_json::from_value(settings).unwrap(), seed)
+    read_tasks(&serde_json::from_value(settings).unwrap(), None, seed)
 }
 
 fn essentials(name: &str, bytes: impl AsRef<[u8]>) -> Value {
@@ -195,7 +195,7 @@ fn demonstrations_pair_results_with_calls_and_name_their_faults() {
     let file = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
     let read = |messages: Value| {
         std::fs::write(&file, json!({"messages": messages}).to_string()).unwrap();
-        read_demonstrations(file.path(), Some("Be brief."))
+        read_demonstrations(file.path())
     };
     let user = json!({"role": "User", "content": [{"type": "text", "text": "hello"}]});
     let calls = json!({"role": "assistant", "content": null, "tool_calls": [
@@ -207,18 +207,19 @@ fn demonstrations_pair_results_with_calls_and_name_their_faults() {
         .unwrap()
         .remove(0)
         .episode;
-    assert_eq!((episode.messages[0].role, episode.final_text()), (Role::System, Some("go")));
+    let seen = episode.to_imitate(Some("Be brief."));
+    assert_eq!((seen[0].role, episode.final_text()), (Role::System, Some("go")));
     assert_eq!(
         episode.calls.iter().map(|call| json!([call.arguments, call.result])).collect::<Value>(),
         json!([["{\"x\":1}", "a"], ["{}", "b"]])
     );
     // Templates drop the ids, so the results must stand in the order of their calls.
-    assert_eq!([&episode.messages[3].content, &episode.messages[4].content], ["a", "b"]);
+    assert_eq!([&seen[3].content, &seen[4].content], ["a", "b"]);
 
     for (messages, cause) in [
         (json!([user]), "line 1: the conversation has no assistant message"),
         (json!([user, calls, result("c")]), "line 1: message 3 is a tool result that answers no call"),
-        (json!([user, {"role": "robot"}]), "line 1: message 2: unknown variant `robot`"),
+        (json!([user, {"role": "robot"}]), "line 1: message 2: the role `robot` is not"),
     ] {
         let error = format!("{:#}", read(messages).unwrap_err());
         assert!(error.contains(cause), "{error}");

@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rollbook_core::{BadInput, BlameInput, did_you_mean, refuse};
+use rollbook_core::{BadInput, BlameInput, Record, did_you_mean, refuse};
+use rollbook_store::is_url;
 use toml::{Table, Value};
 
+use crate::policy::PolicyChoice;
 use crate::scripts::Scripts;
 use crate::settings::Settings;
 use crate::validate::validate;
@@ -29,17 +31,20 @@ impl Pipeline {
         let mut settings = parse(path, overrides)?;
         validate(&settings).blame(path.display())?;
 
-        let Settings { store, tasks, environment, sft, .. } = &mut settings;
-        let is_url = store.as_ref().is_some_and(|store| store.to_string_lossy().contains("://"));
-        let optional = [&mut tasks.val_path, &mut tasks.test_path, &mut sft.demonstrations].into_iter().flatten();
+        let Settings { store, from, tasks, environment, sft, .. } = &mut settings;
+        let optional = [&mut tasks.path, &mut tasks.val_path, &mut tasks.test_path, &mut sft.demonstrations, &mut from.adapter];
         let fixtures = environment.fixtures.values_mut().map(|fixture| &mut fixture.path);
-        for path in optional.chain(fixtures).chain([&mut tasks.path]).chain(store.as_mut().filter(|_| !is_url)) {
+        for path in optional.into_iter().flatten().chain(fixtures).chain(store.as_mut().filter(|store| !is_url(store))) {
             *path = folder.join(&path);
         }
 
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        let mut name = settings.name.clone().unwrap_or_else(|| stem.into());
+        if let Some(choice) = settings.from.policy.as_deref().map(PolicyChoice::parse).filter(|choice| choice.run == name) {
+            name = format!("{name}-from-{}", choice.place);
+        }
         Ok(Self {
-            name: settings.name.clone().unwrap_or_else(|| stem.into()),
+            name,
             scripts: Scripts::find(&settings, folder)?,
             model_folder: model_folder(&settings.model.name, folder).blame(path.display())?,
             settings,
@@ -61,12 +66,27 @@ fn parse(path: &Path, overrides: &[String]) -> Result<Settings> {
     table.try_into().map_err(|error: toml::de::Error| {
         // Only the file's own text can say on which line a mistake is.
         let in_file = toml::from_str::<Settings>(&text).err().filter(|own| own.message() == error.message());
-        let place = match in_file.and_then(|own| own.span()) {
-            Some(span) => format!("{}, line {}", path.display(), 1 + text[..span.start].matches('\n').count()),
-            None => format!("{} with --set", path.display()),
-        };
-        BadInput(format!("{place}: {}", explain(&error))).into()
+        let with_set = || format!("{} with --set: {}", path.display(), explain(&error));
+        BadInput(in_file.map_or_else(with_set, |own| locate(&own, &text, &path.display().to_string()))).into()
     })
+}
+
+/// A mistake in `text`, which is the TOML at `place`, with its line.
+pub(crate) fn locate(error: &toml::de::Error, text: &str, place: &str) -> String {
+    let line = error.span().map(|span| format!(", line {}", 1 + text[..span.start].matches('\n').count()));
+    // The line itself is not quoted, since it may hold a key that should not be there.
+    let mut error = error.clone();
+    error.set_input(None);
+    format!("{place}{}: {}", line.unwrap_or_default(), explain(&error))
+}
+
+/// Each of `assignments` is `name=value`, with the value as TOML or else as text.
+pub fn parse_params(assignments: &[String]) -> Result<Record> {
+    let mut table = Table::new();
+    for assignment in assignments {
+        assign(&mut table, assignment).blame(format!("--param {assignment}"))?;
+    }
+    Ok(table.try_into()?)
 }
 
 /// serde quotes an unknown key or value, and then the known ones.

@@ -1,88 +1,47 @@
 //! What a run has done, read from its log. Every stage finds its pending work here.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod lots;
+
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result};
-use rollbook_core::Split;
-use rollbook_store::{Committed, Draft, File, Log};
-use serde::{Deserialize, Serialize};
+use rollbook_core::{Split, did_you_mean, refuse};
+use rollbook_store::{Committed, Draft, File, Log, Store};
+use serde::Deserialize;
 
-use crate::round::{Point, Round};
-
-/// What must stay the same for the life of a run, by the words that an error uses for it.
-pub(crate) type Pins = BTreeMap<String, String>;
-
-/// The evaluation's verdict on one policy and split.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Success {
-    /// The mean over tasks.
-    pub rate: f64,
-    /// The lower end of its 95% interval.
-    pub low: f64,
-    /// The upper end.
-    pub high: f64,
-    /// The tasks that were scored.
-    pub tasks: usize,
-}
-
-impl std::fmt::Display for Success {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let [rate, low, high] = [self.rate, self.low, self.high].map(|share| 100.0 * share);
-        write!(f, "{rate:.1}% ({low:.1} to {high:.1})")
-    }
-}
-
-/// What one commit did. It is kept in the marker, and so is part of the store's format.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "stage", rename_all = "snake_case")]
-pub(crate) enum Event {
-    Prepare { pins: Pins, has_warm_up: bool },
-    Sft { settings: String },
-    Rollout { round: Round, groups: Vec<usize>, of: usize },
-    Score { round: Round, key: String },
-    Advantage { round: Round, key: String },
-    Train { step: usize, made_policy: bool },
-    Eval { round: Round, success: Success },
-}
-
-impl Event {
-    /// A draft that completes this event's work, so that of two racing stages only one commits it.
-    pub(crate) fn draft(&self, more_work: Option<String>) -> Result<Draft> {
-        let mut work = self.work().into_iter().chain(more_work);
-        Draft::new(work.next().context("a commit must complete some work")?, work, self)
-    }
-
-    fn work(&self) -> Vec<String> {
-        match self {
-            Self::Prepare { .. } => vec!["prepare".into()],
-            Self::Sft { .. } => vec!["sft".into()],
-            Self::Rollout { round, groups, .. } => groups.iter().map(|group| format!("{round}-g{group:04}")).collect(),
-            Self::Score { round, key } => vec![format!("{round}-score-{key}")],
-            Self::Advantage { round, key } => vec![format!("{round}-advantage-{key}")],
-            Self::Train { step, .. } => vec![Point::rl(*step).to_string()],
-            Self::Eval { round, .. } => vec![format!("{round}-eval")],
-        }
-    }
-
-    fn policy(&self) -> Option<Point> {
-        match *self {
-            Self::Prepare { .. } => Some(Point::BASE),
-            Self::Sft { .. } => Some(Point::SFT),
-            Self::Train { step, made_policy: true } => Some(Point::rl(step)),
-            _ => None,
-        }
-    }
-}
+use crate::event::{Event, Origin, Pins, Success};
+use crate::round::{Lot, Point, Round};
 
 pub(crate) struct Ledger {
+    store: Store,
     log: Log,
     /// One for each of the log's commits.
     events: Vec<Event>,
+    /// Of the run that this one is forked from.
+    pub parent: Option<Box<Ledger>>,
 }
 
 impl Ledger {
-    pub(crate) fn new(log: Log) -> Result<Self> {
-        let mut ledger = Self { log, events: Vec::new() };
+    /// It is empty for a new run.
+    pub(crate) fn open(store: &Store, run: &str) -> Result<Self> {
+        Self::new(store, Log::open(store, run)?)
+    }
+
+    /// Of a run that must exist.
+    pub(crate) fn find(store: &Store, run: &str) -> Result<Self> {
+        let ledger = Self::open(store, run)?;
+        if ledger.events.is_empty() {
+            refuse!("the store has no run `{run}`{}", did_you_mean(run, store.logs()?.iter().map(Log::run)));
+        }
+        Ok(ledger)
+    }
+
+    pub(crate) fn all(store: &Store) -> Result<Vec<Self>> {
+        store.logs()?.into_iter().filter(|log| !log.commits().is_empty()).map(|log| Self::new(store, log)).collect()
+    }
+
+    fn new(store: &Store, log: Log) -> Result<Self> {
+        let mut ledger = Self { store: store.clone(), log, events: Vec::new(), parent: None };
         ledger.read_events()?;
         Ok(ledger)
     }
@@ -91,6 +50,7 @@ impl Ledger {
     pub(crate) fn catch_up(&mut self) -> Result<()> {
         self.log.refresh()?;
         self.read_events()?;
+        self.parent.as_mut().map_or(Ok(()), |parent| parent.catch_up())?;
         self.log.finish_publishing()
     }
 
@@ -106,6 +66,9 @@ impl Ledger {
             let place = || format!("commit {} of the run {} is damaged", self.events.len() + 1, self.log.run());
             self.events.push(Event::deserialize(&commit.event).with_context(place)?);
         }
+        if let Some(origin) = self.origin().filter(|origin| self.parent.as_ref().is_none_or(|parent| parent.run() != origin.run)) {
+            self.parent = Some(Box::new(Self::find(&self.store, &origin.run)?));
+        }
         Ok(())
     }
 
@@ -113,13 +76,16 @@ impl Ledger {
         &self.log
     }
 
-    pub(crate) fn events(&self) -> &[Event] {
-        &self.events
+    pub(crate) fn run(&self) -> &str {
+        self.log.run()
     }
 
-    /// Whether the work of `event` is done.
-    pub(crate) fn has(&self, event: &Event) -> bool {
-        event.work().iter().all(|work| self.log.has_completed(work))
+    pub(crate) fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub(crate) fn events(&self) -> &[Event] {
+        &self.events
     }
 
     /// The outputs of the commits that `select` picks.
@@ -132,26 +98,54 @@ impl Ledger {
         self.files(|event| matches!(event, Event::Prepare { .. }))
     }
 
-    /// The run's tasks, the round's rollouts, and those of its scores and advantages whose key `select` picks.
-    pub(crate) fn round_files(&self, of: Round, select: impl Fn(&str) -> bool) -> Vec<File> {
-        let mut files = self.prepared_files();
-        files.retain(|file| file.table() == Some("tasks"));
-        files.extend(self.files(|event| match event {
-            Event::Rollout { round, .. } => *round == of,
-            Event::Score { round, key } | Event::Advantage { round, key } => *round == of && select(key),
-            _ => false,
-        }));
-        // A version's definition came with its first scores, which may be another round's.
-        let definitions = self.files(|event| matches!(event, Event::Score { key, .. } if select(key)));
-        files.extend(definitions.into_iter().filter(|file| file.table() == Some("reward_versions")));
-        // In the order of their names, which unlike that of their commits does not depend on timing.
-        files.sort_by(|a, b| a.path.cmp(&b.path));
-        files.dedup_by(|a, b| a.path == b.path);
-        files
+    pub(crate) fn origin(&self) -> Option<&Origin> {
+        if let Event::Prepare { origin, .. } = self.events.first()? { origin.as_ref() } else { None }
+    }
+
+    /// The ledger of the run that made `policy`.
+    pub(crate) fn maker(&self, policy: Point) -> &Self {
+        let is_inherited = self.origin().is_some_and(|origin| policy <= origin.policy);
+        self.parent.as_ref().filter(|_| is_inherited).map_or(self, |parent| parent.maker(policy))
+    }
+
+    /// A policy's version, which is also its folder under `policies/`.
+    pub(crate) fn version(&self, policy: Point) -> String {
+        format!("{}/{policy}", self.maker(policy).run())
     }
 
     pub(crate) fn policy_files(&self, policy: Point) -> Vec<File> {
-        self.files(|event| event.policy() == Some(policy))
+        self.maker(policy).files(|event| event.policy() == Some(policy))
+    }
+
+    /// The parent of each policy in the line that leads to `policy`, by their versions.
+    pub(crate) fn descent(&self, policy: Point) -> HashMap<String, String> {
+        let mut line = self.policies();
+        line.retain(|&point| point <= policy);
+        let inherited = self.parent.as_ref().zip(self.origin()).map(|(parent, origin)| parent.descent(origin.policy));
+        let own = line.windows(2).map(|pair| (self.version(pair[1]), self.version(pair[0])));
+        own.chain(inherited.into_iter().flatten()).collect()
+    }
+
+    /// The policy in force after `step`. A skipped step made none of its own.
+    pub(crate) fn policy_after(&self, step: usize) -> Option<Point> {
+        self.policies().into_iter().rfind(|&point| point <= Point::rl(step))
+    }
+
+    /// The name and version of the reward that the run last trained on, or that the user has accepted since.
+    pub(crate) fn reward_in_force(&self) -> Option<&str> {
+        self.events.iter().rev().find_map(|event| match event {
+            Event::Train { reward, .. } | Event::AcceptReward { reward, .. } => Some(reward.as_str()),
+            _ => None,
+        })
+    }
+
+    /// How many rollouts were imported, and how many of them have log-probabilities. `None` for a pipeline's run.
+    pub(crate) fn imported(&self) -> Option<[usize; 2]> {
+        let counts = self.events.iter().filter_map(|event| match *event {
+            Event::Import { rollouts, with_logprobs, .. } => Some([rollouts, with_logprobs]),
+            _ => None,
+        });
+        counts.reduce(|a, b| [a[0] + b[0], a[1] + b[1]])
     }
 
     pub(crate) fn pins(&self) -> Option<&Pins> {
@@ -174,14 +168,15 @@ impl Ledger {
 
     /// The RL steps that have consumed their batch, whether or not they made a policy.
     pub(crate) fn trained_steps(&self) -> usize {
-        self.events.iter().filter(|event| matches!(event, Event::Train { .. })).count()
+        let own = self.events.iter().filter(|event| matches!(event, Event::Train { .. })).count();
+        self.origin().map_or(0, |origin| origin.step) + own
     }
 
     /// The groups of a round that are stored, and how many it has in all, which its first commit fixes.
     pub(crate) fn groups(&self, wanted: Round) -> (BTreeSet<usize>, Option<usize>) {
         let (mut stored, mut total) = (BTreeSet::new(), None);
         for event in &self.events {
-            if let Event::Rollout { round, groups, of } = event
+            if let Event::Rollout { round, groups, of, .. } = event
                 && *round == wanted
             {
                 stored.extend(groups);
@@ -198,7 +193,35 @@ impl Ledger {
 
     /// The steps that have all their rollouts and are not trained yet, in order.
     pub(crate) fn sampled_steps(&self) -> Vec<usize> {
-        (self.trained_steps() + 1..).take_while(|&step| self.is_sampled(Round::of_step(step))).collect()
+        let is_ready = |&step: &usize| !self.reused_steps(step).is_empty() || self.is_sampled(Round::of_step(step));
+        (self.trained_steps() + 1..).take_while(is_ready).collect()
+    }
+
+    fn reused_steps(&self, step: usize) -> &[usize] {
+        self.origin().filter(|origin| step == origin.step + 1).map_or(&[], |origin| &origin.reused_steps)
+    }
+
+    /// The lots that make up the batch of `step`. They belong to [`Self::owner`].
+    pub(crate) fn lots_of(&self, step: usize) -> Vec<Lot> {
+        let steps = Some(self.reused_steps(step)).filter(|steps| !steps.is_empty()).map_or(vec![step], <[_]>::to_vec);
+        steps.into_iter().map(|step| Lot::Round(Round::of_step(step))).collect()
+    }
+
+    /// The ledger of the run that sampled the batch of `step`.
+    pub(crate) fn owner(&self, step: usize) -> &Self {
+        self.parent.as_deref().filter(|_| !self.reused_steps(step).is_empty()).unwrap_or(self)
+    }
+
+    pub(crate) fn owner_mut(&mut self, step: usize) -> Result<&mut Self> {
+        match self.reused_steps(step) {
+            [] => Ok(self),
+            _ => self.parent.as_deref_mut().context("a fork has no parent"),
+        }
+    }
+
+    /// Whether the whole batch of `step` has what `key` computes.
+    pub(crate) fn has_derived(&self, step: usize, key: &str) -> bool {
+        self.lots_of(step).into_iter().all(|lot| self.owner(step).parts(lot, key) > 0)
     }
 
     /// The number of tasks drawn for the RL steps before `step`.
@@ -209,7 +232,7 @@ impl Ledger {
             }
             _ => 0,
         };
-        self.events.iter().map(drawn).sum()
+        self.origin().map_or(0, |origin| origin.task_cursor) + self.events.iter().map(drawn).sum::<usize>()
     }
 
     pub(crate) fn success(&self, point: Point, split: Split) -> Option<Success> {

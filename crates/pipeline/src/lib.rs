@@ -1,12 +1,18 @@
-//! The pipeline file, the stages, and the loop that runs them.
+//! The pipeline file, the stages and the loop that runs them, and the commands that work on a store alone.
 //!
 //! A stage reads the store, does whatever is pending, commits and returns. [`Run::run`] only calls
 //! stages, and holds no state that the store does not, so running it again resumes.
 
+mod event;
+mod export;
 mod file;
+mod import;
 mod ledger;
+mod policy;
 mod progress;
+mod rescore;
 mod resources;
+mod reward;
 mod round;
 mod run;
 mod scripts;
@@ -15,8 +21,11 @@ mod stages;
 mod status;
 mod validate;
 
-pub use file::{DEFAULT_STORE, Pipeline};
-pub use ledger::Success;
+pub use event::Success;
+pub use export::{export_policy, export_rollouts};
+pub use file::{DEFAULT_STORE, Pipeline, parse_params};
+pub use import::{Import, ImportCounts};
 pub use progress::Progress;
+pub use rescore::{Agreement, Comparison, Move, Report, Rescore, Summary};
 pub use run::{Run, Stage};
 pub use status::{Milestone, Status};

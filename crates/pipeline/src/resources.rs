@@ -4,21 +4,19 @@ use std::cell::{OnceCell, RefCell, RefMut};
 
 use anyhow::{Context, Result};
 use rollbook_chat::Chat;
-use rollbook_core::refuse;
 use rollbook_env::{Environment, SqliteEnvironment};
 use rollbook_ingest::read_records;
-use rollbook_model::{AdapterFiles, Lora, ModelFiles};
+use rollbook_model::{Lora, ModelFiles};
 use rollbook_store::rows::TaskRow;
 use rollbook_train::{Checkpoint, Learner};
 
-use crate::ledger::Pins;
+use crate::event::Pins;
+use crate::policy::OPTIMIZER;
 use crate::round::Point;
 use crate::run::Run;
 
-pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
-pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
-pub(crate) const OPTIMIZER: &str = "optimizer.safetensors";
-
+pub(crate) const FROM_PIN: &str = "what the run starts from";
+pub(crate) const TASKS_PIN: &str = "the tasks or their prompts";
 pub(crate) const MODEL_PIN: &str = "the model's files";
 pub(crate) const ENVIRONMENT_PIN: &str = "the environment's tools or fixtures";
 
@@ -54,9 +52,12 @@ impl Run<'_> {
             ("model.lora_rank", model.lora_rank.to_string()),
             ("model.lora_alpha", model.lora_alpha.to_string()),
             ("model.template_options", serde_json::Value::from(model.template_options.clone()).to_string()),
-            ("the evaluation", self.pipeline.scripts.evaluation.key()),
+            ("the evaluation", self.pipeline.scripts.evaluation.label()),
         ];
-        pins.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+        // A fork can be resumed by its name alone.
+        let from = &self.settings().from;
+        let from = from.policy.as_ref().map(|policy| format!("{policy} {} its optimizer", if from.optimizer { "with" } else { "without" }));
+        pins.into_iter().chain(from.map(|from| (FROM_PIN, from))).map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
     /// Refuses to continue a run under something other than it started with.
@@ -89,7 +90,8 @@ impl Run<'_> {
             Some(folder) => ModelFiles::in_folder(folder),
             None => {
                 let model = &self.settings().model;
-                let revision = self.ledger.pins().and_then(|pins| pins.get(MODEL_PIN)).unwrap_or(&model.revision);
+                let pins = self.ledger.pins().or_else(|| self.ledger.parent.as_ref()?.pins());
+                let revision = pins.and_then(|pins| pins.get(MODEL_PIN)).unwrap_or(&model.revision);
                 ModelFiles::from_hub(&model.name, revision, &|file, done, total| {
                     self.progress.advance(
                         &format!("download {file} (MiB)"),
@@ -124,25 +126,13 @@ impl Run<'_> {
         let model = &self.settings().model;
         let mut learner =
             once(&self.resources.learner, || Ok(RefCell::new(model.device.load(self.model_files()?)?)))?.borrow_mut();
-        if policy == Point::BASE {
+        let Some(adapter) = self.ledger.adapter(policy)? else {
             learner.reset(Lora { rank: model.lora_rank, alpha: model.lora_alpha }, self.settings().seed);
             return Ok(learner);
-        }
-        let files = self.ledger.policy_files(policy);
-        let read = |name: &str| {
-            files
-                .iter()
-                .find(|file| file.path.ends_with(name))
-                .map(|file| self.store.read(file).map(Vec::from))
-                .transpose()
         };
-        let (Some(config), Some(weights)) = (read(ADAPTER_CONFIG)?, read(ADAPTER_WEIGHTS)?) else {
-            refuse!("the store has no adapter for the policy {policy}");
-        };
-        let optimizer = if with_optimizer { read(OPTIMIZER)? } else { None };
-        learner
-            .restore(&Checkpoint { adapter: AdapterFiles { config, weights }, optimizer })
-            .with_context(|| format!("the policy {policy}"))?;
+        let is_declined = self.ledger.origin().is_some_and(|origin| origin.policy == policy && !origin.has_optimizer);
+        let optimizer = if with_optimizer && !is_declined { self.ledger.policy_file(policy, OPTIMIZER)? } else { None };
+        learner.restore(&Checkpoint { adapter, optimizer }).with_context(|| format!("the policy {policy}"))?;
         Ok(learner)
     }
 }

@@ -20,11 +20,6 @@ impl Point {
     pub(crate) fn rl(step: usize) -> Self {
         Self { phase: Phase::Rl, step }
     }
-
-    /// The policy's version, which is also its folder under `policies/`.
-    pub(crate) fn version(self, run: &str) -> String {
-        format!("{run}/{self}")
-    }
 }
 
 impl Display for Point {
@@ -52,5 +47,25 @@ impl Round {
 impl Display for Round {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}-{}", self.point, self.split)
+    }
+}
+
+/// The rollouts of a run that are scored at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Lot {
+    Round(Round),
+    Demonstrations,
+    /// By its number.
+    Import(usize),
+}
+
+impl Display for Lot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Round(round) => round.fmt(f),
+            Self::Demonstrations => f.write_str("demonstrations"),
+            Self::Import(number) => write!(f, "import-{number:04}"),
+        }
     }
 }

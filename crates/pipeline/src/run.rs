@@ -3,13 +3,12 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_store::{Log, Store};
+use rollbook_store::Store;
 
 use crate::file::Pipeline;
 use crate::ledger::Ledger;
 use crate::progress::Progress;
 use crate::resources::Resources;
-
 use crate::settings::Settings;
 use crate::status::Status;
 
@@ -45,7 +44,8 @@ impl<'a> Run<'a> {
     /// Opens the store at `location`, creating it if need be.
     pub fn open(pipeline: Pipeline, location: &Path, progress: &'a dyn Progress) -> Result<Self> {
         let store = Store::create(location)?;
-        let ledger = Ledger::new(Log::open(&store, &pipeline.name)?)?;
+        let ledger = Ledger::open(&store, &pipeline.name)?;
+        ledger.refuse_if_imported()?;
         Ok(Self { pipeline, store, ledger, resources: Resources::default(), progress })
     }
 
@@ -71,13 +71,14 @@ impl<'a> Run<'a> {
 
     /// Calls the stages in turn, up to `train.steps`, from wherever the store stands.
     pub fn run(&mut self) -> Result<()> {
+        let steps = self.settings().train.steps;
         for stage in [Stage::Prepare, Stage::Eval, Stage::Sft, Stage::Eval] {
             self.stage(stage)?;
         }
-        let steps = self.settings().train.steps;
         while self.ledger.trained_steps() < steps {
             let trained = self.ledger.trained_steps();
             self.progress.advance("RL steps", trained as u64, steps as u64);
+            self.check_reward()?;
             // On one machine, sampling ahead of the trainer would gain nothing and add staleness.
             self.rollout(0)?;
             for stage in [Stage::Score, Stage::Advantage, Stage::Train, Stage::Eval] {
@@ -90,6 +91,6 @@ impl<'a> Run<'a> {
 
     /// Where the run stands; `None` before `prepare`.
     pub fn status(&self) -> Option<Status> {
-        self.ledger.pins().map(|_| Status::new(&self.store, &self.ledger, Some(&self.pipeline.scripts)))
+        self.ledger.pins().map(|_| Status::new(&self.ledger, Some(&self.pipeline.scripts)))
     }
 }

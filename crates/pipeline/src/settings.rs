@@ -15,12 +15,14 @@ use serde::{Deserialize, Serialize};
 pub(crate) struct Settings {
     /// The run's name in the store. By default, the file's stem.
     pub name: Option<String>,
-    /// The store's folder. By default `ROLLBOOK_STORE`, or else `rollbook-store` in the working folder.
+    /// The store's folder or URL. By default `ROLLBOOK_STORE`, or else `rollbook-store` in the working folder.
     pub store: Option<PathBuf>,
     /// Splits, task order, the adapter's start and every sampled token derive from this.
     #[serde(default)]
     pub seed: u64,
     pub model: ModelSettings,
+    #[serde(default)]
+    pub from: FromSettings,
     pub tasks: TaskSettings,
     #[serde(default)]
     pub environment: EnvironmentSettings,
@@ -75,10 +77,22 @@ sections! {
         template_options: Record = Record::new(),
     }
 
+    /// What the run starts from, if not the base model.
+    FromSettings {
+        /// `RUN@STEP`: fork from the policy that a run in the store had after that step.
+        policy: Option<String> = None,
+        /// Whether a fork takes on the optimizer's state too.
+        optimizer: bool = true,
+        /// The folder of a PEFT adapter. Its rank and scale replace those under `[model]`.
+        adapter: Option<PathBuf> = None,
+    }
+
     /// The warm-up: cross-entropy on the assistant's tokens in demonstrations.
     SftSettings {
-        /// A file of `{"messages": [...]}` in OpenAI's chat format. Without one there is no warm-up.
+        /// A file of `{"messages": [...]}` in OpenAI's chat format. With neither this nor `query`, there is no warm-up.
         demonstrations: Option<PathBuf> = None,
+        /// A query, or a `.sql` file of one, whose column `rollout_id` names stored rollouts to imitate.
+        query: Option<String> = None,
         /// Updates.
         steps: usize = 80,
         /// Demonstrations per update.
@@ -117,8 +131,12 @@ sections! {
 
     /// The training reward.
     ScoreSettings {
-        /// `strict`, `dense` or a `.sql` file.
+        /// A shipped reward, or a `.sql`, `.py` or `.toml` file.
         reward: String = "strict".into(),
+        /// The reward's parameters.
+        params: Record = Record::new(),
+        /// Give null to a rollout that a program or a model fails on, and go on.
+        skip_failed: bool = false,
         /// Stop reasons that get no reward, so that those rollouts are neither trained on nor compared with.
         abstain_on: Vec<StopReason> = vec![StopReason::TimeLimit],
     }
@@ -167,8 +185,12 @@ sections! {
 
     /// Success on held-out tasks.
     EvalSettings {
-        /// `exact_match` or a `.sql` file. A score of 1 is a success.
+        /// `exact_match`, or a `.sql`, `.py` or `.toml` file. A score of 1 is a success.
         evaluation: String = "exact_match".into(),
+        /// The evaluation's parameters.
+        params: Record = Record::new(),
+        /// As `score.skip_failed`.
+        skip_failed: bool = false,
         /// Validate after every this many RL steps, and after the last.
         every: usize = 10,
         /// Rollouts per held-out task.

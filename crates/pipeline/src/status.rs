@@ -4,8 +4,10 @@ use anyhow::Result;
 use rollbook_core::Split;
 use rollbook_store::Store;
 
-use crate::ledger::{Event, Ledger, Success};
-use crate::round::{Point, Round};
+use crate::event::{Derived, Event, Success};
+use crate::ledger::Ledger;
+use crate::policy::ADAPTER_WEIGHTS;
+use crate::round::Point;
 use crate::scripts::Scripts;
 
 /// The state of one run.
@@ -13,6 +15,10 @@ use crate::scripts::Scripts;
 pub struct Status {
     /// Its name.
     pub run: String,
+    /// How many rollouts it holds, if they were imported. Such a run has no steps.
+    pub imported: Option<usize>,
+    /// The run and step that it was forked from.
+    pub origin: Option<String>,
     /// The RL steps that have consumed their batch.
     pub steps: usize,
     /// Those among them that had nothing to train on.
@@ -28,7 +34,7 @@ pub struct Status {
 /// One policy's success on the held-out splits.
 #[derive(Clone, Debug)]
 pub struct Milestone {
-    /// `base`, `warmed up` or `best`.
+    /// `base`, `warmed up`, `start` or `best`.
     pub role: &'static str,
     /// Its version.
     pub policy_version: String,
@@ -43,45 +49,50 @@ pub struct Milestone {
 impl Status {
     /// The status of every run.
     pub fn of_store(store: &Store) -> Result<Vec<Self>> {
-        let logs = store.logs()?.into_iter().filter(|log| !log.commits().is_empty());
-        logs.map(|log| Ok(Self::new(store, &Ledger::new(log)?, None))).collect()
+        Ok(Ledger::all(store)?.iter().map(|ledger| Self::new(ledger, None)).collect())
     }
 
     /// With `scripts`, only their versions count as having scored the next step.
-    pub(crate) fn new(store: &Store, ledger: &Ledger, scripts: Option<&Scripts>) -> Self {
-        let (run, steps) = (ledger.log().run(), ledger.trained_steps());
-        let roles = [("base", Some(Point::BASE)), ("warmed up", Some(Point::SFT)), ("best", ledger.best_policy())];
-        let milestones = roles.into_iter().filter_map(|(role, point)| {
-            let point = point?;
+    pub(crate) fn new(ledger: &Ledger, scripts: Option<&Scripts>) -> Self {
+        let (run, steps) = (ledger.run(), ledger.trained_steps());
+        let first = match ledger.origin() {
+            Some(origin) => vec![("start", origin.policy)],
+            None => vec![("base", Point::BASE), ("warmed up", Point::SFT)],
+        };
+        let milestones = first.into_iter().chain(ledger.best_policy().map(|best| ("best", best))).filter_map(|(role, point)| {
+            let has_adapter = ledger.policy_files(point).iter().any(|file| file.path.ends_with(ADAPTER_WEIGHTS));
             Some(Milestone {
                 role,
-                policy_version: point.version(run),
-                adapter: (point != Point::BASE).then(|| store.describe(&format!("policies/{}", point.version(run)))),
+                policy_version: ledger.version(point),
+                adapter: has_adapter.then(|| ledger.store().describe(&format!("policies/{}", ledger.version(point)))),
                 val: ledger.success(point, Split::Val)?,
                 test: ledger.success(point, Split::Test),
             })
         });
-        let next = Round::of_step(steps + 1);
-        let is_in_use = |key: &String| scripts.is_none_or(|own| [own.reward.key(), own.advantage_key()].contains(key));
-        let any = |is_done: &dyn Fn(&Event) -> bool| ledger.events().iter().any(is_done);
+        let next = ledger.lots_of(steps + 1);
+        let has = |wanted: Derived, own_key: Option<String>| {
+            ledger.owner(steps + 1).events().iter().any(|event| match event {
+                Event::Derive { what, lot, key, .. } => *what == wanted && *lot == next[0] && own_key.as_ref().is_none_or(|own| own == key) && ledger.has_derived(steps + 1, key),
+                _ => false,
+            })
+        };
         let stages = [
             ("sft", !ledger.awaits_warm_up()),
-            ("rollout", ledger.is_sampled(next)),
-            ("score", any(&|event| matches!(event, Event::Score { round, key } if *round == next && is_in_use(key)))),
-            (
-                "advantage",
-                any(&|event| matches!(event, Event::Advantage { round, key } if *round == next && is_in_use(key))),
-            ),
+            ("rollout", !ledger.sampled_steps().is_empty()),
+            ("score", has(Derived::Scores, scripts.map(|own| own.reward.key()))),
+            ("advantage", has(Derived::Advantages, scripts.map(Scripts::advantage_key))),
         ];
         Self {
             run: run.to_owned(),
+            imported: ledger.imported().map(|[count, _]| count),
+            origin: ledger.origin().map(|origin| format!("{}@{}", origin.run, origin.step)),
             steps,
             skipped_steps: ledger
                 .events()
                 .iter()
                 .filter(|event| matches!(event, Event::Train { made_policy: false, .. }))
                 .count(),
-            latest_policy: ledger.latest_policy().version(run),
+            latest_policy: ledger.version(ledger.latest_policy()),
             next_stage: stages.into_iter().find(|(_, is_done)| !is_done).map_or("train", |(stage, _)| stage),
             milestones: milestones.collect(),
         }

@@ -34,10 +34,16 @@ fn real(key: &str, value: f64, range: impl RangeBounds<f64>) -> Result<()> {
 }
 
 pub(crate) fn validate(settings: &Settings) -> Result<()> {
-    let Settings { model, tasks, sft, rollout, train, optimizer, eval, .. } = settings;
+    let Settings { model, from, tasks, sft, rollout, train, optimizer, eval, .. } = settings;
     let positive = |most: f64| (Excluded(0.0), Included(most));
     if model.name.is_empty() {
         refuse!("model.name must name a model on the Hugging Face hub, or a folder");
+    }
+    if tasks.path.is_some() == tasks.query.is_some() {
+        refuse!("set either tasks.path or tasks.query");
+    }
+    if from.policy.is_some() && from.adapter.is_some() {
+        refuse!("set from.policy or from.adapter, not both");
     }
     whole("model.lora_rank", model.lora_rank, 1, 1024)?;
     real("model.lora_alpha", model.lora_alpha, positive(1e4))?;

@@ -1,30 +1,59 @@
 //! Registers rollbook's SQL functions. `docs/sql.md` describes them.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, StringArray};
-use arrow::datatypes::{DataType, Float64Type};
-use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Volatility, create_udf};
+use arrow::datatypes::DataType::{self, Boolean, Float64, UInt32, Utf8};
+use arrow::datatypes::{Float64Type, UInt32Type};
+use datafusion::common::{Result, exec_datafusion_err};
+use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Signature, SimpleScalarUDF, TypeSignature, Volatility};
+use rollbook_chat::Vocabulary;
+use rollbook_core::tagged;
 
-use crate::answer::{field_match, tagged};
+use crate::answer::{called_in_order, field_match, last_json, numeric_match};
 use crate::rates::{pass_at_k, pass_power_k, wilson};
 
 /// Part of every script's version. Raise it whenever a function's result changes for any input.
 pub(crate) const VERSION: u32 = 1;
+pub(crate) const DECODE_TOKENS: &str = "decode_tokens";
+const DEFAULT_TOLERANCE: f64 = 1e-9;
 
-pub(crate) fn all() -> Vec<ScalarUDF> {
+/// `vocabularies` holds the tokenizer of each run.
+pub(crate) fn all(vocabularies: HashMap<String, Vocabulary>) -> Vec<ScalarUDF> {
+    let list = |item| DataType::new_list(item, true);
     vec![
-        of_texts("tagged", DataType::Utf8, |rows| {
-            Arc::new(rows.map(|(text, tag)| tagged(text?, tag?)).collect::<StringArray>())
+        function("tagged", &[&[Utf8, Utf8]], Utf8, |columns| {
+            Ok(text_pairs(columns).map(|(text, tag)| tagged(text?, tag?)).collect::<StringArray>())
         }),
-        of_texts("field_match", DataType::Float64, |rows| {
-            Arc::new(rows.map(|(answer, expected)| field_match(answer, expected?)).collect::<Float64Array>())
+        function("last_json", &[&[Utf8]], Utf8, |columns| {
+            Ok(texts(&columns[0]).map(|text| last_json(text?)).collect::<StringArray>())
         }),
-        of_texts("exact_match", DataType::Boolean, |rows| {
-            Arc::new(
-                rows.map(|(answer, expected)| Some(field_match(answer, expected?)? == 1.0)).collect::<BooleanArray>(),
-            )
+        function("field_match", &[&[Utf8, Utf8]], Float64, |columns| {
+            Ok(text_pairs(columns).map(|(answer, expected)| field_match(answer, expected?)).collect::<Float64Array>())
         }),
+        function("exact_match", &[&[Utf8, Utf8]], Boolean, |columns| {
+            let matches = text_pairs(columns).map(|(answer, expected)| Some(field_match(answer, expected?)? == 1.0));
+            Ok(matches.collect::<BooleanArray>())
+        }),
+        function("numeric_match", &[&[Utf8, Utf8], &[Utf8, Utf8, Float64]], Boolean, |columns| {
+            let matches = text_pairs(columns).enumerate().map(|(row, (answer, expected))| {
+                let tolerance = columns.get(2).map_or(Some(DEFAULT_TOLERANCE), |column| number(column, row))?;
+                numeric_match(answer, expected?, tolerance)
+            });
+            Ok(matches.collect::<BooleanArray>())
+        }),
+        function("json_schema_valid", &[&[Utf8, Utf8]], Boolean, json_schema_valid),
+        function("called_in_order", &[&[list(Utf8), list(Utf8)]], Boolean, |columns| {
+            let rows = columns[0].as_list::<i32>().iter().zip(columns[1].as_list::<i32>().iter());
+            let checks = rows.map(|(calls, required)| {
+                let required = required?;
+                Some(called_in_order(calls.iter().flat_map(texts).flatten(), &texts(&required).flatten().collect::<Vec<_>>()))
+            });
+            Ok(checks.collect::<BooleanArray>())
+        }),
+        function(DECODE_TOKENS, &[&[list(UInt32), Utf8]], Utf8, move |columns| decode_tokens(columns, &vocabularies)),
         of_numbers("pass_at_k", |[n, c, k]| pass_at_k(n, c, k)),
         of_numbers("pass_power_k", |[n, c, k]| pass_power_k(n, c, k)),
         of_numbers("wilson_low", |[successes, trials]| Some(wilson(successes, trials)?[0])),
@@ -32,31 +61,67 @@ pub(crate) fn all() -> Vec<ScalarUDF> {
     ]
 }
 
-type TextPairs<'a, 'b> = &'b mut dyn Iterator<Item = (Option<&'a str>, Option<&'a str>)>;
+fn json_schema_valid(columns: &[ArrayRef]) -> Result<BooleanArray> {
+    let mut validators = HashMap::new();
+    let checks = text_pairs(columns).map(|(json, schema)| {
+        let Some(schema) = schema else { return Ok(None) };
+        let validator = match validators.entry(schema) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let parsed = serde_json::from_str(schema).map_err(|cause| cause.to_string());
+                let built = parsed.and_then(|schema| jsonschema::validator_for(&schema).map_err(|cause| cause.to_string()));
+                new.insert(built.map_err(|cause| exec_datafusion_err!("json_schema_valid was given a bad schema: {cause}"))?)
+            }
+        };
+        Ok(Some(json.and_then(|json| serde_json::from_str(json).ok()).is_some_and(|json| validator.is_valid(&json))))
+    });
+    checks.collect()
+}
 
-fn of_texts(name: &str, result: DataType, compute: fn(TextPairs<'_, '_>) -> ArrayRef) -> ScalarUDF {
-    of_arrays(name, vec![DataType::Utf8; 2], result, move |columns| {
-        compute(&mut columns[0].as_string::<i32>().iter().zip(columns[1].as_string::<i32>()))
-    })
+fn decode_tokens(columns: &[ArrayRef], vocabularies: &HashMap<String, Vocabulary>) -> Result<StringArray> {
+    let rows = columns[0].as_list::<i32>().iter().zip(texts(&columns[1])).map(|(ids, run)| {
+        let Some((ids, run)) = ids.zip(run) else { return Ok(None) };
+        let vocabulary = vocabularies.get(run).ok_or_else(|| {
+            exec_datafusion_err!("the run `{run}` has no tokenizer; an import takes one with --tokenizer")
+        })?;
+        let ids: Vec<u32> = ids.as_primitive::<UInt32Type>().iter().flatten().collect();
+        vocabulary.decode(&ids).map(Some).map_err(|cause| exec_datafusion_err!("{cause}"))
+    });
+    rows.collect()
+}
+
+fn texts(column: &ArrayRef) -> impl Iterator<Item = Option<&str>> {
+    column.as_string::<i32>().iter()
+}
+
+fn text_pairs(columns: &[ArrayRef]) -> impl Iterator<Item = (Option<&str>, Option<&str>)> {
+    texts(&columns[0]).zip(texts(&columns[1]))
+}
+
+fn number(column: &ArrayRef, row: usize) -> Option<f64> {
+    column.is_valid(row).then(|| column.as_primitive::<Float64Type>().value(row))
 }
 
 /// A function that is null where any argument is.
 fn of_numbers<const N: usize>(name: &str, compute: fn([f64; N]) -> Option<f64>) -> ScalarUDF {
-    of_arrays(name, vec![DataType::Float64; N], DataType::Float64, move |columns| {
+    function(name, &[&vec![Float64; N]], Float64, move |columns| {
         let results = (0..columns[0].len()).map(|row| {
-            let arguments = std::array::from_fn(|index| columns[index].as_primitive::<Float64Type>().value(row));
-            columns.iter().all(|column| column.is_valid(row)).then(|| compute(arguments))?
+            let arguments: [_; N] = std::array::from_fn(|index| number(&columns[index], row));
+            arguments.iter().all(Option::is_some).then(|| compute(arguments.map(Option::unwrap_or_default)))?
         });
-        Arc::new(results.collect::<Float64Array>())
+        Ok(results.collect::<Float64Array>())
     })
 }
 
-fn of_arrays(
+fn function<A: Array + 'static>(
     name: &str,
-    arguments: Vec<DataType>,
+    signatures: &[&[DataType]],
     result: DataType,
-    compute: impl Fn(&[ArrayRef]) -> ArrayRef + Send + Sync + 'static,
+    compute: impl Fn(&[ArrayRef]) -> Result<A> + Send + Sync + 'static,
 ) -> ScalarUDF {
-    let invoke = move |values: &[ColumnarValue]| Ok(compute(&ColumnarValue::values_to_arrays(values)?).into());
-    create_udf(name, arguments, result, Volatility::Immutable, Arc::new(invoke))
+    let invoke = move |values: &[ColumnarValue]| {
+        Ok(ColumnarValue::Array(Arc::new(compute(&ColumnarValue::values_to_arrays(values)?)?)))
+    };
+    let signatures = signatures.iter().map(|arguments| TypeSignature::Exact(arguments.to_vec())).collect();
+    SimpleScalarUDF::new_with_signature(name, Signature::one_of(signatures, Volatility::Immutable), result, Arc::new(invoke)).into()
 }

@@ -1,12 +1,15 @@
 //! SQL over a store: the session, rollbook's functions, and the queries that are stages.
 
 mod answer;
+mod describe;
+mod errors;
 mod functions;
+mod params;
 mod rates;
 mod script;
+mod session;
 mod snapshot;
 mod stages;
 
 pub use script::{Script, ScriptKind};
 pub use snapshot::{Rows, Snapshot};
-pub use stages::{Missing, Score};

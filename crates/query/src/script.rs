@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, did_you_mean, fingerprint, refuse};
+use rollbook_core::{BlameInput, Record, did_you_mean, fingerprint, refuse};
 use serde_json::{Value, json};
 
 use crate::functions;
@@ -21,6 +21,8 @@ pub enum ScriptKind {
     Filter,
     /// Metrics.
     Metrics,
+    /// Anything that a person asks of the whole store.
+    Query,
 }
 
 macro_rules! built_in {
@@ -32,11 +34,16 @@ macro_rules! built_in {
 const BUILT_IN: &[(ScriptKind, &str, &str)] = &built_in![
     Reward "rewards" "strict",
     Reward "rewards" "dense",
+    Reward "rewards" "costs",
+    Reward "rewards" "progress",
+    Reward "rewards" "tool_order",
+    Reward "rewards" "annealed",
     Evaluation "evals" "exact_match",
     Advantage "advantages" "grpo",
     Filter "batches" "live_groups",
     Metrics "metrics" "step",
     Metrics "metrics" "held_out",
+    Query "metrics" "pass_rates",
 ];
 
 /// One query.
@@ -48,17 +55,38 @@ pub struct Script {
     pub text: String,
     /// What errors call it.
     pub place: String,
+    /// The value of each `$name` in it.
+    pub params: Record,
 }
 
 impl Script {
+    /// SQL that comes from no file.
+    pub fn new(place: &str, text: &str) -> Self {
+        // An editor's byte-order mark or line endings make no new version.
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        Self { name: String::new(), text, place: place.to_owned(), params: Record::new() }
+    }
+
+    /// `given` is SQL itself, the path of a `.sql` file relative to `folder`, or the name of a built-in query.
+    pub fn of_query(place: &str, given: &str, folder: &Path) -> Result<Self> {
+        let is_file = given.to_lowercase().ends_with(".sql") && (!given.contains(' ') || folder.join(given).exists());
+        match is_file || Self::is_built_in(ScriptKind::Query, given) {
+            true => Self::find(ScriptKind::Query, given, folder),
+            false => Ok(Self::new(place, given)),
+        }
+    }
+
+    /// Whether a script of this kind and name comes with rollbook.
+    pub fn is_built_in(kind: ScriptKind, name: &str) -> bool {
+        BUILT_IN.iter().any(|&(known, built_in, _)| (known, built_in) == (kind, name))
+    }
+
     /// `choice` is the name of a built-in script, or the path of a `.sql` file relative to `folder`.
     pub fn find(kind: ScriptKind, choice: &str, folder: &Path) -> Result<Self> {
         let path = folder.join(choice);
         if let Some(stem) = path.file_stem().filter(|_| choice.to_lowercase().ends_with(".sql")) {
             let text = std::fs::read_to_string(&path).blame(path.display())?;
-            // An editor's byte-order mark or line endings make no new version.
-            let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-            return Ok(Self { name: stem.to_string_lossy().into(), text, place: path.display().to_string() });
+            return Ok(Self { name: stem.to_string_lossy().into(), ..Self::new(&path.display().to_string(), &text) });
         }
         let of_kind = || BUILT_IN.iter().filter(move |(known, ..)| *known == kind);
         let Some((_, name, text)) = of_kind().find(|(_, name, _)| *name == choice) else {
@@ -69,11 +97,11 @@ impl Script {
                 did_you_mean(choice, names)
             );
         };
-        Ok(Self { name: name.to_string(), text: text.to_string(), place: format!("the built-in {name}.sql") })
+        Ok(Self { name: name.to_string(), ..Self::new(&format!("the built-in {name}.sql"), text) })
     }
 
-    /// A hash of all that decides the script's result: its text, our functions and `settings`.
+    /// A hash of all that decides the script's result: its text and parameters, our functions and `settings`.
     pub fn version(&self, settings: &Value) -> String {
-        fingerprint(json!({"text": self.text, "functions": functions::VERSION, "settings": settings}))
+        fingerprint(json!({"text": self.text, "params": self.params, "functions": functions::VERSION, "settings": settings}))
     }
 }

@@ -1,33 +1,24 @@
-//! A read-only SQL session over a fixed list of committed files.
+//! Read-only queries over a fixed list of committed files.
 
-use std::sync::Arc;
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use datafusion::catalog::TableProvider;
-use datafusion::datasource::MemTable;
-use datafusion::datasource::file_format::parquet::ParquetFormat;
-use datafusion::datasource::listing::{ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl};
-use datafusion::error::DataFusionError;
-use datafusion::execution::object_store::ObjectStoreUrl;
-use datafusion::prelude::*;
-use rollbook_core::{BadInput, refuse};
-use rollbook_store::{File, Store, Table};
+use datafusion::prelude::SQLOptions;
+use rollbook_chat::Vocabulary;
+use rollbook_core::{Record, refuse};
+use rollbook_store::rows::{RewardRow, RolloutRow, VerdictRow};
+use rollbook_store::{File, Store};
 use serde::de::DeserializeOwned;
 
-use crate::functions;
+use crate::describe::describe;
+use crate::errors::explain;
+use crate::functions::DECODE_TOKENS;
+use crate::params::bind;
+use crate::script::Script;
 
-const STORE_URL: &str = "rollbook://store";
 const MAX_QUERY_BYTES: usize = 1 << 20;
-
-/// Of each name and kind, the version that is newest to its run.
-const CURRENT_REWARDS: &str = "
-    select rewards.* from rewards left semi join (
-        select run_id, reward_name, last_value(reward_version order by ordinal) as reward_version
-        from reward_versions group by run_id, reward_name, kind
-    ) as newest on rewards.run_id = newest.run_id and rewards.reward_name = newest.reward_name
-        and rewards.reward_version = newest.reward_version";
 
 /// The result of a query.
 pub struct Rows {
@@ -46,13 +37,33 @@ impl Rows {
         }
         Ok(rows)
     }
+
+    /// One JSON list of an object for each row.
+    pub fn to_json(&self) -> Result<Vec<u8>> {
+        let mut writer = arrow::json::WriterBuilder::new().with_explicit_nulls(true).build::<_, arrow::json::writer::JsonArray>(Vec::new());
+        self.batches.iter().try_for_each(|batch| writer.write(batch))?;
+        writer.finish()?;
+        Ok(writer.into_inner())
+    }
+
+    /// Each row by column name.
+    pub fn records(&self) -> Result<Vec<Record>> {
+        Ok(serde_json::from_slice(&self.to_json()?)?)
+    }
 }
 
 /// The tables as some commits left them. Later commits do not show in it.
+#[derive(Clone)]
 pub struct Snapshot {
     pub(crate) store: Store,
-    pub(crate) files: Vec<File>,
-    is_for_stage: bool,
+    files: Vec<File>,
+    pub(crate) is_for_stage: bool,
+    /// The rollouts that it is narrowed to.
+    pub(crate) only: Option<BTreeSet<String>>,
+    /// Rows that stand in for the stored rewards of their names.
+    pub(crate) rewards: Vec<RewardRow>,
+    /// Rows that stand in for all stored verdicts.
+    pub(crate) verdicts: Vec<VerdictRow>,
 }
 
 impl Snapshot {
@@ -60,96 +71,88 @@ impl Snapshot {
     pub fn of_store(store: &Store) -> Result<Self> {
         let logs = store.logs()?;
         let files = logs.iter().flat_map(|log| log.commits()).flat_map(|commit| commit.files.clone());
-        Ok(Self { store: store.clone(), files: files.collect(), is_for_stage: false })
+        Ok(Self { is_for_stage: false, ..Self::for_stage(store, files.collect()) })
     }
 
     /// Only `files`, with `tasks` narrowed to those that their rollouts attempt. Queries run in one
     /// partition, so that the order of a sum never depends on timing.
     pub fn for_stage(store: &Store, files: Vec<File>) -> Self {
-        Self { store: store.clone(), files, is_for_stage: true }
+        Self { store: store.clone(), files, is_for_stage: true, only: None, rewards: Vec::new(), verdicts: Vec::new() }
+    }
+
+    /// Leaves out the rows of all other rollouts. `None` leaves out nothing.
+    pub fn narrowed(self, rollout_ids: Option<BTreeSet<String>>) -> Self {
+        Self { only: rollout_ids, ..self }
+    }
+
+    /// Shows `rewards`, stored or not, in place of all stored rewards that have one of their names.
+    pub fn with_rewards(self, rewards: Vec<RewardRow>) -> Self {
+        Self { rewards, ..self }
+    }
+
+    /// Shows `verdicts`, if there are any, in place of the stored ones.
+    pub fn with_verdicts(self, verdicts: Vec<VerdictRow>) -> Self {
+        Self { verdicts, ..self }
+    }
+
+    /// Its files.
+    pub fn files(&self) -> &[File] {
+        &self.files
+    }
+
+    /// Its rollouts, in the order of their files.
+    pub fn rollouts(&self) -> Result<Vec<RolloutRow>> {
+        let mut rollouts: Vec<RolloutRow> = self.store.rows(&self.files)?;
+        rollouts.retain(|row| self.only.as_ref().is_none_or(|only| only.contains(&row.rollout_id)));
+        Ok(rollouts)
     }
 
     /// Runs one query. It cannot change the store or touch any other file.
-    pub fn query(&self, sql: &str) -> Result<Rows> {
-        if sql.len() > MAX_QUERY_BYTES {
-            refuse!("a query can have at most {MAX_QUERY_BYTES} bytes");
+    pub fn query(&self, script: &Script) -> Result<Rows> {
+        if script.text.len() > MAX_QUERY_BYTES {
+            refuse!("{}: a query can have at most {MAX_QUERY_BYTES} bytes", script.place);
         }
-        let mut paths = self.locate()?;
+        if let Some(rows) = describe(&script.text)? {
+            return Ok(rows);
+        }
+        let text = script.text.to_lowercase();
+        let mut paths = self.locate(&text)?;
         loop {
-            let error = match self.store.block_on(self.execute(sql, &paths)) {
+            let vocabularies = if text.contains(DECODE_TOKENS) { self.vocabularies()? } else { HashMap::new() };
+            let error = match self.store.block_on(self.execute(script, &paths, vocabularies)) {
                 Ok(rows) => return Ok(rows),
                 Err(error) => error,
             };
             // A writer may have published a file, and cleared its attempt, while we were reading it.
-            if std::mem::replace(&mut paths, self.locate()?) == paths {
-                return Err(classify(error));
+            if std::mem::replace(&mut paths, self.locate(&text)?) == paths {
+                return Err(explain(error, script));
             }
         }
     }
 
-    /// The table and the present path of each table file.
-    fn locate(&self) -> Result<Vec<(&str, &str)>> {
-        self.files
-            .iter()
-            .filter_map(|file| Some((file.table()?, file)))
-            .map(|(table, file)| Ok((table, self.store.locate(file)?)))
-            .collect()
+    /// The table and the present path of each file that the query `text` could read.
+    fn locate(&self, text: &str) -> Result<Vec<(&str, &str)>> {
+        let is_under_view = |table| [("rollouts", "tasks"), ("reward_versions", "current_rewards")].iter().any(|&(under, view)| table == under && text.contains(view));
+        let files = self.files.iter().filter_map(|file| Some((file.table()?, file)));
+        let (tables, files): (Vec<_>, Vec<_>) = files.filter(|&(table, _)| text.contains(table) || is_under_view(table)).unzip();
+        Ok(tables.into_iter().zip(self.store.locate(&files)?).collect())
     }
 
-    async fn execute(&self, sql: &str, paths: &[(&str, &str)]) -> Result<Rows> {
-        let mut config = SessionConfig::new().with_information_schema(true).with_collect_statistics(false);
-        if self.is_for_stage {
-            config = config.with_target_partitions(1);
-        }
-        let mut context = SessionContext::new_with_config(config);
-        datafusion_functions_json::register_all(&mut context)?;
-        functions::all().into_iter().for_each(|function| context.register_udf(function));
-        context.register_object_store(ObjectStoreUrl::parse(STORE_URL)?.as_ref(), self.store.objects());
+    fn vocabularies(&self) -> Result<HashMap<String, Vocabulary>> {
+        let files = self.files.iter().filter_map(|file| Some((file.tokenizer_of()?, file)));
+        files.map(|(run, file)| Ok((run.to_owned(), Vocabulary::from_json(&self.store.read(file)?)?))).collect()
+    }
 
-        for table in Table::all()? {
-            let own = paths.iter().filter(|(name, _)| *name == table.name).map(|(_, path)| *path);
-            context.register_table(table.name, provider(&table, own)?)?;
-        }
-        if self.is_for_stage {
-            let key = ["run_id", "task_id"];
-            let attempted = context.table("tasks").await?.join(
-                context.table("rollouts").await?,
-                JoinType::LeftSemi,
-                &key,
-                &key,
-                None,
-            )?;
-            context.deregister_table("tasks")?;
-            context.register_table("tasks", attempted.into_view())?;
-        }
-        context.register_table("current_rewards", context.sql(CURRENT_REWARDS).await?.into_view())?;
-
-        let read_only = SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false);
-        let frame = context.sql_with_options(sql, read_only).await?;
+    async fn execute(&self, script: &Script, paths: &[(&str, &str)], vocabularies: HashMap<String, Vocabulary>) -> Result<Rows> {
+        let context = self.session(paths, vocabularies).await?;
+        let state = context.state();
+        let mut statement = state.sql_to_statement(&script.text, &state.config().options().sql_parser.dialect)?;
+        bind(&mut statement, &script.params)?;
+        let plan = state.statement_to_plan(statement).await?;
+        SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false).verify_plan(&plan)?;
+        let frame = context.execute_logical_plan(plan).await?;
         let planned = frame.schema().inner().clone();
         let batches = frame.collect().await?;
         Ok(Rows { schema: batches.first().map_or(planned, RecordBatch::schema), batches })
-    }
-}
-
-/// Files are named one by one, because a folder may hold some that this snapshot must not see.
-fn provider<'a>(table: &Table, paths: impl Iterator<Item = &'a str>) -> Result<Arc<dyn TableProvider>> {
-    let urls =
-        paths.map(|path| ListingTableUrl::parse(format!("{STORE_URL}/{path}"))).collect::<Result<Vec<_>, _>>()?;
-    if urls.is_empty() {
-        return Ok(Arc::new(MemTable::try_new(table.schema(), vec![Vec::new()])?));
-    }
-    let options = ListingOptions::new(Arc::new(ParquetFormat::default())).with_file_extension("");
-    let config =
-        ListingTableConfig::new_with_multi_paths(urls).with_listing_options(options).with_schema(table.schema());
-    Ok(Arc::new(ListingTable::try_new(config)?))
-}
-
-/// Tells a mistake in the query from a failure of the store or the machine.
-fn classify(error: anyhow::Error) -> anyhow::Error {
-    use DataFusionError::{External, IoError, ObjectStore, ParquetError, ResourcesExhausted};
-    match error.downcast_ref::<DataFusionError>().map(DataFusionError::find_root) {
-        None | Some(External(_) | IoError(_) | ObjectStore(_) | ParquetError(_) | ResourcesExhausted(_)) => error,
-        Some(cause) => BadInput(cause.to_string()).into(),
     }
 }

@@ -1,78 +1,42 @@
 //! Runs a stage's script, and holds its result to that stage's contract.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::{DataType, Float64Type};
-use rollbook_core::{Record, StopReason, refuse};
+use rollbook_core::{Missing, Score, StopReason, refuse};
 use rollbook_store::rows::RolloutRow;
 
 use crate::script::Script;
 use crate::snapshot::Snapshot;
 
-/// One rollout's score.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Score {
-    /// The rollout.
-    pub rollout_id: String,
-    /// A finite number, or why there is none. A missing reward is never 0.
-    pub reward: Result<f64, Missing>,
-    /// The query's further numeric columns.
-    pub components: Record,
-}
-
-/// Why a rollout has no reward.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Missing {
-    /// The sampler or the environment failed.
-    Failure,
-    /// The reward abstains on the rollout's stop reason.
-    StopReason,
-    /// The query gave no row for it.
-    Omitted,
-    /// The query gave null.
-    Null,
-    /// The query gave NaN or an infinity.
-    NotFinite,
-}
-
-impl Missing {
-    /// The word for it in `rewards.missing_reason`.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Failure => "failure",
-            Self::StopReason => "stop_reason",
-            Self::Omitted => "omitted",
-            Self::Null => "null",
-            Self::NotFinite => "not_finite",
-        }
-    }
-}
-
 impl Snapshot {
-    /// One score for every rollout, whatever the script returns.
-    pub fn score(&self, script: &Script, abstain_on: &[StopReason]) -> Result<Vec<Score>> {
+    /// One score for every rollout, by its id, whatever the script returns.
+    pub fn score(&self, script: &Script, abstain_on: &[StopReason]) -> Result<Vec<(String, Score)>> {
         self.run(script, |result| {
-            let rewards = result.numbers("reward")?;
+            let (rewards, turns) = (result.numbers("reward")?, result.turns()?);
             let mut components = result.numeric_columns()?;
-            components.retain(|(name, _)| name != "reward");
-            let scores = self.match_rows(result)?.into_iter().map(|(rollout, row)| {
-                let reward = match row.map(|row| rewards[row]) {
-                    _ if rollout.stop_reason.is_failure() => Err(Missing::Failure),
-                    _ if abstain_on.contains(&rollout.stop_reason) => Err(Missing::StopReason),
-                    None => Err(Missing::Omitted),
-                    Some(None) => Err(Missing::Null),
-                    Some(Some(reward)) if !reward.is_finite() => Err(Missing::NotFinite),
-                    Some(Some(reward)) => Ok(reward),
+            components.retain(|(name, _)| name != "reward" && name != "turn");
+            let scores = self.match_rows(result, &turns)?.into_iter().map(|(rollout, rows)| {
+                let parts: Vec<_> = rows.iter().map(|&row| (turns[row], rewards[row])).collect();
+                let Some(score) = Score::of_parts(&parts, rollout.turn_count) else {
+                    refuse!("it gave a row for a turn that the rollout {} does not have; turns count from 0", rollout.rollout_id);
                 };
-                let components =
-                    components.iter().filter_map(|(name, values)| Some((name.clone(), values[row?].into())));
-                Score { rollout_id: rollout.rollout_id, reward, components: components.collect() }
+                let omitted = rows.is_empty().then_some(Missing::Omitted);
+                let score = Missing::for_ending(rollout.stop_reason, abstain_on).or(omitted).map_or(score, |why| Err(why).into());
+                let sum = |values: &[Option<f64>]| rows.iter().filter_map(|&row| values[row]).reduce(|a, b| a + b);
+                let components = components.iter().filter(|_| !rows.is_empty()).map(|(name, values)| (name.clone(), sum(values).into()));
+                Ok((rollout.rollout_id, Score { components: components.collect(), ..score }))
             });
-            Ok(scores.collect())
+            scores.collect()
         })
+    }
+
+    /// The rollouts that the script names in its column `rollout_id`.
+    pub fn selection(&self, script: &Script) -> Result<BTreeSet<String>> {
+        self.run(script, |result| Ok(result.texts("rollout_id")?.into_iter().flatten().collect()))
     }
 
     /// The id and advantage of every rollout. The snapshot must hold one reward version.
@@ -80,7 +44,7 @@ impl Snapshot {
         self.run(script, |result| {
             let advantages = result.numbers("advantage")?;
             let rows =
-                self.match_rows(result)?.into_iter().map(|(rollout, row)| match row.and_then(|row| advantages[row]) {
+                self.match_rows(result, &[])?.into_iter().map(|(rollout, rows)| match rows.first().and_then(|&row| advantages[row]) {
                     Some(advantage) if !advantage.is_finite() => {
                         refuse!("the advantage of {} is {advantage}", rollout.rollout_id)
                     }
@@ -94,11 +58,11 @@ impl Snapshot {
     pub fn exclusions(&self, script: &Script) -> Result<HashMap<String, String>> {
         self.run(script, |result| {
             let reasons = result.texts("excluded_reason")?;
-            let reason = |row: Option<usize>| row.map_or(Some("filtered".to_owned()), |row| reasons[row].clone());
+            let reason = |rows: Vec<usize>| rows.first().map_or(Some("filtered".to_owned()), |&row| reasons[row].clone());
             Ok(self
-                .match_rows(result)?
+                .match_rows(result, &[])?
                 .into_iter()
-                .filter_map(|(rollout, row)| Some((rollout.rollout_id, reason(row)?)))
+                .filter_map(|(rollout, rows)| Some((rollout.rollout_id, reason(rows)?)))
                 .collect())
         })
     }
@@ -118,24 +82,27 @@ impl Snapshot {
     }
 
     fn run<T>(&self, script: &Script, read: impl FnOnce(&Columns) -> Result<T>) -> Result<T> {
-        let result =
-            self.query(&script.text).and_then(|rows| read(&Columns(concat_batches(&rows.schema, &rows.batches)?)));
-        result.with_context(|| script.place.clone())
+        let rows = self.query(script)?;
+        read(&Columns(concat_batches(&rows.schema, &rows.batches)?)).with_context(|| script.place.clone())
     }
 
-    /// Each of the snapshot's rollouts, with the index of its row in `result` if it has one.
-    fn match_rows(&self, result: &Columns) -> Result<Vec<(RolloutRow, Option<usize>)>> {
-        let mut rows = HashMap::new();
-        for (row, id) in result.texts("rollout_id")?.into_iter().enumerate() {
-            let id = id.unwrap_or_else(|| "null".to_owned());
-            if rows.contains_key(&id) {
-                refuse!("it gave more than one row for the rollout {id}; a join may be repeating rows");
+    /// Each of the snapshot's rollouts, with the indices of its rows in `result`: at most one for each of `turns`.
+    fn match_rows(&self, result: &Columns, turns: &[Option<usize>]) -> Result<Vec<(RolloutRow, Vec<usize>)>> {
+        let ids = result.texts("rollout_id")?;
+        let (mut rows, mut seen) = (HashMap::<_, Vec<_>>::new(), HashSet::new());
+        for (row, id) in ids.iter().enumerate() {
+            let (id, turn) = (id.as_deref().unwrap_or("null"), turns.get(row).copied().flatten());
+            if !seen.insert((id, turn)) {
+                let turn = turn.map_or(String::new(), |turn| format!("turn {turn} of "));
+                refuse!("it gave more than one row for {turn}the rollout {id}; a join may be repeating rows");
             }
-            rows.insert(id, row);
+            rows.entry(id).or_default().push(row);
         }
-        let rollouts: Vec<RolloutRow> = self.store.rows(&self.files)?;
-        let matched = rollouts.into_iter().map(|rollout| (rows.remove(&rollout.rollout_id), rollout));
-        let matched = matched.map(|(row, rollout)| (rollout, row)).collect();
+        let matched = self.rollouts()?.into_iter().map(|rollout| {
+            let own = rows.remove(rollout.rollout_id.as_str()).unwrap_or_default();
+            (rollout, own)
+        });
+        let matched = matched.collect();
         match rows.into_keys().min() {
             Some(id) => refuse!("it gave a row for `{id}`, which is not among the rollouts that it was given"),
             None => Ok(matched),
@@ -166,6 +133,15 @@ impl Columns {
             refuse!("its column `{name}` must be a number, and is {}", column.data_type());
         }
         Ok(cast(column, &DataType::Float64)?.as_primitive::<Float64Type>().iter().collect())
+    }
+
+    /// The turn of each row; `None` for the whole episode.
+    fn turns(&self) -> Result<Vec<Option<usize>>> {
+        if self.0.column_by_name("turn").is_none() {
+            return Ok(vec![None; self.0.num_rows()]);
+        }
+        let whole = |turn: f64| if turn >= 0.0 && turn.fract() == 0.0 { Ok(turn as usize) } else { refuse!("{turn} is not a turn") };
+        self.numbers("turn")?.into_iter().map(|turn| turn.map(whole).transpose()).collect()
     }
 
     fn texts(&self, name: &str) -> Result<Vec<Option<String>>> {

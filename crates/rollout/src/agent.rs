@@ -132,8 +132,8 @@ impl<'a> Agent<'a> {
 
         // Calls are recorded before any budget is checked. A turn that was cut off is no fault of syntax.
         let attempts: Vec<_> = reply.calls.into_iter().filter(|call| call.is_ok() || finish == Finish::Stop).collect();
-        let first = self.episode.calls.len();
-        self.episode.calls.extend(attempts.iter().enumerate().map(|(index, attempt)| unanswered(turn, index, attempt)));
+        let (first, message) = (self.episode.calls.len(), self.episode.messages.len() - 1);
+        self.episode.calls.extend(attempts.iter().enumerate().map(|(index, attempt)| unanswered([turn, index, message], attempt)));
         match finish {
             Finish::Deadline => return Err(StopReason::TimeLimit.into()),
             Finish::Length => return Err(tightest_budget.into()),
@@ -163,13 +163,14 @@ impl<'a> Agent<'a> {
         };
         self.episode.messages.push(Message::new(Role::Tool, &outcome.text));
         let call = &mut self.episode.calls[index];
+        call.result_index = Some(self.episode.messages.len() - 1);
         (call.status, call.result, call.seconds) =
             (outcome.status, Some(outcome.text), Some(started.elapsed().as_secs_f64()));
         if Instant::now() < deadline { Ok(()) } else { Err(StopReason::TimeLimit.into()) }
     }
 }
 
-fn unanswered(turn: usize, call_index: usize, attempt: &Result<ToolCall, Malformed>) -> Call {
+fn unanswered([turn, call_index, message_index]: [usize; 3], attempt: &Result<ToolCall, Malformed>) -> Call {
     let (name, arguments, status) = match attempt {
         Ok(call) => (
             Some(call.name.clone()),
@@ -178,5 +179,5 @@ fn unanswered(turn: usize, call_index: usize, attempt: &Result<ToolCall, Malform
         ),
         Err(malformed) => (None, malformed.text.clone(), CallStatus::Malformed),
     };
-    Call { turn, call_index, name, arguments, result: None, status, seconds: None }
+    Call { turn, call_index, message_index, result_index: None, call_id: None, name, arguments, result: None, status, seconds: None }
 }

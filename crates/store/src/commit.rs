@@ -28,12 +28,7 @@ impl Log {
     /// Commits and publishes `draft`. After an error it may or may not be committed: read the log to see.
     pub fn commit(&mut self, draft: &Draft) -> Result<Committed> {
         let attempt = new_attempt();
-        let mut files = Vec::new();
-        for (index, (output, bytes)) in draft.outputs.iter().enumerate() {
-            let (path, attempt_path) = (draft.published_path(self.run(), output), attempt_path(&attempt, index));
-            self.store.put(&attempt_path, bytes.clone())?;
-            files.push(File { path, attempt_path, size: bytes.len(), sha256: sha256(bytes) });
-        }
+        let files = [draft.parts.concat(), self.write(draft, &attempt)?].concat();
         let commit = Commit { attempt, work: draft.work.clone(), event: draft.event.clone(), files };
         let outcome = self.append(&commit)?;
         match outcome {
@@ -41,6 +36,28 @@ impl Log {
             Committed::Superseded => self.clear(&commit)?,
         }
         Ok(outcome)
+    }
+
+    /// Moves the outputs of `draft` out of memory, as a part of it. Such a draft can be committed only once.
+    pub fn write_part(&self, draft: &mut Draft) -> Result<()> {
+        let part = self.write(draft, &new_attempt())?;
+        draft.parts.push(part);
+        draft.outputs.clear();
+        Ok(())
+    }
+
+    /// Deletes the parts of a draft that was never given to [`Self::commit`].
+    pub fn abandon(&self, draft: Draft) -> Result<()> {
+        draft.parts.iter().flatten().try_for_each(|file| self.store.delete(&file.attempt_path))
+    }
+
+    fn write(&self, draft: &Draft, attempt: &str) -> Result<Vec<File>> {
+        let files = draft.outputs.iter().enumerate().map(|(index, (output, bytes))| {
+            let (path, attempt_path) = (draft.published_path(self.run(), output), attempt_path(attempt, index));
+            self.store.put(&attempt_path, bytes.clone())?;
+            Ok(File { path, attempt_path, size: bytes.len(), sha256: sha256(bytes) })
+        });
+        files.collect()
     }
 
     /// Publishes whatever a writer committed and then left, as when it was killed.

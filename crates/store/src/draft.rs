@@ -5,6 +5,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::log::File;
 use crate::table::{Row, encode};
 
 pub(crate) const ATTEMPTS: &str = "_attempts";
@@ -24,6 +25,8 @@ pub struct Draft {
     pub(crate) work: Vec<String>,
     pub(crate) event: Value,
     pub(crate) outputs: Vec<(Output, Bytes)>,
+    /// Outputs that are already in an attempt, in the parts that they were written in.
+    pub(crate) parts: Vec<Vec<File>>,
 }
 
 #[derive(Clone)]
@@ -42,10 +45,11 @@ impl Draft {
             work: [work].into_iter().chain(more_work).collect(),
             event: serde_json::to_value(event)?,
             outputs: Vec::new(),
+            parts: Vec::new(),
         })
     }
 
-    /// Adds all of this draft's rows for one table.
+    /// Adds all the rows for one table of this draft, or of its present part.
     pub fn add_rows<R: Row>(&mut self, rows: &[R]) -> Result<()> {
         let is_repeat =
             self.outputs.iter().any(|(output, _)| matches!(output, Output::Table(table) if *table == R::TABLE));
@@ -64,7 +68,10 @@ impl Draft {
     /// Names come from the work and not from the attempt, so that equal runs give equal stores.
     pub(crate) fn published_path(&self, run: &str, output: &Output) -> String {
         match output {
-            Output::Table(table) => format!("tables/{table}/{run}/{}.parquet", self.work[0]),
+            Output::Table(table) => match self.parts.len() {
+                0 => format!("tables/{table}/{run}/{}.parquet", self.work[0]),
+                part => format!("tables/{table}/{run}/{}_{part:06}.parquet", self.work[0]),
+            },
             Output::Policy(path) => format!("policies/{run}/{path}"),
         }
     }

@@ -1,11 +1,11 @@
 //! Episodes as rows of the four tables that hold them, and back.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use anyhow::{Context, Result};
-use rollbook_core::{Call, Episode, Message, Role, ToolCall, Turn};
+use anyhow::{Result, ensure};
+use rollbook_core::{Call, Episode, Message, Role, Turn};
 
-use crate::rows::{MessageRow, RolloutRow, Source, ToolCallRow, TurnRow};
+use crate::rows::{MessageRow, RolloutRow, Source, ToolCallRow, TurnRow, from_json_column, to_json_column};
 use crate::{Draft, File, Store};
 
 /// The rows of some rollouts. Each rollout's messages, calls and turns are in order.
@@ -24,8 +24,8 @@ pub struct EpisodeRows {
 impl RolloutRow {
     /// The row of `episode`, with null in every column that says how it was sampled.
     pub fn new(run: &str, [task_id, group_id, rollout_id]: [String; 3], source: Source, episode: &Episode) -> Self {
-        let tokens =
-            |count: fn(&Turn) -> usize| (source == Source::Sampled).then(|| episode.turns.iter().map(count).sum());
+        let has_tokens = source == Source::Sampled || episode.turns.iter().any(|turn| !turn.sampled_ids.is_empty());
+        let tokens = |count: fn(&Turn) -> usize| has_tokens.then(|| episode.turns.iter().map(count).sum());
         Self {
             run_id: run.to_owned(),
             rollout_id,
@@ -40,7 +40,7 @@ impl RolloutRow {
             error: episode.error.clone(),
             final_text: episode.final_text().map(str::to_owned),
             turn_count: episode.messages.iter().filter(|message| message.role == Role::Assistant).count(),
-            call_count: episode.calls.len(),
+            call_count: episode.policy_calls().count(),
             sampled_tokens: tokens(|turn| turn.sampled_ids.len()),
             context_tokens: tokens(|turn| turn.context_ids.len()),
             temperature: None,
@@ -49,6 +49,8 @@ impl RolloutRow {
             seed: None,
             environment_fingerprint: None,
             seconds: episode.seconds,
+            file: None,
+            line: None,
             metadata: None,
         }
     }
@@ -58,30 +60,22 @@ impl EpisodeRows {
     /// Adds `episode` as the rollout that `rollout` describes.
     pub fn push(&mut self, rollout: RolloutRow, episode: Episode) {
         let ids = || (rollout.run_id.clone(), rollout.rollout_id.clone());
+        for Call { turn, call_index, message_index, result_index, call_id, name, arguments, result, status, seconds } in episode.calls {
+            let ((run_id, rollout_id), caller) = (ids(), episode.messages[message_index].role);
+            self.tool_calls.push(ToolCallRow {
+                run_id, rollout_id, turn, call_index, caller, name, arguments, result, status, seconds, message_index, result_index, call_id,
+            });
+        }
         let mut turn = None;
-        for (message_index, Message { role, content, reasoning, .. }) in episode.messages.into_iter().enumerate() {
+        for (message_index, Message { role, content, reasoning, metadata, .. }) in episode.messages.into_iter().enumerate() {
             if role == Role::Assistant {
                 turn = Some(turn.map_or(0, |previous| previous + 1));
             }
-            let (run_id, rollout_id) = ids();
-            self.messages.push(MessageRow { run_id, rollout_id, message_index, turn, role, content, reasoning });
-        }
-        for Call { turn, call_index, name, arguments, result, status, seconds } in episode.calls {
-            let (run_id, rollout_id) = ids();
-            self.tool_calls.push(ToolCallRow {
-                run_id,
-                rollout_id,
-                turn,
-                call_index,
-                name,
-                arguments,
-                result,
-                status,
-                seconds,
-            });
+            let ((run_id, rollout_id), metadata) = (ids(), to_json_column(metadata));
+            self.messages.push(MessageRow { run_id, rollout_id, message_index, turn, role, content, reasoning, metadata });
         }
         for (turn, Turn { parent_turn, context_ids, sampled_ids, logprobs, kept_ids }) in
-            episode.turns.into_iter().enumerate()
+            episode.turns.into_iter().enumerate().filter(|(_, turn)| *turn != Turn::default())
         {
             let ((run_id, rollout_id), policy_version) = (ids(), rollout.policy_version.clone());
             self.turns.push(TurnRow {
@@ -107,43 +101,43 @@ impl EpisodeRows {
         draft.add_rows(&self.turns)
     }
 
-    /// Reads all four tables from those among `files` that belong to them.
-    pub fn read(store: &Store, files: &[File]) -> Result<Self> {
-        Ok(Self {
-            rollouts: store.rows(files)?,
-            messages: store.rows(files)?,
-            tool_calls: store.rows(files)?,
-            turns: store.rows(files)?,
-        })
+    /// Calls `visit` with each rollout among `files` that `select` picks. Only one set of files is held at a time.
+    pub fn visit(
+        store: &Store,
+        files: &[File],
+        mut select: impl FnMut(&RolloutRow) -> bool,
+        mut visit: impl FnMut(RolloutRow, Episode) -> Result<()>,
+    ) -> Result<()> {
+        // The rows of one rollout are in files of one name, in the folders of their tables.
+        let mut sets: BTreeMap<_, Vec<File>> = BTreeMap::new();
+        files.iter().for_each(|file| sets.entry(file.path.splitn(3, '/').last()).or_default().push(file.clone()));
+        for set in sets.into_values() {
+            let mut rollouts: Vec<RolloutRow> = store.rows(&set)?;
+            rollouts.retain(&mut select);
+            if !rollouts.is_empty() {
+                let (messages, tool_calls, turns) = (store.rows(&set)?, store.rows(&set)?, store.rows(&set)?);
+                let episodes = Self { rollouts, messages, tool_calls, turns }.into_episodes()?;
+                episodes.into_iter().try_for_each(|(rollout, episode)| visit(rollout, episode))?;
+            }
+        }
+        Ok(())
     }
 
-    /// Each rollout with its episode, in the order of `rollouts`.
-    pub fn into_episodes(self) -> Result<Vec<(RolloutRow, Episode)>> {
+    fn into_episodes(self) -> Result<Vec<(RolloutRow, Episode)>> {
         let (mut messages, mut calls, mut turns) = (ByRollout::new(), ByRollout::new(), ByRollout::new());
-        for MessageRow { rollout_id, role, content, reasoning, .. } in self.messages {
-            messages.entry(rollout_id).or_default().push(Message { role, content, reasoning, tool_calls: Vec::new() });
+        for MessageRow { rollout_id, role, content, reasoning, metadata, .. } in self.messages {
+            let metadata = from_json_column(metadata.as_deref())?;
+            messages.entry(rollout_id).or_default().push(Message { reasoning, metadata, ..Message::new(role, content) });
         }
-        for ToolCallRow { rollout_id, turn, call_index, name, arguments, result, status, seconds, .. } in
-            self.tool_calls
-        {
+        for ToolCallRow { rollout_id, turn, call_index, name, arguments, result, status, seconds, message_index, result_index, call_id, .. } in self.tool_calls {
             calls.entry(rollout_id).or_default().push(Call {
-                turn,
-                call_index,
-                name,
-                arguments,
-                result,
-                status,
-                seconds,
+                turn, call_index, message_index, result_index, call_id, name, arguments, result, status, seconds,
             });
         }
-        for TurnRow { rollout_id, parent_turn, context_ids, sampled_ids, logprobs, kept_ids, .. } in self.turns {
-            turns.entry(rollout_id).or_default().push(Turn {
-                parent_turn,
-                context_ids,
-                sampled_ids,
-                logprobs,
-                kept_ids,
-            });
+        for TurnRow { rollout_id, turn, parent_turn, context_ids, sampled_ids, logprobs, kept_ids, .. } in self.turns {
+            let earlier = turns.entry(rollout_id).or_default();
+            earlier.resize(turn, Turn::default());
+            earlier.push(Turn { parent_turn, context_ids, sampled_ids, logprobs, kept_ids });
         }
         let episodes = self.rollouts.into_iter().map(|rollout| {
             let id = &rollout.rollout_id;
@@ -155,7 +149,11 @@ impl EpisodeRows {
                 error: rollout.error.clone(),
                 seconds: rollout.seconds,
             };
-            attach_calls(&mut episode).with_context(|| format!("the rollout {id} is damaged"))?;
+            for call in &episode.calls {
+                let last = call.message_index.max(call.result_index.unwrap_or(0));
+                ensure!(last < episode.messages.len(), "the rollout {id} is damaged: a call has no message");
+                episode.messages[call.message_index].tool_calls.extend(call.well_formed());
+            }
             Ok((rollout, episode))
         });
         episodes.collect()
@@ -163,15 +161,3 @@ impl EpisodeRows {
 }
 
 type ByRollout<T> = HashMap<String, Vec<T>>;
-
-/// Gives each assistant message its well-formed calls, which are stored only in `tool_calls`.
-fn attach_calls(episode: &mut Episode) -> Result<()> {
-    let mut replies: Vec<_> = episode.messages.iter_mut().filter(|message| message.role == Role::Assistant).collect();
-    for call in &episode.calls {
-        if let Some(name) = call.name.clone() {
-            let reply = replies.get_mut(call.turn).context("a call has no message")?;
-            reply.tool_calls.push(ToolCall { name, arguments: serde_json::from_str(&call.arguments)? });
-        }
-    }
-    Ok(())
-}

@@ -6,6 +6,7 @@
 mod commit;
 mod draft;
 mod episode;
+mod location;
 mod log;
 pub mod rows;
 mod store;
@@ -14,6 +15,7 @@ mod table;
 pub use commit::Committed;
 pub use draft::Draft;
 pub use episode::EpisodeRows;
+pub use location::is_url;
 pub use log::{Commit, File, Log};
 pub use store::Store;
-pub use table::{Column, Row, Table};
+pub use table::{Column, Row, Table, to_batch};

@@ -38,6 +38,11 @@ impl File {
     pub fn table(&self) -> Option<&str> {
         self.path.strip_prefix("tables/")?.split('/').next()
     }
+
+    /// The run whose tokenizer it is, if it is one.
+    pub fn tokenizer_of(&self) -> Option<&str> {
+        self.path.strip_prefix("policies/")?.strip_suffix("/base/tokenizer.json")
+    }
 }
 
 /// The commits of one run, as far as they have been read.
@@ -57,7 +62,7 @@ impl Log {
             || run.len() > MAX_RUN_NAME
         {
             refuse!(
-                "`{run}` cannot name a run: set `name` to at most {MAX_RUN_NAME} letters, digits, `.`, `_` and `-`, starting with a letter or digit"
+                "`{run}` cannot name a run: use at most {MAX_RUN_NAME} letters, digits, `.`, `_` and `-`, starting with a letter or digit"
             );
         }
         let mut log =

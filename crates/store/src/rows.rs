@@ -2,7 +2,7 @@
 
 #![allow(missing_docs)]
 
-use rollbook_core::{CallStatus, Phase, Role, Split, StopReason, Task};
+use rollbook_core::{CallStatus, Missing, Phase, Record, Role, Score, Split, StopReason, Task};
 use serde::{Deserialize, Serialize};
 
 use crate::table::Row;
@@ -39,6 +39,7 @@ macro_rules! rows {
 pub enum Source {
     Sampled,
     Demonstration,
+    Imported,
 }
 
 /// What a score is for.
@@ -49,16 +50,26 @@ pub enum RewardKind {
     Evaluation,
 }
 
+/// What a reward is written in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Language {
+    Sql,
+    Python,
+    Model,
+    Imported,
+}
+
 rows! {
     TaskRow in "tasks" {
         run_id: String,
         task_id: String,
-        split: Split,
+        split: Option<Split>,
         family: Option<String>,
         system: Option<String>,
         prompt: String,
         input: String,
-        expected: String,
+        expected: Option<String>,
         content_hash: String,
     }
 
@@ -85,6 +96,8 @@ rows! {
         seed: Option<String>,
         environment_fingerprint: Option<String>,
         seconds: Option<f64>,
+        file: Option<String>,
+        line: Option<usize>,
         metadata: Option<String>,
     }
 
@@ -96,6 +109,7 @@ rows! {
         role: Role,
         content: String,
         reasoning: Option<String>,
+        metadata: Option<String>,
     }
 
     ToolCallRow in "tool_calls" {
@@ -103,11 +117,15 @@ rows! {
         rollout_id: String,
         turn: usize,
         call_index: usize,
+        caller: Role,
         name: Option<String>,
         arguments: String,
         result: Option<String>,
         status: CallStatus,
         seconds: Option<f64>,
+        message_index: usize,
+        result_index: Option<usize>,
+        call_id: Option<String>,
     }
 
     TurnRow in "turns" {
@@ -122,6 +140,23 @@ rows! {
         kept_ids: Option<Vec<Vec<u32>>>,
     }
 
+    ImportRow in "imports" {
+        run_id: String,
+        import_number: usize,
+        file: String,
+        format: String,
+        rollout_count: usize,
+        bad_count: usize,
+        metadata: Option<String>,
+    }
+
+    SplitRow in "splits" {
+        run_id: String,
+        rollout_id: String,
+        task_id: String,
+        split: Split,
+    }
+
     RewardRow in "rewards" {
         run_id: String,
         rollout_id: String,
@@ -129,7 +164,8 @@ rows! {
         reward_version: String,
         kind: RewardKind,
         reward: Option<f64>,
-        missing_reason: Option<String>,
+        missing_reason: Option<Missing>,
+        turn_rewards: Option<Vec<f64>>,
         components: Option<String>,
     }
 
@@ -139,8 +175,22 @@ rows! {
         reward_version: String,
         kind: RewardKind,
         ordinal: usize,
+        language: Language,
         text: String,
         settings: String,
+    }
+
+    VerdictRow in "verdicts" {
+        run_id: String,
+        rollout_id: String,
+        reward_name: String,
+        scorer_version: String,
+        input_hash: String,
+        reward: Option<f64>,
+        missing_reason: Option<Missing>,
+        turn_rewards: Option<Vec<f64>>,
+        components: Option<String>,
+        reason: Option<String>,
     }
 
     AdvantageRow in "advantages" {
@@ -195,4 +245,25 @@ impl TaskRow {
     pub fn task(&self) -> Task {
         Task { task_id: self.task_id.clone(), system: self.system.clone(), prompt: self.prompt.clone() }
     }
+}
+
+impl VerdictRow {
+    /// The score that it holds.
+    pub fn score(&self) -> anyhow::Result<Score> {
+        Ok(Score {
+            reward: self.reward.ok_or(self.missing_reason.unwrap_or(Missing::Null)),
+            turn_rewards: self.turn_rewards.clone(),
+            components: from_json_column(self.components.as_deref())?,
+        })
+    }
+}
+
+/// An object as the value of a JSON column, which is null for an empty one.
+pub fn to_json_column(fields: Record) -> Option<String> {
+    (!fields.is_empty()).then(|| serde_json::Value::from(fields).to_string())
+}
+
+/// The reverse of [`to_json_column`].
+pub fn from_json_column(text: Option<&str>) -> serde_json::Result<Record> {
+    text.map_or(Ok(Record::new()), serde_json::from_str)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
@@ -13,11 +13,13 @@ use rollbook_core::{BlameInput, refuse, sha256};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Runtime;
 
+use crate::location::Location;
 use crate::log::{COMMITS, File, Log};
 use crate::table::{Row, decode};
 
 const FORMAT_FILE: &str = "_format.json";
 const FORMAT_VERSION: u64 = 1;
+const REQUESTS_AT_ONCE: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 struct Format {
@@ -32,36 +34,44 @@ pub struct Store {
     objects: Arc<dyn ObjectStore>,
     /// Set for a local store, whose writes we must sync to disk ourselves.
     folder: Option<PathBuf>,
+    /// What the user called it.
+    name: PathBuf,
     runtime: Arc<Runtime>,
 }
 
 impl Store {
-    /// Opens the store in a local folder, and writes nothing.
+    /// Opens the store in a folder or at a URL, and writes nothing.
     pub fn open(location: &FolderPath) -> Result<Self> {
-        let folder = local(location)?;
-        if !folder.join(FORMAT_FILE).exists() {
-            refuse!("there is no store at {}; name one with --store or ROLLBOOK_STORE", folder.display());
+        let found = match Location::parse(location)? {
+            Location::Folder(folder) if !folder.is_dir() => None,
+            found => Some(Self::at(found, location)?),
+        };
+        match found {
+            Some(store) if store.get(FORMAT_FILE)?.is_some() => store.check_format().map(|()| store),
+            _ => refuse!("there is no store at {}; name one with --store or ROLLBOOK_STORE", location.display()),
         }
-        let store = Self::in_folder(folder)?;
-        store.check_format()?;
-        Ok(store)
     }
 
-    /// Opens the store in a local folder, creating it if there is none.
+    /// Opens the store in a folder or at a URL, creating it if there is none.
     pub fn create(location: &FolderPath) -> Result<Self> {
-        let folder = local(location)?;
-        std::fs::create_dir_all(folder).blame(format!("cannot create the store {}", folder.display()))?;
-        Self::in_folder(folder)?.initialise()
+        let found = Location::parse(location)?;
+        if let Location::Folder(folder) = found {
+            std::fs::create_dir_all(folder).blame(format!("cannot create the store {}", folder.display()))?;
+        }
+        Self::at(found, location)?.initialise()
     }
 
     /// Opens or creates a store on any object store that can create an object only if it is absent.
     pub fn create_on(objects: Arc<dyn ObjectStore>) -> Result<Self> {
-        Self { objects, folder: None, runtime: Arc::new(Runtime::new()?) }.initialise()
+        Self::at(Location::Bucket(objects), FolderPath::new(""))?.initialise()
     }
 
-    fn in_folder(folder: &FolderPath) -> Result<Self> {
-        let objects = Arc::new(LocalFileSystem::new_with_prefix(folder)?);
-        Ok(Self { objects, folder: Some(folder.to_owned()), runtime: Arc::new(Runtime::new()?) })
+    fn at(location: Location<'_>, name: &FolderPath) -> Result<Self> {
+        let (objects, folder): (Arc<dyn ObjectStore>, _) = match location {
+            Location::Folder(folder) => (Arc::new(LocalFileSystem::new_with_prefix(folder)?), Some(folder.to_owned())),
+            Location::Bucket(objects) => (objects, None),
+        };
+        Ok(Self { objects, folder, name: name.to_owned(), runtime: Arc::new(Runtime::new()?) })
     }
 
     fn initialise(self) -> Result<Self> {
@@ -132,23 +142,26 @@ impl Store {
         Ok(rows)
     }
 
-    /// Where `file` can be read now: under its published name, or else in its attempt.
-    pub fn locate<'a>(&self, file: &'a File) -> Result<&'a str> {
-        for path in [&file.path, &file.attempt_path, &file.path] {
-            if self.exists(path)? {
-                return Ok(path);
+    /// Where each of `files` can be read now: under its published name, or else in its attempt.
+    pub fn locate<'a>(&self, files: &[&'a File]) -> Result<Vec<&'a str>> {
+        let locate = async |file: &'a File| {
+            for path in [&file.path, &file.attempt_path, &file.path] {
+                if self.exists(path).await? {
+                    return Ok(path.as_str());
+                }
             }
-        }
-        anyhow::bail!("{} was committed and is missing", self.describe(&file.path))
+            anyhow::bail!("{} was committed and is missing", self.describe(&file.path))
+        };
+        self.block_on(futures::stream::iter(files).map(|file| locate(file)).buffered(REQUESTS_AT_ONCE).try_collect())
     }
 
     /// A path within the store, as the user would find it.
     pub fn describe(&self, path: &str) -> String {
-        self.folder.as_ref().map_or_else(|| path.to_owned(), |folder| folder.join(path).display().to_string())
+        self.folder.as_ref().unwrap_or(&self.name).join(path).display().to_string()
     }
 
-    pub(crate) fn exists(&self, path: &str) -> Result<bool> {
-        Ok(found(self.block_on(self.objects.head(&path.into())))?.is_some())
+    async fn exists(&self, path: &str) -> Result<bool> {
+        Ok(found(self.objects.head(&path.into()).await)?.is_some())
     }
 
     pub(crate) fn get(&self, path: &str) -> Result<Option<Bytes>> {
@@ -191,7 +204,7 @@ impl Store {
             Some(_) => self.block_on(self.objects.copy_if_not_exists(&source, &target)),
             None => self.block_on(self.objects.copy(&source, &target)),
         };
-        if copied.is_err() && !self.exists(to)? {
+        if copied.is_err() && !self.block_on(self.exists(to))? {
             copied.with_context(|| format!("cannot publish {}", self.describe(to)))?;
         }
         self.sync(to)
@@ -215,15 +228,6 @@ impl Store {
                 .try_for_each(|part| std::fs::File::open(folder.join(part))?.sync_all())?;
         }
         Ok(())
-    }
-}
-
-fn local(location: &FolderPath) -> Result<&FolderPath> {
-    match location.to_str().and_then(|text| text.split_once("://")) {
-        Some(("file", folder)) => Ok(FolderPath::new(folder)),
-        // Only the scheme is shown, since the rest of a URL can hold a password.
-        Some((scheme, _)) => refuse!("a store must be a local folder; {scheme}:// is not supported"),
-        None => Ok(location),
     }
 }
 

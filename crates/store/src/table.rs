@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use bytes::Bytes;
 use indexmap::IndexMap;
@@ -25,8 +26,11 @@ const DEFINITIONS: &[(&str, &str)] = &definitions![
     "messages",
     "tool_calls",
     "turns",
+    "imports",
+    "splits",
     "rewards",
     "reward_versions",
+    "verdicts",
     "advantages",
     "batches",
     "policies",
@@ -61,13 +65,21 @@ pub struct Table {
 pub struct Column {
     #[serde(rename = "type")]
     kind: Kind,
+    /// Whether it can be null.
     #[serde(default)]
-    nullable: bool,
+    pub nullable: bool,
     /// What it holds.
     pub meaning: String,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+impl Column {
+    /// Its type, as the table's definition spells it.
+    pub fn kind(&self) -> impl std::fmt::Display {
+        std::fmt::from_fn(|f| self.kind.serialize(f))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Kind {
     Text,
@@ -76,6 +88,7 @@ enum Kind {
     Integer,
     Float,
     Floats,
+    Doubles,
     Tokens,
     TokenSets,
 }
@@ -87,6 +100,7 @@ impl Kind {
             Self::Integer => DataType::Int64,
             Self::Float => DataType::Float64,
             Self::Floats => DataType::new_list(DataType::Float32, true),
+            Self::Doubles => DataType::new_list(DataType::Float64, true),
             Self::Tokens => DataType::new_list(DataType::UInt32, true),
             Self::TokenSets => DataType::new_list(Self::Tokens.data_type(), true),
         }
@@ -112,11 +126,15 @@ impl Table {
     }
 }
 
+/// `rows` in the Arrow schema of their table.
+pub fn to_batch<R: Row>(rows: &[R]) -> Result<RecordBatch> {
+    Ok(serde_arrow::to_record_batch(Table::named(R::TABLE)?.schema().fields(), &rows)?)
+}
+
 pub(crate) fn encode<R: Row>(rows: &[R]) -> Result<Bytes> {
-    let schema = Table::named(R::TABLE)?.schema();
-    let batch = serde_arrow::to_record_batch(schema.fields(), &rows)?;
+    let batch = to_batch(rows)?;
     let properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())).build();
-    let mut writer = ArrowWriter::try_new(Vec::new(), schema, Some(properties))?;
+    let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), Some(properties))?;
     writer.write(&batch)?;
     Ok(writer.into_inner()?.into())
 }

@@ -129,6 +129,9 @@ fn an_episode_is_read_back_as_it_was_written() {
     let call = Call {
         turn: 0,
         call_index: 0,
+        message_index: 1,
+        result_index: None,
+        call_id: Some("a".into()),
         name: None,
         arguments: "{oops\0".into(),
         result: None,
@@ -171,5 +174,11 @@ fn an_episode_is_read_back_as_it_was_written() {
     rows.write(&mut draft).unwrap();
     let store = Store::create_on(Arc::new(InMemory::new())).unwrap();
     Log::open(&store, "run").unwrap().commit(&draft).unwrap();
-    assert_eq!(EpisodeRows::read(&store, &files(&store)).unwrap().into_episodes().unwrap(), [(rollout, episode)]);
+    let mut read = Vec::new();
+    let keep = |rollout, episode| {
+        read.push((rollout, episode));
+        Ok(())
+    };
+    EpisodeRows::visit(&store, &files(&store), |_| true, keep).unwrap();
+    assert_eq!(read, [(rollout, episode)]);
 }

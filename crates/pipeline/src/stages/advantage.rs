@@ -1,38 +1,24 @@
 //! `advantage`: compares the rewards of every scored step that is not trained yet.
 
 use anyhow::Result;
-use rollbook_query::Snapshot;
-use rollbook_store::rows::AdvantageRow;
 
-use crate::ledger::Event;
-use crate::round::Round;
+use crate::reward::Scoring;
 use crate::run::Run;
+use crate::scripts::Scripts;
 
 impl Run<'_> {
     pub(crate) fn advantage(&mut self) -> Result<bool> {
-        let scripts = &self.pipeline.scripts;
-        let (reward_key, reward_version, method_version) =
-            (scripts.reward.key(), scripts.reward.version(), scripts.method_version());
+        let scripts @ Scripts { reward, method, .. } = &self.pipeline.scripts;
         let mut has_worked = false;
-        for round in self.ledger.sampled_steps().into_iter().map(Round::of_step) {
-            let event = Event::Advantage { round, key: scripts.advantage_key() };
-            if self.ledger.has(&event) || !self.ledger.has(&Event::Score { round, key: reward_key.clone() }) {
+        for step in self.ledger.sampled_steps() {
+            if self.ledger.has_derived(step, &scripts.advantage_key()) || !self.ledger.has_derived(step, &reward.key()) {
                 continue;
             }
-            let snapshot = Snapshot::for_stage(&self.store, self.ledger.round_files(round, |key| key == reward_key));
-            let rows = snapshot.advantages(&scripts.method)?.into_iter().map(|(rollout_id, advantage)| AdvantageRow {
-                run_id: self.pipeline.name.clone(),
-                rollout_id,
-                turn: None,
-                reward_name: scripts.reward.script.name.clone(),
-                reward_version: reward_version.clone(),
-                method: scripts.method.name.clone(),
-                method_version: method_version.clone(),
-                advantage,
-            });
-            let mut draft = event.draft(None)?;
-            draft.add_rows(&rows.collect::<Vec<_>>())?;
-            self.ledger.commit(&draft)?;
+            for lot in self.ledger.lots_of(step) {
+                let mut scoring = Scoring::new(self.ledger.owner_mut(step)?, lot, self.progress);
+                let scores = scoring.scores(reward)?;
+                scoring.keep_advantages(reward, method, &scoring.advantages(&scores, method)?)?;
+            }
             has_worked = true;
         }
         Ok(has_worked)

@@ -4,14 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use rollbook_core::{Sequence, Split, staleness};
-use rollbook_store::rows::{AdvantageRow, BatchRow, PolicyRow, RewardRow};
+use rollbook_store::rows::{AdvantageRow, BatchRow, RewardRow};
 use rollbook_store::{EpisodeRows, File};
 use rollbook_train::{Example, Update};
 
 use super::admission::Offer;
 use super::update_metrics::{Metrics, max, mean, named};
 use super::{count, tally};
-use crate::ledger::Event;
 use crate::run::Run;
 
 #[derive(Default)]
@@ -31,15 +30,13 @@ impl Run<'_> {
             self.store.rows::<RewardRow>(files)?.into_iter().map(|row| (row.rollout_id, row.reward)).collect();
         let advantages: HashMap<_, _> =
             self.store.rows::<AdvantageRow>(files)?.into_iter().map(|row| (row.rollout_id.clone(), row)).collect();
-        let policies = self.ledger.files(|event| matches!(event, Event::Sft { .. } | Event::Train { .. }));
-        let policies = self.store.rows::<PolicyRow>(&policies)?.into_iter();
-        let parents = policies.filter_map(|policy| Some((policy.policy_version, policy.parent_version?))).collect();
-        let trainer = self.ledger.latest_policy().version(&self.pipeline.name);
+        let latest = self.ledger.latest_policy();
+        let (parents, trainer) = (self.ledger.descent(latest), self.ledger.version(latest));
         let trainable: HashSet<_> =
-            self.tasks()?.iter().filter(|task| task.split == Split::Train).map(|task| &task.task_id).collect();
+            self.tasks()?.iter().filter(|task| task.split == Some(Split::Train)).map(|task| &task.task_id).collect();
 
         let mut batch = Batch::default();
-        for (rollout, episode) in EpisodeRows::read(&self.store, files)?.into_episodes()? {
+        EpisodeRows::visit(&self.store, files, |_| true, |rollout, episode| {
             let id = &rollout.rollout_id;
             let sequences =
                 Sequence::from_turns(&episode.turns).with_context(|| format!("the rollout {id} is damaged"))?;
@@ -73,7 +70,8 @@ impl Run<'_> {
                 ..self.batch_row(step, id)
             });
             batch.groups.push(rollout.group_id);
-        }
+            Ok(())
+        })?;
         // With no gradient, momentum alone would still move the weights.
         if batch.examples.iter().all(|example| example.advantage == 0.0) {
             batch.examples.clear();

@@ -3,12 +3,13 @@
 use anyhow::Result;
 use rollbook_core::{Phase, Sampling, Split, refuse};
 use rollbook_query::Snapshot;
-use rollbook_store::rows::{RewardKind, RolloutRow};
+use rollbook_store::rows::RolloutRow;
 
 use super::rollout::Plan;
+use super::score::score;
 use super::update_metrics::value;
-use crate::ledger::{Event, Success};
-use crate::round::{Point, Round};
+use crate::event::{Event, Success};
+use crate::round::{Lot, Round};
 use crate::run::Run;
 use crate::scripts::SUCCESS_METRICS;
 
@@ -32,20 +33,19 @@ impl Run<'_> {
         let is_finished = trained >= self.settings().train.steps && !self.ledger.awaits_warm_up();
         let round = |split| move |point| Round { point, split };
 
-        let before_rl = policies.iter().filter(|point| point.phase != Phase::Rl);
+        let before_rl = policies.iter().filter(|&point| point.phase != Phase::Rl || Some(point) == policies.first());
         let mut rounds: Vec<_> =
             before_rl.flat_map(|&point| [Split::Val, Split::Test].map(|split| Round { point, split })).collect();
-        // A skipped step made no policy, so the one in force at that step stands in.
-        let in_force = |step| policies.iter().copied().rfind(|&point| point <= Point::rl(step));
         let steps = (every..=trained).step_by(every).chain(is_finished.then_some(trained));
-        rounds.extend(steps.filter_map(in_force).map(round(Split::Val)));
+        rounds.extend(steps.filter_map(|step| self.ledger.policy_after(step)).map(round(Split::Val)));
         rounds.extend(self.ledger.best_policy().filter(|_| is_finished).map(round(Split::Test)));
         rounds
     }
 
-    /// Every policy is sampled as the base model was, or a lower temperature would pass for learning.
+    /// Every policy is sampled as the first was, or a lower temperature would pass for learning.
     fn check_comparable(&self, now: Sampling) -> Result<()> {
-        let first = self.ledger.round_files(Round { point: Point::BASE, split: Split::Val }, |_| false);
+        let Some(&point) = self.ledger.policies().first() else { return Ok(()) };
+        let first = self.ledger.lot_files(Lot::Round(Round { point, split: Split::Val }), |_| false);
         let Some(row) = self.store.rows::<RolloutRow>(&first)?.pop() else { return Ok(()) };
         let (Some(temperature), Some(top_p), Some(top_k)) = (row.temperature, row.top_p, row.top_k) else {
             return Ok(());
@@ -74,15 +74,15 @@ impl Run<'_> {
         };
         self.check_comparable(sampling)?;
         self.sample(&plan)?;
-        self.score_round(round, RewardKind::Evaluation)?;
-        self.score_round(round, RewardKind::Training)?;
-
         let scripts = &self.pipeline.scripts;
+        for reward in [&scripts.evaluation, &scripts.reward] {
+            score(&mut self.ledger, Lot::Round(round), reward, self.progress)?;
+        }
         let keys = [scripts.evaluation.key(), scripts.reward.key()];
-        let files = self.ledger.round_files(round, |key| keys.iter().any(|own| own == key));
+        let files = self.ledger.lot_files(Lot::Round(round), |key| keys.iter().any(|own| own == key));
         let metrics = Snapshot::for_stage(&self.store, files).metrics(&scripts.held_out_metrics, &SUCCESS_METRICS)?;
         let [Some(rate), Some(low), Some(high)] = SUCCESS_METRICS.map(|name| value(&metrics, name)) else {
-            refuse!("{round} has no success rate: {} scored none of its rollouts", scripts.evaluation.script.place);
+            refuse!("{round} has no success rate: {} scored none of its rollouts", scripts.evaluation.place);
         };
         let tasks = value(&metrics, "num_tasks").map_or(plan.tasks.len(), |count| count as usize);
         let success = Success { rate, low, high, tasks };

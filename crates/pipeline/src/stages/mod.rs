@@ -4,6 +4,8 @@ mod admission;
 mod advantage;
 mod batch;
 mod eval;
+mod fork;
+mod inherit;
 mod prepare;
 mod records;
 mod rollout;

@@ -3,14 +3,18 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, Sequence, Split, fingerprint, refuse};
+use rollbook_core::{BlameInput, Split, fingerprint, refuse};
 use rollbook_ingest::{Demonstration, read_demonstrations, read_tasks};
-use rollbook_store::EpisodeRows;
+use rollbook_model::{AdapterFiles, CHAT_FILES};
+use rollbook_query::Snapshot;
 use rollbook_store::rows::{RolloutRow, Source, TaskRow};
+use rollbook_store::{Draft, EpisodeRows};
 use serde_json::{Value, json};
 
-use crate::ledger::Event;
-use crate::resources::{ENVIRONMENT_PIN, MODEL_PIN};
+use super::inherit::inherited_splits;
+use crate::event::Event;
+use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+use crate::resources::{ENVIRONMENT_PIN, FROM_PIN, MODEL_PIN, TASKS_PIN};
 use crate::round::Point;
 use crate::run::Run;
 
@@ -19,67 +23,104 @@ impl Run<'_> {
     pub(crate) fn prepare(&mut self) -> Result<bool> {
         // The user's own files come before the model, whose download is slow.
         self.pipeline.scripts.check(&self.store)?;
-        let tasks = self.read_task_rows()?;
-        let settings = self.settings();
-        let demonstrations = settings
-            .sft
-            .demonstrations
-            .as_ref()
-            .map(|path| read_demonstrations(path, settings.tasks.system.as_deref()));
-        let demonstrations = demonstrations.transpose()?.unwrap_or_default();
-        let rows = self.demonstration_rows(&demonstrations, &tasks);
+        let is_new = self.ledger.pins().is_none();
+        let fork = if is_new { self.find_parent()? } else { None };
+        let (tasks, is_fork) = (self.task_rows()?, self.ledger.parent.is_some());
+        let path = self.settings().sft.demonstrations.as_ref().filter(|_| !is_fork);
+        let demonstrations = path.map(|path| read_demonstrations(path)).transpose()?.unwrap_or_default();
+        let (rows, adapter) = (self.demonstration_rows(&demonstrations, &tasks), self.outside_adapter()?);
 
         let mut pins = self.setting_pins();
+        let each_task = tasks.iter().map(|task| fingerprint(json!(TaskRow { run_id: String::new(), ..task.clone() })));
+        let query = self.pipeline.scripts.tasks.as_ref().map(|query| json!([query.text, self.task_settings()]));
         let found = [
-            (
-                "the tasks or their prompts",
-                fingerprint(tasks.iter().map(|task| Value::from(fingerprint(json!(task)))).collect()),
-            ),
+            ("tasks.query, or how its rows are read,", query.map_or("none".to_owned(), fingerprint)),
+            (TASKS_PIN, fingerprint(each_task.collect())),
             ("the demonstrations", fingerprint(json!([rows.messages, rows.tool_calls]))),
             (ENVIRONMENT_PIN, self.environment()?.fingerprint().to_owned()),
             (MODEL_PIN, self.model_files()?.revision.clone()),
         ];
-        // In this order, since a new system prompt changes the demonstrations too.
         found.iter().try_for_each(|(name, now)| self.check_pin(name, now))?;
         pins.extend(found.map(|(name, value)| (name.to_owned(), value)));
+        pins.extend(adapter.as_ref().map(|files| (FROM_PIN.to_owned(), format!("the adapter {}", files.fingerprint()))));
 
-        let is_new = self.ledger.pins().is_none();
         if is_new {
             self.check_lengths(&tasks, &demonstrations)?;
-            let mut draft =
-                Event::Prepare { pins: pins.clone(), has_warm_up: !demonstrations.is_empty() }.draft(None)?;
+            let mut kept = pins.clone();
+            kept.entry(FROM_PIN.to_owned()).or_insert("the base model".to_owned());
+            let has_warm_up = !is_fork && (!demonstrations.is_empty() || self.pipeline.scripts.sft.is_some());
+            let origin = fork.map(|(step, policy)| self.origin(step, policy, &pins)).transpose()?;
+            let mut draft = Event::Prepare { pins: kept, has_warm_up, origin }.draft(None)?;
             draft.add_rows(&tasks)?;
-            draft.add_rows(&[self.policy_row(Point::BASE)?])?;
+            draft.add_rows(&inherited_splits(&self.store, &tasks, "source = 'imported'")?)?;
             rows.write(&mut draft)?;
+            self.add_base(&mut draft, adapter)?;
             if self.ledger.commit(&draft)? {
                 let [train, val, test] = [Split::Train, Split::Val, Split::Test]
-                    .map(|split| tasks.iter().filter(|task| task.split == split).count());
+                    .map(|split| tasks.iter().filter(|task| task.split == Some(split)).count());
                 self.progress.note(&format!(
                     "prepare: {train} train, {val} val and {test} test tasks; {} demonstrations",
                     demonstrations.len()
                 ));
             }
+            self.ledger.refuse_if_imported()?;
         }
         pins.iter().try_for_each(|(name, now)| self.check_pin(name, now))?;
         Ok(is_new)
     }
 
-    /// In the order of their ids, so that the order of a file's rows changes nothing.
-    fn read_task_rows(&self) -> Result<Vec<TaskRow>> {
-        let settings = self.settings();
-        let rows = read_tasks(&settings.tasks, settings.seed)?.into_iter().map(|task| TaskRow {
+    /// The tokenizer and template are kept, so that tokens can be decoded and a policy exported with no model.
+    fn add_base(&self, draft: &mut Draft, adapter: Option<AdapterFiles>) -> Result<()> {
+        let files = self.model_files()?;
+        for name in CHAT_FILES.into_iter().filter(|name| files.folder.join(name).exists()) {
+            draft.add_policy_file(format!("{}/{name}", Point::BASE), std::fs::read(files.folder.join(name))?);
+        }
+        if let Some((adapter, folder)) = adapter.zip(self.settings().from.adapter.as_ref()) {
+            let adopted = adapter.adopt(&files.config, self.settings().seed, &self.base_model()?, self.hub_revision()?);
+            let AdapterFiles { config, weights } = adopted.blame(folder.display())?;
+            draft.add_policy_file(format!("{}/{ADAPTER_CONFIG}", Point::BASE), config);
+            draft.add_policy_file(format!("{}/{ADAPTER_WEIGHTS}", Point::BASE), weights);
+        }
+        if self.ledger.parent.is_none() {
+            draft.add_rows(&[self.policy_row(Point::BASE)?])?;
+        }
+        Ok(())
+    }
+
+    fn outside_adapter(&self) -> Result<Option<AdapterFiles>> {
+        let Some(folder) = &self.settings().from.adapter else { return Ok(None) };
+        let read = |name| std::fs::read(folder.join(name)).blame(folder.join(name).display());
+        Ok(Some(AdapterFiles { config: read(ADAPTER_CONFIG)?, weights: read(ADAPTER_WEIGHTS)? }))
+    }
+
+    /// Without paths, which differ with the working folder.
+    fn task_settings(&self) -> Value {
+        let tasks = &self.settings().tasks;
+        json!([tasks.val_share, tasks.test_share, tasks.id, tasks.family, tasks.system, tasks.prompt, tasks.expected])
+    }
+
+    /// In the order of their ids, so that the order of a file's rows changes nothing. A query runs only
+    /// once, since the store that it reads keeps growing.
+    fn task_rows(&self) -> Result<Vec<TaskRow>> {
+        let (settings, query) = (self.settings(), self.pipeline.scripts.tasks.as_ref());
+        if query.is_some() && self.ledger.pins().is_some() {
+            return Ok(self.tasks()?.to_vec());
+        }
+        let queried = query.map(|query| Snapshot::of_store(&self.store)?.query(query)?.records()).transpose()?;
+        let rows = read_tasks(&settings.tasks, queried, settings.seed)?.into_iter().map(|task| TaskRow {
             run_id: self.pipeline.name.clone(),
             task_id: task.task_id,
-            split: task.split,
+            split: Some(task.split),
             family: task.family,
             system: settings.tasks.system.clone(),
             prompt: task.prompt,
             input: Value::from(task.input).to_string(),
-            expected: task.expected.to_string(),
+            expected: task.expected.as_ref().map(Value::to_string),
             content_hash: task.content_hash,
         });
         let mut rows: Vec<_> = rows.collect();
         rows.sort_by(|a, b| a.task_id.cmp(&b.task_id));
+        self.keep_ancestors_splits(&mut rows)?;
         Ok(rows)
     }
 
@@ -95,7 +136,7 @@ impl Run<'_> {
             let group_id = format!("{run}/demonstrations/g{index:04}");
             let ids = [task_id.clone(), group_id.clone(), format!("{group_id}/0")];
             let rollout = RolloutRow {
-                split: task.map(|task| task.split),
+                split: task.and_then(|task| task.split),
                 metadata: Some(json!({"place": place}).to_string()),
                 ..RolloutRow::new(run, ids, Source::Demonstration, episode)
             };
@@ -118,8 +159,7 @@ impl Run<'_> {
             }
         }
         for Demonstration { episode, place, .. } in demonstrations {
-            let sequences =
-                chat.demonstrate(&episode.messages).and_then(|turns| Sequence::from_turns(&turns)).blame(place)?;
+            let sequences = self.to_imitate(episode).blame(place)?;
             if let Some(length) =
                 sequences.iter().map(|sequence| sequence.ids.len()).find(|&length| length > context_length)
             {

@@ -7,7 +7,7 @@ use rollbook_store::rows::{BatchRow, MetricRow, PolicyRow};
 use rollbook_train::{AdamWSettings, Checkpoint, Learner};
 use serde_json::json;
 
-use crate::resources::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER};
+use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER};
 use crate::round::Point;
 use crate::run::Run;
 
@@ -23,31 +23,44 @@ impl Run<'_> {
     }
 
     /// A folder is named in full, so that PEFT finds it from anywhere.
-    fn base_model(&self) -> Result<String> {
+    pub(super) fn base_model(&self) -> Result<String> {
         Ok(match &self.pipeline.model_folder {
             Some(folder) => folder.canonicalize()?.display().to_string(),
             None => self.settings().model.name.clone(),
         })
     }
 
+    /// `None` for a folder.
+    pub(super) fn hub_revision(&self) -> Result<Option<&str>> {
+        Ok(self.pipeline.model_folder.is_none().then_some(self.model_files()?.revision.as_str()))
+    }
+
     /// The row of a new policy, whose parent is the latest one.
     pub(super) fn policy_row(&self, point: Point) -> Result<PolicyRow> {
         let (run, settings, is_trained) = (&self.pipeline.name, self.settings(), point != Point::BASE);
-        let mut kept = json!({"seed": settings.seed, "model": settings.model, "optimizer": settings.optimizer});
+        let version = format!("{run}/{point}");
+        let mut kept = json!({
+            "seed": settings.seed,
+            "model": settings.model,
+            "optimizer": settings.optimizer,
+            "rollout": settings.rollout,
+            "system": settings.tasks.system,
+            "tools": self.environment()?.tools(),
+        });
         match point.phase {
             Phase::Base => {}
             Phase::Sft => kept["sft"] = self.sft_settings(),
-            Phase::Rl => (kept["rollout"], kept["train"]) = (json!(settings.rollout), json!(settings.train)),
+            Phase::Rl => kept["train"] = json!(settings.train),
         }
         Ok(PolicyRow {
             run_id: run.clone(),
-            policy_version: point.version(run),
-            parent_version: is_trained.then(|| self.ledger.latest_policy().version(run)),
+            parent_version: is_trained.then(|| self.ledger.version(self.ledger.latest_policy())),
             phase: point.phase,
             step: point.step,
             base_model: self.base_model()?,
             base_revision: self.model_files()?.revision.clone(),
-            adapter_path: is_trained.then(|| format!("policies/{}", point.version(run))),
+            adapter_path: (is_trained || settings.from.adapter.is_some()).then(|| format!("policies/{version}")),
+            policy_version: version,
             settings: kept.to_string(),
         })
     }
@@ -56,8 +69,7 @@ impl Run<'_> {
     /// whose moments come from another loss.
     pub(super) fn add_policy(&self, draft: &mut Draft, point: Point, learner: &dyn Learner) -> Result<()> {
         let row = self.policy_row(point)?;
-        let revision = self.pipeline.model_folder.is_none().then_some(row.base_revision.as_str());
-        let Checkpoint { adapter, optimizer } = learner.checkpoint(&row.base_model, revision)?;
+        let Checkpoint { adapter, optimizer } = learner.checkpoint(&row.base_model, self.hub_revision()?)?;
         let optimizer = optimizer.filter(|_| point.phase == Phase::Rl).map(|bytes| (OPTIMIZER, bytes));
         for (name, bytes) in
             [(ADAPTER_CONFIG, adapter.config), (ADAPTER_WEIGHTS, adapter.weights)].into_iter().chain(optimizer)
@@ -86,7 +98,7 @@ impl Run<'_> {
 
     pub(super) fn metric_rows(&self, point: Point, values: impl IntoIterator<Item = (String, f64)>) -> Vec<MetricRow> {
         let is_warm_up_update = point.phase == Phase::Sft && point.step > 0;
-        let reward_version = (!is_warm_up_update).then(|| self.pipeline.scripts.reward.version());
+        let reward_version = (!is_warm_up_update).then(|| self.pipeline.scripts.reward.version.clone());
         let rows = values.into_iter().map(|(name, value)| MetricRow {
             run_id: self.pipeline.name.clone(),
             phase: point.phase,

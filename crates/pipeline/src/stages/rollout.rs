@@ -8,7 +8,7 @@ use rollbook_rollout::{Budgets, Harness};
 use rollbook_store::rows::{RolloutRow, Source, TaskRow};
 use rollbook_store::{Draft, EpisodeRows};
 
-use crate::ledger::Event;
+use crate::event::Event;
 use crate::round::{Point, Round};
 use crate::run::Run;
 
@@ -44,7 +44,7 @@ impl Run<'_> {
     }
 
     pub(super) fn tasks_in(&self, split: Split) -> Result<Vec<Task>> {
-        Ok(self.tasks()?.iter().filter(|row| row.split == split).map(TaskRow::task).collect())
+        Ok(self.tasks()?.iter().filter(|row| row.split == Some(split)).map(TaskRow::task).collect())
     }
 
     /// Samples and commits the groups that the store lacks, as many at once as `max_concurrency` allows.
@@ -104,7 +104,7 @@ impl Run<'_> {
                 split: Some(round.split),
                 phase: Some(round.point.phase),
                 step: Some(round.point.step),
-                policy_version: Some(plan.policy.version(run)),
+                policy_version: Some(self.ledger.version(plan.policy)),
                 temperature: Some(sampling.temperature),
                 top_p: Some(sampling.top_p),
                 top_k: Some(sampling.top_k),
@@ -114,7 +114,7 @@ impl Run<'_> {
             };
             rows.push(rollout, episode);
         }
-        let mut draft = Event::Rollout { round: *round, groups, of: plan.tasks.len() }.draft(None)?;
+        let mut draft = Event::Rollout { round: *round, policy: plan.policy, groups, of: plan.tasks.len() }.draft(None)?;
         rows.write(&mut draft)?;
         Ok(draft)
     }

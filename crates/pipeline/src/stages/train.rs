@@ -10,8 +10,9 @@ use rollbook_train::{Clip, Objective, Schedule};
 
 use super::batch::Batch;
 use super::update_metrics::{self, MISMATCH, Metrics, value};
-use crate::ledger::Event;
-use crate::round::{Point, Round};
+use crate::event::Event;
+use crate::reward::is_file;
+use crate::round::Point;
 use crate::run::Run;
 
 impl Run<'_> {
@@ -19,9 +20,11 @@ impl Run<'_> {
         let mut has_worked = false;
         loop {
             let step = self.ledger.trained_steps() + 1;
-            let advantages =
-                Event::Advantage { round: Round::of_step(step), key: self.pipeline.scripts.advantage_key() };
-            if step > self.settings().train.steps || !self.ledger.has(&advantages) {
+            if step > self.settings().train.steps {
+                return Ok(has_worked);
+            }
+            self.check_reward()?;
+            if !self.ledger.has_derived(step, &self.pipeline.scripts.advantage_key()) {
                 return Ok(has_worked);
             }
             self.train_step(step)?;
@@ -29,17 +32,46 @@ impl Run<'_> {
         }
     }
 
+    /// What the old reward taught is still in the policy, and only the user knows whether that is wanted.
+    pub(crate) fn check_reward(&self) -> Result<()> {
+        let (run, now) = (self.ledger.run(), &self.pipeline.scripts.reward);
+        match self.ledger.reward_in_force() {
+            Some(then) if !then.ends_with(&now.version) => refuse!(
+                "the reward changed: the run `{run}` has trained on {then} up to step {}, and the pipeline now has {}. \
+                 Pass --accept-reward to continue under it, or fork with `run --from {run}@STEP`; \
+                 `rollbook rescore --run {run} --reward {} --against {then}` suggests the step",
+                self.ledger.trained_steps(),
+                now.label(),
+                if is_file(&self.settings().score.reward) { &now.place } else { &now.name },
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Lets training continue under the pipeline's reward, if that has changed.
+    pub fn accept_reward(&mut self) -> Result<()> {
+        self.ledger.catch_up()?;
+        while self.check_reward().is_err() {
+            let (number, reward) = (self.ledger.events().len(), self.pipeline.scripts.reward.label());
+            self.ledger.commit(&Event::AcceptReward { number, reward }.draft(None)?)?;
+        }
+        Ok(())
+    }
+
     /// A step with nothing to train on is still consumed, so that the run moves on to other tasks.
     fn train_step(&mut self, step: usize) -> Result<()> {
         let scripts = &self.pipeline.scripts;
         let keys = [scripts.reward.key(), scripts.advantage_key()];
-        let files = self.ledger.round_files(Round::of_step(step), |key| keys.iter().any(|own| own == key));
+        let of_lot = |lot| self.ledger.owner(step).lot_files(lot, |key| keys.iter().any(|own| own == key));
+        let mut files: Vec<_> = self.ledger.lots_of(step).into_iter().flat_map(of_lot).collect();
+        files.sort_by(|a, b| a.path.cmp(&b.path));
+        files.dedup_by(|a, b| a.path == b.path);
         let snapshot = Snapshot::for_stage(&self.store, files.clone());
         let of_rollouts = snapshot.metrics(&scripts.step_metrics, &[])?;
         let mut batch = self.batch(step, &files, &snapshot.exclusions(&scripts.filter)?)?;
 
         let made_policy = !batch.examples.is_empty();
-        let mut draft = Event::Train { step, made_policy }.draft(None)?;
+        let mut draft = Event::Train { step, made_policy, reward: scripts.reward.label() }.draft(None)?;
         let mut metrics = batch.metrics();
         if made_policy {
             metrics.extend(self.update(step, &mut batch, &mut draft)?);

@@ -1,0 +1,93 @@
+//! Finds the files that paths, folders and globs name, and opens them.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use flate2::bufread::MultiGzDecoder;
+use rollbook_core::{BlameInput, refuse};
+
+const EXTENSIONS: [&str; 4] = [".json", ".jsonl", ".ndjson", ".traj"];
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+/// Ends the walk of a folder that links to itself.
+const MAX_DEPTH: usize = 32;
+
+/// A file to import.
+#[derive(Clone, Debug)]
+pub struct LogFile {
+    /// As the user would write it.
+    pub path: PathBuf,
+    /// It was found in a folder or by a glob, and so may be something other than a log.
+    pub is_found: bool,
+}
+
+impl LogFile {
+    /// Each file once, in the order given, and by name within a folder or a glob.
+    pub fn find(paths: &[PathBuf]) -> Result<Vec<Self>> {
+        let (mut files, mut seen) = (Vec::new(), HashSet::new());
+        for given in paths {
+            let pattern = given.to_string_lossy();
+            let is_glob = !given.exists() && pattern.contains(['*', '?', '[']);
+            let matches = match is_glob {
+                true => glob::glob(&pattern).blame(&pattern)?.collect::<Result<_, _>>().blame(&pattern)?,
+                false => vec![given.clone()],
+            };
+            let mut found = Vec::new();
+            for path in matches {
+                if path.is_dir() { walk(&path, 0, &mut found)? } else { found.push(path) }
+            }
+            if found.is_empty() {
+                refuse!("{pattern}: no file matches; in a folder, names must end in {}, or in those and .gz", EXTENSIONS.join(", "));
+            }
+            for path in found {
+                if !std::fs::metadata(&path).blame(path.display())?.is_file() {
+                    refuse!("{} is not a regular file; save the log first, since it is read more than once", path.display());
+                }
+                if seen.insert(path.canonicalize().blame(path.display())?) {
+                    files.push(Self { path, is_found: is_glob || given.is_dir() });
+                }
+            }
+        }
+        Ok(files)
+    }
+
+    /// Its name without folders or extensions.
+    pub(super) fn stem(&self) -> String {
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
+        [".gz"].iter().chain(&EXTENSIONS).fold(&*name, |name, end| name.strip_suffix(end).unwrap_or(name)).to_owned()
+    }
+
+    pub(super) fn open(&self) -> std::io::Result<Box<dyn BufRead>> {
+        let mut reader: Box<dyn BufRead> = Box::new(BufReader::new(File::open(&self.path)?));
+        if reader.fill_buf()?.starts_with(GZIP_MAGIC) {
+            reader = Box::new(BufReader::new(MultiGzDecoder::new(reader)));
+        }
+        if reader.fill_buf()?.starts_with(BYTE_ORDER_MARK) {
+            reader.consume(BYTE_ORDER_MARK.len());
+        }
+        Ok(reader)
+    }
+}
+
+fn walk(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
+    if depth > MAX_DEPTH {
+        refuse!("{}: folders can nest at most {MAX_DEPTH} deep", folder.display());
+    }
+    let entries = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut paths: Vec<PathBuf> = entries.blame(folder.display())?;
+    paths.sort();
+    for path in paths {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        if name.starts_with('.') {
+            continue;
+        } else if path.is_dir() {
+            walk(&path, depth + 1, found)?;
+        } else if EXTENSIONS.iter().any(|end| name.trim_end_matches(".gz").ends_with(end)) {
+            found.push(path);
+        }
+    }
+    Ok(())
+}

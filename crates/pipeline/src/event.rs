@@ -1,0 +1,114 @@
+//! What a commit says that it did. Events are kept in markers, and so are part of the store's format.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use rollbook_store::Draft;
+use serde::{Deserialize, Serialize};
+
+use crate::round::{Lot, Point, Round};
+
+/// What must stay the same for the life of a run, by the words that an error uses for it.
+pub(crate) type Pins = BTreeMap<String, String>;
+
+/// The evaluation's verdict on one policy and split.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Success {
+    /// The mean over tasks.
+    pub rate: f64,
+    /// The lower end of its 95% interval.
+    pub low: f64,
+    /// The upper end.
+    pub high: f64,
+    /// The tasks that were scored.
+    pub tasks: usize,
+}
+
+impl std::fmt::Display for Success {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [rate, low, high] = [self.rate, self.low, self.high].map(|share| 100.0 * share);
+        write!(f, "{rate:.1}% ({low:.1} to {high:.1})")
+    }
+}
+
+/// Where a fork leaves the run that it comes from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub run: String,
+    /// The last step that they share.
+    pub step: usize,
+    /// The policy in force after that step.
+    pub policy: Point,
+    pub has_optimizer: bool,
+    /// The steps of that run whose rollouts make up the fork's first batch.
+    pub reused_steps: Vec<usize>,
+    /// The tasks that were drawn before the fork's own first draw.
+    pub task_cursor: usize,
+}
+
+/// What is computed from the rollouts of a lot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Derived {
+    Verdicts,
+    Scores,
+    Advantages,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "stage", rename_all = "snake_case")]
+pub(crate) enum Event {
+    Prepare { pins: Pins, has_warm_up: bool, origin: Option<Origin> },
+    Import { number: usize, rollouts: usize, with_logprobs: usize },
+    Sft { settings: String },
+    Rollout { round: Round, policy: Point, groups: Vec<usize>, of: usize },
+    /// `key` stands for what computed it. Parts count from 0, so a writer that wins its part has seen all earlier ones.
+    Derive { what: Derived, lot: Lot, key: String, part: usize },
+    /// `reward` is a name and a version.
+    Train { step: usize, made_policy: bool, reward: String },
+    AcceptReward { number: usize, reward: String },
+    Eval { round: Round, success: Success },
+}
+
+impl Event {
+    /// A draft that completes this event's work, so that of two racing stages only one commits it.
+    pub(crate) fn draft(&self, more_work: Option<String>) -> Result<Draft> {
+        let mut work = self.work().into_iter().chain(more_work);
+        Draft::new(work.next().context("a commit must complete some work")?, work, self)
+    }
+
+    pub(crate) fn work(&self) -> Vec<String> {
+        match self {
+            Self::Prepare { .. } => vec!["prepare".into()],
+            // A run is either prepared or imported into, whichever comes first.
+            Self::Import { number: 1, .. } => vec![Lot::Import(1).to_string(), "prepare".into()],
+            Self::Import { number, .. } => vec![Lot::Import(*number).to_string()],
+            Self::Sft { .. } => vec!["sft".into()],
+            Self::Rollout { round, groups, .. } => groups.iter().map(|group| format!("{round}-g{group:04}")).collect(),
+            Self::Derive { lot, key, part, .. } => vec![format!("{lot}-{key}-{part}")],
+            Self::Train { step, .. } => vec![Point::rl(*step).to_string()],
+            Self::AcceptReward { number, .. } => vec![format!("accept-reward-{number}")],
+            Self::Eval { round, .. } => vec![format!("{round}-eval")],
+        }
+    }
+
+    /// The policy that it makes, or that a fork starts from.
+    pub(crate) fn policy(&self) -> Option<Point> {
+        match self {
+            Self::Prepare { origin, .. } => Some(origin.as_ref().map_or(Point::BASE, |origin| origin.policy)),
+            Self::Sft { .. } => Some(Point::SFT),
+            Self::Train { step, made_policy: true, .. } => Some(Point::rl(*step)),
+            _ => None,
+        }
+    }
+
+    /// The lot that it adds rollouts to.
+    pub(crate) fn lot(&self) -> Option<Lot> {
+        match *self {
+            Self::Prepare { .. } => Some(Lot::Demonstrations),
+            Self::Import { number, .. } => Some(Lot::Import(number)),
+            Self::Rollout { round, .. } => Some(Lot::Round(round)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! The rollouts of a run lot by lot, with what has been computed from them.
+
+use anyhow::Result;
+use rollbook_store::rows::RewardVersionRow;
+use rollbook_store::{File, Row};
+
+use super::Ledger;
+use crate::event::{Derived, Event};
+use crate::reward::Reward;
+use crate::round::Lot;
+
+impl Ledger {
+    /// Every lot, in the order in which they were begun.
+    pub(crate) fn lots(&self) -> Vec<Lot> {
+        let mut seen = std::collections::HashSet::new();
+        self.events.iter().filter_map(Event::lot).filter(|lot| seen.insert(*lot)).collect()
+    }
+
+    /// The run's tasks and tokenizer, the lot's rollouts, and what has been computed from them under
+    /// the keys that `select` picks.
+    pub(crate) fn lot_files(&self, of: Lot, select: impl Fn(&str) -> bool) -> Vec<File> {
+        let (mut files, has_imported) = (Vec::new(), select(&Reward::imported().key()));
+        for (event, commit) in self.events.iter().zip(self.log.commits()) {
+            let is_wanted = |file: &&File| match (event, file.table()) {
+                // A version's definition came with its first scores, which may be another lot's.
+                (Event::Derive { lot, key, .. }, table) => (*lot == of || table == Some("reward_versions")) && select(key),
+                (Event::Import { .. }, Some("reward_versions")) => has_imported,
+                (_, Some("rewards")) => event.lot() == Some(of) && has_imported,
+                (_, Some("rollouts" | "messages" | "tool_calls" | "turns")) => event.lot() == Some(of),
+                (_, table) => table == Some("tasks") || file.tokenizer_of().is_some(),
+            };
+            files.extend(commit.files.iter().filter(is_wanted).cloned());
+        }
+        // In the order of their names, which unlike that of their commits does not depend on timing.
+        files.sort_by(|a, b| a.path.cmp(&b.path));
+        files
+    }
+
+    /// The rows of one table that `key` has computed for a lot.
+    pub(crate) fn derived<R: Row>(&self, lot: Lot, key: &str) -> Result<Vec<R>> {
+        self.store.rows(&self.lot_files(lot, |own| own == key))
+    }
+
+    /// How many commits hold what `key` has computed for a lot.
+    pub(crate) fn parts(&self, of: Lot, wanted: &str) -> usize {
+        let is_part = |event: &&Event| matches!(event, Event::Derive { lot, key, .. } if *lot == of && key == wanted);
+        self.events.iter().filter(is_part).count()
+    }
+
+    /// The event of the next such commit.
+    pub(crate) fn next_part(&self, what: Derived, lot: Lot, key: &str) -> Event {
+        Event::Derive { what, lot, key: key.to_owned(), part: self.parts(lot, key) }
+    }
+
+    /// Every version of a reward or an evaluation that the run has, oldest first.
+    pub(crate) fn reward_versions(&self) -> Result<Vec<RewardVersionRow>> {
+        self.store.rows(&self.files(|_| true))
+    }
+}

@@ -1,0 +1,76 @@
+//! Stored policies: how users name them, and their files.
+
+use anyhow::Result;
+use rollbook_core::refuse;
+use rollbook_model::AdapterFiles;
+use rollbook_store::Store;
+
+use crate::ledger::Ledger;
+use crate::round::Point;
+
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+pub(crate) const OPTIMIZER: &str = "optimizer.safetensors";
+
+/// `RUN@STEP`, a policy's version such as `RUN/rl-0007`, or `RUN@best`, `RUN@sft` or `RUN@base`.
+pub(crate) struct PolicyChoice<'a> {
+    pub run: &'a str,
+    pub place: &'a str,
+}
+
+impl<'a> PolicyChoice<'a> {
+    pub(crate) fn parse(text: &'a str) -> Self {
+        let (run, place) = text.split_once(['@', '/']).unwrap_or((text, ""));
+        Self { run, place }
+    }
+
+    /// The run, the step, and the policy in force after that step.
+    pub(crate) fn find(&self, store: &Store) -> Result<(Ledger, usize, Point)> {
+        let (Self { run, place }, ledger) = (self, Ledger::find(store, self.run)?);
+        ledger.refuse_if_imported()?;
+        let named = match *place {
+            "base" => Some(Point::BASE),
+            "sft" => Some(Point::SFT),
+            "best" => ledger.best_policy(),
+            _ => None,
+        };
+        let (first, last) = (ledger.origin().map_or(0, |origin| origin.step), ledger.trained_steps());
+        let step = place.trim_start_matches("rl-").parse().ok().filter(|step| (first..=last).contains(step));
+        let named = named.filter(|point| ledger.policies().contains(point)).map(|point| (point.step.max(first), point));
+        match named.or_else(|| Some((step?, ledger.policy_after(step?)?))) {
+            Some((step, policy)) => Ok((ledger, step, policy)),
+            None => refuse!("the run `{run}` has no policy `{place}`; write {run}@STEP, with a step from {first} to {last}, or {run}@best"),
+        }
+    }
+}
+
+impl Ledger {
+    /// One of a policy's files, if it has it.
+    pub(crate) fn policy_file(&self, policy: Point, name: &str) -> Result<Option<Vec<u8>>> {
+        let (files, end) = (self.policy_files(policy), format!("/{name}"));
+        let file = files.iter().find(|file| file.table().is_none() && file.path.ends_with(&end));
+        file.map(|file| self.store().read(file).map(Vec::from)).transpose()
+    }
+
+    /// `None` for the base model.
+    pub(crate) fn adapter(&self, policy: Point) -> Result<Option<AdapterFiles>> {
+        match self.policy_file(policy, ADAPTER_CONFIG)?.zip(self.policy_file(policy, ADAPTER_WEIGHTS)?) {
+            None if policy != Point::BASE => refuse!("the store has no adapter for the policy {}", self.version(policy)),
+            files => Ok(files.map(|(config, weights)| AdapterFiles { config, weights })),
+        }
+    }
+
+    /// RL weighs each token by how likely the sampler found it, so it needs to know the sampler.
+    pub(crate) fn refuse_if_imported(&self) -> Result<()> {
+        let (Some([count, with_logprobs]), run) = (self.imported(), self.run()) else { return Ok(()) };
+        let lack = match count - with_logprobs {
+            0 => "no policy in this store sampled them".to_owned(),
+            without => format!("{without} of them have no log-probabilities"),
+        };
+        refuse!(
+            "the run `{run}` holds {count} imported rollouts and no policy. RL cannot train on them, since {lack}. \
+             In a run of another name, imitate them with sft.query = \"select rollout_id from rollouts where run_id = '{run}'\", \
+             or sample new rollouts of their tasks with tasks.query = \"select * from tasks where run_id = '{run}'\""
+        )
+    }
+}

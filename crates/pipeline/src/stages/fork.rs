@@ -1,0 +1,86 @@
+//! The part of `prepare` that starts a run from another's policy.
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::{Context, Result};
+use rollbook_core::{BlameInput, Split, refuse, staleness};
+use rollbook_store::rows::TaskRow;
+
+use crate::event::{Event, Origin, Pins};
+use crate::policy::PolicyChoice;
+use crate::resources::{ENVIRONMENT_PIN, MODEL_PIN, TASKS_PIN};
+use crate::round::{Point, Round};
+use crate::run::Run;
+
+/// What an adapter is only meaningful with.
+const SHARED_PINS: [&str; 3] = [MODEL_PIN, "model.lora_rank", "model.lora_alpha"];
+/// What a rollout is only meaningful with.
+const ROLLOUT_PINS: [&str; 3] = [TASKS_PIN, ENVIRONMENT_PIN, "model.template_options"];
+
+impl Run<'_> {
+    /// Opens the run that `from.policy` names, and gives the step and the policy to start from.
+    pub(super) fn find_parent(&mut self) -> Result<Option<(usize, Point)>> {
+        let Some(text) = &self.settings().from.policy else { return Ok(None) };
+        let (parent, step, policy) = PolicyChoice::parse(text).find(&self.store).blame(format!("cannot fork from {text}"))?;
+        let steps = self.settings().train.steps;
+        if steps <= step {
+            refuse!("a fork from {text} begins with step {}, and train.steps is {steps}; raise it, or pass --steps", step + 1);
+        }
+        self.ledger.parent = Some(Box::new(parent));
+        Ok(Some((step, policy)))
+    }
+
+    /// What any ancestor held out stays held out, and what one trained on cannot be.
+    pub(super) fn keep_ancestors_splits(&self, tasks: &mut [TaskRow]) -> Result<()> {
+        for ancestor in std::iter::successors(self.ledger.parent.as_deref(), |ledger| ledger.parent.as_deref()) {
+            let theirs = self.store.rows::<TaskRow>(&ancestor.prepared_files())?;
+            let theirs: HashMap<_, _> = theirs.iter().map(|task| (&task.content_hash, task.split)).collect();
+            for task in &mut *tasks {
+                match theirs.get(&task.content_hash) {
+                    Some(Some(Split::Train)) if task.split != Some(Split::Train) => refuse!(
+                        "the task `{}` is held out here, but the run `{}` could train on it; keep that run's seed and splits",
+                        task.task_id,
+                        ancestor.run()
+                    ),
+                    Some(split) => task.split = *split,
+                    None => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn origin(&self, step: usize, policy: Point, pins: &Pins) -> Result<Origin> {
+        let parent = self.ledger.parent.as_ref().context("a fork has no parent")?;
+        let (run, theirs) = (parent.run(), parent.pins().context("the parent is not prepared")?);
+        let differs = |name: &&str| theirs.get(*name) != pins.get(*name);
+        if let Some(name) = SHARED_PINS.into_iter().find(differs) {
+            refuse!("a fork keeps {name} of the run `{run}`, which has {}", theirs.get(name).map_or("none", String::as_str));
+        }
+
+        let (descent, trainer, bound) = (parent.descent(policy), parent.version(policy), self.settings().train.max_steps_off_policy);
+        let is_fresh = |sampler| staleness(&descent, &trainer, &parent.version(sampler)).is_some_and(|age| age <= bound);
+        let steps = parent.events().iter().filter_map(|event| match *event {
+            Event::Rollout { round, policy, .. } if round.split == Split::Train && is_fresh(policy) => Some(round.point.step),
+            _ => None,
+        });
+        let mut reused: BTreeSet<usize> = steps.filter(|&step| parent.is_sampled(Round::of_step(step))).collect();
+        let reuse = match (ROLLOUT_PINS.into_iter().find(differs), reused.first().zip(reused.last())) {
+            (Some(name), _) => {
+                reused.clear();
+                format!("no rollouts are reused, since {name} changed")
+            }
+            (None, Some((first, last))) => format!("step {} reuses the rollouts of its steps {first} to {last}", step + 1),
+            (None, None) => "it has no rollouts within the staleness bound".to_owned(),
+        };
+        self.progress.note(&format!("prepare: `{}` forks from {trainer}, with no warm-up of its own; {reuse}", self.pipeline.name));
+        Ok(Origin {
+            run: run.to_owned(),
+            step,
+            policy,
+            has_optimizer: self.settings().from.optimizer,
+            task_cursor: parent.task_cursor(step.max(reused.last().copied().unwrap_or(0)) + 1),
+            reused_steps: reused.into_iter().collect(),
+        })
+    }
+}

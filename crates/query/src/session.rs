@@ -1,0 +1,93 @@
+//! The tables and functions that a snapshot's query sees.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use datafusion::catalog::TableProvider;
+use datafusion::datasource::MemTable;
+use datafusion::datasource::file_format::parquet::ParquetFormat;
+use datafusion::datasource::listing::{ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl};
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::prelude::*;
+use rollbook_chat::Vocabulary;
+use rollbook_store::{Table, to_batch};
+
+use crate::functions;
+use crate::snapshot::Snapshot;
+
+const STORE_URL: &str = "rollbook://store";
+
+/// Of each name and kind, the version that is newest to its run.
+const CURRENT_REWARDS: &str = "
+    select rewards.* from rewards left semi join (
+        select run_id, reward_name, last_value(reward_version order by ordinal) as reward_version
+        from reward_versions group by run_id, reward_name, kind
+    ) as newest on rewards.run_id = newest.run_id and rewards.reward_name = newest.reward_name
+        and rewards.reward_version = newest.reward_version";
+
+impl Snapshot {
+    /// `paths` has the table and the present path of each file.
+    pub(crate) async fn session(&self, paths: &[(&str, &str)], vocabularies: HashMap<String, Vocabulary>) -> Result<SessionContext> {
+        let mut config = SessionConfig::new().with_information_schema(true).with_collect_statistics(false);
+        config.options_mut().sql_parser.collect_spans = true;
+        if self.is_for_stage {
+            config = config.with_target_partitions(1);
+        }
+        let mut context = SessionContext::new_with_config(config);
+        datafusion_functions_json::register_all(&mut context)?;
+        functions::all(vocabularies).into_iter().for_each(|function| context.register_udf(function));
+        context.register_object_store(ObjectStoreUrl::parse(STORE_URL)?.as_ref(), self.store.objects());
+
+        let chosen = self.only.as_ref().map(|ids| {
+            let ids: ArrayRef = Arc::new(StringArray::from_iter_values(ids));
+            context.read_batch(RecordBatch::try_from_iter([("chosen_id", ids)])?)
+        });
+        let chosen = chosen.transpose()?;
+        for table in Table::all()? {
+            let own = paths.iter().filter(|(name, _)| *name == table.name).map(|(_, path)| *path);
+            let mut rows = provider(&table, own)?;
+            if let Some(chosen) = chosen.clone().filter(|_| table.columns.contains_key("rollout_id")) {
+                rows = context.read_table(rows)?.join(chosen, JoinType::LeftSemi, &["rollout_id"], &["chosen_id"], None)?.into_view();
+            }
+            context.register_table(table.name, rows)?;
+        }
+        if self.is_for_stage {
+            let (key, rollouts) = (["run_id", "task_id"], context.table("rollouts").await?);
+            replace(&context, "tasks", context.table("tasks").await?.join(rollouts, JoinType::LeftSemi, &key, &key, None)?)?;
+        }
+        context.register_table("current_rewards", context.sql(CURRENT_REWARDS).await?.into_view())?;
+        if !self.rewards.is_empty() {
+            let names: HashSet<&str> = self.rewards.iter().map(|row| row.reward_name.as_str()).collect();
+            let is_other = col("reward_name").in_list(names.into_iter().map(lit).collect(), true);
+            let given = context.read_batch(to_batch(&self.rewards)?)?;
+            for name in ["rewards", "current_rewards"] {
+                replace(&context, name, context.table(name).await?.filter(is_other.clone())?.union(given.clone())?)?;
+            }
+        }
+        if !self.verdicts.is_empty() {
+            replace(&context, "verdicts", context.read_batch(to_batch(&self.verdicts)?)?)?;
+        }
+        Ok(context)
+    }
+}
+
+fn replace(context: &SessionContext, name: &str, rows: DataFrame) -> Result<()> {
+    context.deregister_table(name)?;
+    context.register_table(name, rows.into_view())?;
+    Ok(())
+}
+
+/// Files are named one by one, because a folder may hold some that this snapshot must not see.
+fn provider<'a>(table: &Table, paths: impl Iterator<Item = &'a str>) -> Result<Arc<dyn TableProvider>> {
+    let urls =
+        paths.map(|path| ListingTableUrl::parse(format!("{STORE_URL}/{path}"))).collect::<Result<Vec<_>, _>>()?;
+    if urls.is_empty() {
+        return Ok(Arc::new(MemTable::try_new(table.schema(), vec![Vec::new()])?));
+    }
+    let options = ListingOptions::new(Arc::new(ParquetFormat::default())).with_file_extension("");
+    let config =
+        ListingTableConfig::new_with_multi_paths(urls).with_listing_options(options).with_schema(table.schema());
+    Ok(Arc::new(ListingTable::try_new(config)?))
+}

@@ -1,0 +1,49 @@
+//! Sessions of one scorer, which outlive each batch of inputs.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+
+use anyhow::Result;
+use serde_json::Value;
+
+use crate::{Scorer, Session, Verdict};
+
+/// Runs a scorer within its limit on concurrency.
+pub struct Pool {
+    sessions: Vec<Box<dyn Session>>,
+}
+
+impl Pool {
+    /// Starts no process and sends no request until there is an input.
+    pub fn new(scorer: &dyn Scorer) -> Result<Self> {
+        Ok(Self { sessions: (0..scorer.max_concurrency()).map(|_| scorer.session()).collect::<Result<_>>()? })
+    }
+
+    /// Scores `inputs`, and tells `receive` of each outcome as it comes, with the input's index. Once
+    /// `receive` returns false, no further input is begun, but it is still told of those under way.
+    pub fn score(&mut self, inputs: &[&Value], mut receive: impl FnMut(usize, Result<Verdict>) -> bool) {
+        let next = &AtomicUsize::new(0);
+        let (sender, outcomes) = mpsc::channel();
+        std::thread::scope(|scope| {
+            for session in self.sessions.iter_mut().take(inputs.len()) {
+                let sender = sender.clone();
+                scope.spawn(move || {
+                    // It waits to be heard, so that it begins nothing after a failure that ends the work.
+                    loop {
+                        let index = next.fetch_add(1, Ordering::SeqCst);
+                        let Some(input) = inputs.get(index) else { break };
+                        let (heard, wait) = mpsc::channel::<()>();
+                        sender.send((index, session.score(input), heard)).ok();
+                        wait.recv().ok();
+                    }
+                });
+            }
+            drop(sender);
+            for (index, outcome, _heard) in outcomes {
+                if !receive(index, outcome) {
+                    next.store(inputs.len(), Ordering::SeqCst);
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,63 @@
+//! The files that a Python program is made of, so that a fix in any of them makes a new version.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use rollbook_core::{BlameInput, sha256};
+
+/// A hash of each module beside or below `program` that it imports, directly or not, by its relative path.
+pub(crate) fn imported_by(program: &Path, source: &str) -> Result<BTreeMap<String, String>> {
+    let root = program.parent().unwrap_or(Path::new(""));
+    let (mut hashes, mut waiting) = (BTreeMap::new(), modules(source, Path::new("")));
+    while let Some(module) = waiting.pop() {
+        for file in [module.with_extension("py"), module.join("__init__.py")] {
+            let (name, path) = (file.to_string_lossy().replace('\\', "/"), root.join(&file));
+            if path.is_file() && !hashes.contains_key(&name) {
+                let text = std::fs::read_to_string(&path).blame(path.display())?.replace("\r\n", "\n");
+                waiting.extend(modules(&text, file.parent().unwrap_or(Path::new(""))));
+                hashes.insert(name, sha256(text.as_bytes()));
+            }
+        }
+    }
+    Ok(hashes)
+}
+
+/// Every module that an import in `source` could mean. `package` is the folder of its file.
+fn modules(source: &str, package: &Path) -> Vec<PathBuf> {
+    let (mut found, mut lines) = (Vec::new(), source.lines().flat_map(|line| line.split('#').next().unwrap_or("").split([';', ':'])));
+    while let Some(line) = lines.next() {
+        let mut statement = line.trim().to_owned();
+        if !statement.starts_with("import ") && !statement.starts_with("from ") {
+            continue;
+        }
+        while statement.ends_with('\\') || (statement.contains('(') && !statement.contains(')')) {
+            let Some(more) = lines.next() else { break };
+            statement = format!("{} {}", statement.trim_end_matches('\\'), more.trim());
+        }
+        let Some((from, names)) = statement.split_once("import ") else { continue };
+        let from = from.trim_start_matches("from ").trim();
+        let dots = from.len() - from.trim_start_matches('.').len();
+        let start = dots.checked_sub(1).and_then(|up| package.ancestors().nth(up)).unwrap_or(Path::new(""));
+        for name in names.split(',').filter_map(|name| name.trim_matches(['(', ')', ' ']).split(' ').next()) {
+            let mut module = start.to_owned();
+            for part in from.split('.').chain(name.split('.')).filter(|part| !part.is_empty()) {
+                module.push(part);
+                found.push(module.clone());
+            }
+        }
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_an_import_is_followed() {
+        let source = "import a, b.c as d  # import e\ndef f():\n    from .g import (\n h,\n i)\ntry: from .. import j";
+        let found: Vec<_> = modules(source, Path::new("p/q")).iter().map(|path| path.display().to_string()).collect();
+        assert_eq!(found, ["a", "b", "b/c", "p/q/g", "p/q/g/h", "p/q/g", "p/q/g/i", "p/j"]);
+    }
+}
