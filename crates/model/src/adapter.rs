@@ -1,12 +1,14 @@
 //! A LoRA adapter on every linear layer of the transformer, saved in PEFT's format.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use burn::prelude::*;
 use rollbook_core::Rng;
 use serde_json::{Value, json};
 
 use crate::config::{Config, Projection};
 use crate::tensors::{from_safetensors, to_safetensors};
+
+const MAX_RANK: u64 = 1024;
 
 /// The size and strength of an adapter.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +38,21 @@ pub struct Adapter<B: Backend> {
 }
 
 impl Lora {
+    /// From `adapter_config.json`.
+    pub(crate) fn from_peft(settings: &Value) -> Result<Self> {
+        let rank = settings["r"].as_u64().filter(|rank| (1..=MAX_RANK).contains(rank));
+        let Some((rank, alpha)) = rank.zip(settings["lora_alpha"].as_f64()) else {
+            bail!("adapter_config.json must have `lora_alpha`, and an `r` from 1 to {MAX_RANK}");
+        };
+        // Rank-stabilised LoRA divides by the root of the rank, which is the same as a larger alpha.
+        let boost = if settings["use_rslora"] == true { (rank as f64).sqrt() } else { 1.0 };
+        Ok(Self { rank: rank as usize, alpha: alpha * boost })
+    }
+
+    pub(crate) fn scale(&self) -> f64 {
+        self.alpha / self.rank as f64
+    }
+
     /// PEFT's name and the shape of each parameter, in the order of [`Adapter::parameters`].
     pub fn shapes(&self, config: &Config) -> Vec<(String, [usize; 2])> {
         let mut shapes = Vec::new();
@@ -67,13 +84,7 @@ impl<B: Backend> Adapter<B> {
 
     /// Reads an adapter that covers every linear layer of `config`.
     pub fn from_peft(files: &AdapterFiles, config: &Config, device: &B::Device) -> Result<Self> {
-        let settings: Value = serde_json::from_slice(&files.config).context("adapter_config.json")?;
-        let (rank, alpha) = settings["r"]
-            .as_u64()
-            .zip(settings["lora_alpha"].as_f64())
-            .context("adapter_config.json lacks `r` or `lora_alpha`")?;
-        ensure!(settings["use_rslora"] != true, "rank-stabilised LoRA is not supported");
-        let lora = Lora { rank: rank as usize, alpha };
+        let lora = Lora::from_peft(&serde_json::from_slice(&files.config).context("adapter_config.json")?)?;
         let parameters = from_safetensors(&files.weights, &lora.shapes(config), device);
         Ok(Self { lora, parameters: parameters.context("adapter_model.safetensors")? })
     }
@@ -103,6 +114,6 @@ impl<B: Backend> Adapter<B> {
     pub(crate) fn delta(&self, layer: usize, projection: Projection, input: Tensor<B, 2>) -> Tensor<B, 2> {
         let index = 2 * (layer * (Projection::Down as usize + 1) + projection as usize);
         let (a, b) = (self.parameters[index].clone(), self.parameters[index + 1].clone());
-        (input.matmul(a.transpose()) * (self.lora.alpha / self.lora.rank as f64)).matmul(b.transpose())
+        (input.matmul(a.transpose()) * self.lora.scale()).matmul(b.transpose())
     }
 }

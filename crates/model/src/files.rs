@@ -11,11 +11,12 @@ use serde::Deserialize;
 use crate::config::Config;
 use crate::hub::{OnDownload, Snapshot};
 
-const CONFIG: &str = "config.json";
+pub(crate) const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
-const CHAT_FILES: [&str; 4] =
-    ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"];
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+/// All of a model but its weights. A model may lack some.
+pub const CHAT_FILES: [&str; 5] =
+    ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json", CONFIG];
 
 /// A supported model, whole, on the local disk.
 #[derive(Clone, Debug)]
@@ -40,7 +41,7 @@ impl ModelFiles {
     pub fn in_folder(folder: &Path) -> Result<Self> {
         let mut files = Self::gather(folder, String::new(), &|_| Ok(()))?;
         let mut hash = Sha256Writer::default();
-        let small = CHAT_FILES.iter().chain([&CONFIG]).map(|name| folder.join(name)).filter(|path| path.exists());
+        let small = CHAT_FILES.iter().map(|name| folder.join(name)).filter(|path| path.exists());
         for path in small.chain(files.shards.iter().cloned()) {
             File::open(&path).and_then(|mut file| std::io::copy(&mut file, &mut hash)).blame(path.display())?;
         }

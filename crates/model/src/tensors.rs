@@ -28,14 +28,17 @@ pub(crate) fn read<B: Backend, const D: usize>(
 ) -> Result<Tensor<B, D>> {
     let view = file.tensor(name).ok().with_context(|| format!("the tensor `{name}` is missing"))?;
     ensure!(view.shape() == shape, "the tensor `{name}` has shape {:?}, where {shape:?} is expected", view.shape());
+    Ok(Tensor::from_data(TensorData::new(widen(name, &view)?, shape), device))
+}
+
+pub(crate) fn widen(name: &str, view: &TensorView<'_>) -> Result<Vec<f32>> {
     let pairs = view.data().as_chunks().0.iter().copied();
-    let values: Vec<f32> = match view.dtype() {
+    Ok(match view.dtype() {
         Dtype::F32 => view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
         Dtype::BF16 => pairs.map(|bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
         Dtype::F16 => pairs.map(|bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
         other => bail!("the tensor `{name}` holds {other:?}; only F32, BF16 and F16 are supported"),
-    };
-    Ok(Tensor::from_data(TensorData::new(values, shape), device))
+    })
 }
 
 /// Reads a safetensors file that must hold exactly the matrices in `shapes`, in that order.
@@ -52,10 +55,15 @@ pub fn from_safetensors<B: Backend>(
 
 /// Writes named matrices as an f32 safetensors file.
 pub fn to_safetensors<B: Backend>(tensors: impl IntoIterator<Item = (String, Tensor<B, 2>)>) -> Result<Vec<u8>> {
+    serialize(tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.dims().to_vec(), to_floats(tensor)?))))
+}
+
+/// Each tensor is a name, a shape and its elements.
+pub(crate) fn serialize(tensors: impl Iterator<Item = Result<(String, Vec<usize>, Vec<f32>)>>) -> Result<Vec<u8>> {
     let mut raw = Vec::new();
-    for (name, tensor) in tensors {
-        let shape = tensor.dims().to_vec();
-        raw.push((name, shape, to_floats(tensor)?.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>()));
+    for tensor in tensors {
+        let (name, shape, values) = tensor?;
+        raw.push((name, shape, values.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>()));
     }
     let views = raw.iter().map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F32, shape.clone(), bytes)?)));
     let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);

@@ -102,7 +102,7 @@ impl<B: Backend> Weights<B> {
 }
 
 #[allow(unsafe_code)]
-fn map(path: &Path) -> std::io::Result<Mmap> {
+pub(crate) fn map(path: &Path) -> std::io::Result<Mmap> {
     // SAFETY: the map is only read, and only while the weights load. Downloads are renamed into
     // place whole, so nothing of ours changes a weights file that is open.
     unsafe { Mmap::map(&File::open(path)?) }

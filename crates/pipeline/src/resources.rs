@@ -12,6 +12,7 @@ use rollbook_train::{Checkpoint, Learner};
 
 use crate::event::Pins;
 use crate::policy::OPTIMIZER;
+use crate::progress::Progress;
 use crate::round::Point;
 use crate::run::Run;
 
@@ -35,6 +36,12 @@ fn once<T>(cell: &OnceCell<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
     }
     let loaded = load()?;
     Ok(cell.get_or_init(|| loaded))
+}
+
+pub(crate) fn download(name: &str, revision: &str, progress: &dyn Progress) -> Result<ModelFiles> {
+    ModelFiles::from_hub(name, revision, &|file, done, total| {
+        progress.advance(&format!("download {file} (MiB)"), done.div_ceil(1 << 20), total.div_ceil(1 << 20));
+    })
 }
 
 impl Run<'_> {
@@ -92,13 +99,7 @@ impl Run<'_> {
                 let model = &self.settings().model;
                 let pins = self.ledger.pins().or_else(|| self.ledger.parent.as_ref()?.pins());
                 let revision = pins.and_then(|pins| pins.get(MODEL_PIN)).unwrap_or(&model.revision);
-                ModelFiles::from_hub(&model.name, revision, &|file, done, total| {
-                    self.progress.advance(
-                        &format!("download {file} (MiB)"),
-                        done.div_ceil(1 << 20),
-                        total.div_ceil(1 << 20),
-                    );
-                })
+                download(&model.name, revision, self.progress)
             }
         })?;
         self.check_pin(MODEL_PIN, &files.revision)?;

@@ -78,7 +78,12 @@ impl Script {
 
     /// Whether a script of this kind and name comes with rollbook.
     pub fn is_built_in(kind: ScriptKind, name: &str) -> bool {
-        BUILT_IN.iter().any(|&(known, built_in, _)| (known, built_in) == (kind, name))
+        Self::built_in(kind).contains(&name)
+    }
+
+    /// The names of those that do.
+    pub fn built_in<'a>(kind: ScriptKind) -> Vec<&'a str> {
+        BUILT_IN.iter().filter(|(known, ..)| *known == kind).map(|(_, name, _)| *name).collect()
     }
 
     /// `choice` is the name of a built-in script, or the path of a `.sql` file relative to `folder`.
@@ -88,9 +93,8 @@ impl Script {
             let text = std::fs::read_to_string(&path).blame(path.display())?;
             return Ok(Self { name: stem.to_string_lossy().into(), ..Self::new(&path.display().to_string(), &text) });
         }
-        let of_kind = || BUILT_IN.iter().filter(move |(known, ..)| *known == kind);
-        let Some((_, name, text)) = of_kind().find(|(_, name, _)| *name == choice) else {
-            let names: Vec<_> = of_kind().map(|(_, name, _)| *name).collect();
+        let Some((_, name, text)) = BUILT_IN.iter().find(|(known, name, _)| (*known, *name) == (kind, choice)) else {
+            let names = Self::built_in(kind);
             refuse!(
                 "`{choice}` is neither a .sql file nor built in ({}){}",
                 names.join(", "),

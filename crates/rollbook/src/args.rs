@@ -1,9 +1,16 @@
 //! The command line.
 
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
+use anyhow::Result;
 use clap::{Parser, Subcommand, ValueEnum};
-use rollbook_pipeline::DEFAULT_STORE;
+use rollbook_pipeline::{DEFAULT_STORE, Selection};
+use rollbook_store::Store;
+
+use crate::export::ExportArgs;
+use crate::import::ImportArgs;
+use crate::rescore::RescoreArgs;
 
 /// Trains multi-turn, tool-using LLM agents with reinforcement learning, as a batch pipeline over Parquet.
 #[derive(Parser)]
@@ -37,17 +44,26 @@ pub(crate) enum Command {
     Train(PipelineArgs),
     /// Measure success on held-out tasks, for the policies that are due
     Eval(PipelineArgs),
-    /// Query the store, read-only
+    /// Add other tools' logs to the store, as a run
+    Import(ImportArgs),
+    /// Query the store, read-only; with no query, open a shell
     Sql {
         #[command(flatten)]
         store: StoreArg,
-        /// One SQL query; without it, the query is read from standard input
+        /// SQL, a .sql file, or `pass_rates`. Without it, queries are read from standard input
         #[arg(allow_hyphen_values = true)]
         query: Option<String>,
         /// How to print the rows
         #[arg(long, value_enum, default_value_t = Format::Table)]
         format: Format,
+        /// The value of `$name` in the query
+        #[arg(long, value_name = "NAME=VALUE")]
+        param: Vec<String>,
     },
+    /// Score stored rollouts with a new reward, and see what it would have taught
+    Rescore(RescoreArgs),
+    /// Write rollouts as OpenAI chat JSONL, or a policy as an adapter or a model
+    Export(ExportArgs),
     /// Say where each run stands
     Status {
         #[command(flatten)]
@@ -70,17 +86,73 @@ pub(crate) struct PipelineArgs {
     pub store: StoreArg,
     /// Override one key of the file, as in --set train.steps=10
     #[arg(long, value_name = "KEY=VALUE")]
-    pub set: Vec<String>,
+    set: Vec<String>,
+    /// Fork from a stored policy, as RUN@STEP, or start from the PEFT adapter in a folder
+    #[arg(long, value_name = "RUN@STEP|FOLDER")]
+    from: Option<String>,
+    /// Start a fork without its parent's optimizer state
+    #[arg(long, requires = "from")]
+    fresh_optimizer: bool,
+    /// Continue training although the reward has changed
+    #[arg(long)]
+    pub accept_reward: bool,
+}
+
+impl PipelineArgs {
+    /// The flags, as keys of the pipeline file.
+    pub(crate) fn overrides(&self) -> Result<Vec<String>> {
+        let mut overrides = self.set.clone();
+        if let Some(from) = &self.from {
+            let (key, value) = match Path::new(from).is_dir() && !from.contains('@') {
+                true => ("from.adapter", std::path::absolute(from)?.display().to_string()),
+                false => ("from.policy", from.clone()),
+            };
+            overrides.push(format!("{key}={}", serde_json::Value::from(value)));
+        }
+        overrides.extend(self.fresh_optimizer.then(|| "from.optimizer=false".to_owned()));
+        Ok(overrides)
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct SelectionArgs {
+    /// Only this run; can be repeated
+    #[arg(long, value_name = "NAME")]
+    run: Vec<String>,
+    /// Only these steps, as in 7, 10-20 or 10-
+    #[arg(long, value_name = "FIRST-LAST", value_parser = step_range)]
+    steps: Option<RangeInclusive<usize>>,
+    /// Only rollouts that meet a SQL condition, or that a query or a .sql file selects by `rollout_id`
+    #[arg(long = "where", value_name = "SQL", allow_hyphen_values = true)]
+    filter: Option<String>,
+}
+
+impl From<SelectionArgs> for Selection {
+    fn from(SelectionArgs { run, steps, filter }: SelectionArgs) -> Self {
+        Self { runs: run, steps, filter }
+    }
+}
+
+fn step_range(text: &str) -> Result<RangeInclusive<usize>, &'static str> {
+    let text = text.replace("..", "-");
+    let (first, last) = text.split_once('-').unwrap_or((&text, &text));
+    let end = |text: &str, open| if text.trim().is_empty() { Some(open) } else { text.trim().parse().ok() };
+    let range = end(first, 0).zip(end(last, usize::MAX)).map(|(first, last)| first..=last);
+    range.filter(|range| !range.is_empty()).ok_or("write a step, or the first and the last as in 10-20")
 }
 
 #[derive(clap::Args)]
 pub(crate) struct StoreArg {
-    /// The store's folder [default: the pipeline's `store`, then $ROLLBOOK_STORE, then ./rollbook-store]
-    #[arg(long, value_name = "FOLDER")]
+    /// A folder, or an s3://, gs:// or az:// URL [default: the pipeline's `store`, then $ROLLBOOK_STORE, then ./rollbook-store]
+    #[arg(long, value_name = "STORE")]
     store: Option<PathBuf>,
 }
 
 impl StoreArg {
+    pub(crate) fn open(&self) -> Result<Store> {
+        Store::open(&self.location(None))
+    }
+
     pub(crate) fn location(&self, of_pipeline: Option<&Path>) -> PathBuf {
         let of_environment = std::env::var_os("ROLLBOOK_STORE").filter(|value| !value.is_empty()).map(PathBuf::from);
         self.store

@@ -2,20 +2,25 @@
 
 mod allocator;
 mod args;
+mod export;
+mod import;
 mod progress;
+mod report;
+mod rescore;
+mod rows;
 mod show;
 mod sql;
 mod summary;
 mod text;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
 use rollbook_core::BadInput;
-use rollbook_pipeline::{Pipeline, Run, Stage, Status};
-use rollbook_store::Store;
+use rollbook_pipeline::{Pipeline, Progress, Run, Stage, Status, parse_params};
 
 use crate::args::{Args, Command, PipelineArgs};
 use crate::progress::Console;
@@ -36,40 +41,46 @@ fn main() -> ExitCode {
 }
 
 fn execute(command: Command, out: &mut impl Write) -> Result<()> {
+    let console = &Console::default();
     match command {
-        Command::Run { mut pipeline, steps } => {
-            pipeline.set.extend(steps.map(|steps| format!("train.steps={steps}")));
-            run(&pipeline, out)
+        Command::Run { pipeline, steps } => {
+            let (mut run, location) = open(&pipeline, steps, console)?;
+            run.run()?;
+            run.status().map_or(Ok(()), |status| summary::finished(&status, &location, out))
         }
-        Command::Prepare(pipeline) => stage(&pipeline, Stage::Prepare),
-        Command::Sft(pipeline) => stage(&pipeline, Stage::Sft),
-        Command::Rollout(pipeline) => stage(&pipeline, Stage::Rollout),
-        Command::Score(pipeline) => stage(&pipeline, Stage::Score),
-        Command::Advantage(pipeline) => stage(&pipeline, Stage::Advantage),
-        Command::Train(pipeline) => stage(&pipeline, Stage::Train),
-        Command::Eval(pipeline) => stage(&pipeline, Stage::Eval),
-        Command::Sql { store, query, format } => sql::print(&Store::open(&store.location(None))?, query, format, out),
-        Command::Status { store } => summary::statuses(&Status::of_store(&Store::open(&store.location(None))?)?, out),
-        Command::Show { store, rollout_id } => {
-            show::print(&Store::open(&store.location(None))?, rollout_id.as_deref(), out)
-        }
+        Command::Prepare(pipeline) => stage(&pipeline, Stage::Prepare, console),
+        Command::Sft(pipeline) => stage(&pipeline, Stage::Sft, console),
+        Command::Rollout(pipeline) => stage(&pipeline, Stage::Rollout, console),
+        Command::Score(pipeline) => stage(&pipeline, Stage::Score, console),
+        Command::Advantage(pipeline) => stage(&pipeline, Stage::Advantage, console),
+        Command::Train(pipeline) => stage(&pipeline, Stage::Train, console),
+        Command::Eval(pipeline) => stage(&pipeline, Stage::Eval, console),
+        Command::Import(args) => import::run(args, console, out),
+        Command::Sql { store, query, format, param } => sql::run(&store.open()?, query, format, parse_params(&param)?, out),
+        Command::Rescore(args) => rescore::run(args, console, out),
+        Command::Export(args) => export::run(args, console, out),
+        Command::Status { store } => summary::statuses(&Status::of_store(&store.open()?)?, out),
+        Command::Show { store, rollout_id } => show::print(&store.open()?, rollout_id.as_deref(), out),
     }
 }
 
-fn run(args: &PipelineArgs, out: &mut impl Write) -> Result<()> {
-    let (pipeline, console) = (Pipeline::read(&args.pipeline, &args.set)?, Console::default());
+/// The run, and where its store is.
+fn open<'a>(args: &PipelineArgs, steps: Option<usize>, console: &'a Console) -> Result<(Run<'a>, PathBuf)> {
+    let mut overrides = args.overrides()?;
+    overrides.extend(steps.map(|steps| format!("train.steps={steps}")));
+    let pipeline = Pipeline::read(&args.pipeline, &overrides)?;
     let location = args.store.location(pipeline.store());
-    let mut run = Run::open(pipeline, &location, &console)?;
-    run.run()?;
-    run.status().map_or(Ok(()), |status| summary::finished(&status, &location, out))
+    let mut run = Run::open(pipeline, &location, console)?;
+    if args.accept_reward {
+        run.accept_reward()?;
+    }
+    Ok((run, location))
 }
 
-fn stage(args: &PipelineArgs, stage: Stage) -> Result<()> {
-    let (pipeline, console) = (Pipeline::read(&args.pipeline, &args.set)?, Console::default());
-    let location = args.store.location(pipeline.store());
-    let mut run = Run::open(pipeline, &location, &console)?;
+fn stage(args: &PipelineArgs, stage: Stage, console: &Console) -> Result<()> {
+    let (mut run, _) = open(args, None, console)?;
     let outcome = if run.stage(stage)? { "done" } else { "nothing to do" };
     let next = run.status().map_or("the run waits for `prepare`".to_owned(), |status| summary::next(&status));
-    writeln!(io::stderr(), "{outcome}; {next}").ok();
+    console.note(&format!("{outcome}; {next}"));
     Ok(())
 }

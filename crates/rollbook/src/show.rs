@@ -4,8 +4,8 @@ use std::fmt::Write as _;
 use std::io::Write;
 
 use anyhow::Result;
-use rollbook_core::{CallStatus, Role, refuse};
-use rollbook_query::Snapshot;
+use rollbook_core::{CallStatus, Missing, Role, refuse};
+use rollbook_query::{Script, Snapshot};
 use rollbook_store::rows::{
     AdvantageRow, BatchRow, MessageRow, RewardKind, RewardRow, RolloutRow, TaskRow, ToolCallRow,
 };
@@ -40,7 +40,7 @@ pub(crate) fn print(store: &Store, rollout_id: Option<&str>, out: &mut impl Writ
 }
 
 fn select<R: Row>(snapshot: &Snapshot, clauses: &str) -> Result<Vec<R>> {
-    snapshot.query(&format!("select * from {} {clauses}", R::TABLE))?.read()
+    snapshot.query(&Script::new("show", &format!("select * from {} {clauses}", R::TABLE)))?.read()
 }
 
 fn heading(text: &mut String, rollout: &RolloutRow, task: Option<TaskRow>) -> std::fmt::Result {
@@ -51,10 +51,13 @@ fn heading(text: &mut String, rollout: &RolloutRow, task: Option<TaskRow>) -> st
         rollout.task_id,
         rollout.split.map_or(String::new(), |split| format!(" ({split})"))
     )?;
-    if let Some(task) = task {
-        writeln!(text, "expected  {}", task.expected)?;
+    if let Some(expected) = task.and_then(|task| task.expected) {
+        writeln!(text, "expected  {expected}")?;
     }
-    writeln!(text, "policy    {}", rollout.policy_version.as_deref().unwrap_or("none: a demonstration"))?;
+    match rollout.file.as_ref().zip(rollout.line) {
+        Some((file, line)) => writeln!(text, "from      {file}, line {line}")?,
+        None => writeln!(text, "policy    {}", rollout.policy_version.as_deref().unwrap_or("none: a demonstration"))?,
+    }
     writeln!(
         text,
         "stopped   {}{}",
@@ -65,20 +68,15 @@ fn heading(text: &mut String, rollout: &RolloutRow, task: Option<TaskRow>) -> st
 
 /// Every line of content is indented, so that none can pass for a heading.
 fn conversation(text: &mut String, messages: Vec<MessageRow>, calls: &[ToolCallRow]) -> std::fmt::Result {
-    for MessageRow { turn, role, content, reasoning, .. } in messages {
+    for MessageRow { message_index, turn, role, content, reasoning, .. } in messages {
         let mut lines = Vec::from_iter(reasoning.map(|reasoning| format!("(reasoning) {reasoning}")));
         lines.push(content);
+        lines.extend(calls.iter().filter(|call| call.message_index == message_index).map(|call| {
+            let status = if call.status == CallStatus::Ok { String::new() } else { format!(" ({})", call.status) };
+            call.name.as_ref().map_or(format!("call{status}"), |name| format!("call {name} {}{status}", call.arguments))
+        }));
         match turn.filter(|_| role == Role::Assistant) {
-            Some(turn) => {
-                writeln!(text, "\n[{role}, turn {turn}]")?;
-                lines.extend(calls.iter().filter(|call| call.turn == turn).map(|call| {
-                    let status =
-                        if call.status == CallStatus::Ok { String::new() } else { format!(" ({})", call.status) };
-                    call.name
-                        .as_ref()
-                        .map_or(format!("call{status}"), |name| format!("call {name} {}{status}", call.arguments))
-                }));
-            }
+            Some(turn) => writeln!(text, "\n[{role}, turn {turn}]")?,
             None => writeln!(text, "\n[{role}]")?,
         }
         lines.iter().flat_map(|line| line.lines()).try_for_each(|line| writeln!(text, "  {line}"))?;
@@ -94,8 +92,7 @@ fn scores(
 ) -> std::fmt::Result {
     for RewardRow { reward_name, reward_version, kind, reward, missing_reason, components, .. } in rewards {
         let label = if kind == RewardKind::Training { "reward" } else { "eval" };
-        let value = reward
-            .map_or_else(|| format!("none ({})", missing_reason.unwrap_or_default()), |reward| reward.to_string());
+        let value = reward.map_or_else(|| format!("none ({})", missing_reason.unwrap_or(Missing::Null)), |reward| reward.to_string());
         writeln!(
             text,
             "{label:9} {}",

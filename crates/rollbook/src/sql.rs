@@ -1,77 +1,102 @@
-//! `rollbook sql`: one query, printed in one of four formats.
+//! `rollbook sql`: queries from an argument, from standard input, or typed into a shell.
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::Arc;
+use std::path::Path;
 
 use anyhow::Result;
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use arrow::datatypes::{DataType, Field, Schema};
-use arrow::json::writer::JsonArray;
-use arrow::util::display::{ArrayFormatter, FormatOptions};
-use arrow::util::pretty::pretty_format_batches_with_schema;
-use parquet::arrow::ArrowWriter;
-use rollbook_core::{BlameInput, refuse};
-use rollbook_query::{Rows, Snapshot};
+use rollbook_core::{BlameInput, Record, refuse};
+use rollbook_query::{Script, Snapshot};
 use rollbook_store::Store;
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
 
 use crate::args::Format;
-use crate::text::{printable, spreadsheet_cell};
+use crate::rows::encode;
+use crate::text::printable;
 
-pub(crate) fn print(store: &Store, query: Option<String>, format: Format, out: &mut impl Write) -> Result<()> {
-    let query = match query {
-        Some(query) => query,
-        None if io::stdin().is_terminal() => refuse!("give a query, as in: rollbook sql \"show tables\""),
-        None => io::read_to_string(io::stdin()).blame("standard input")?,
-    };
+const HISTORY: &str = ".rollbook_history";
+
+pub(crate) fn run(store: &Store, query: Option<String>, format: Format, params: Record, out: &mut impl Write) -> Result<()> {
     if format == Format::Parquet && io::stdout().is_terminal() {
         refuse!("Parquet is not for a terminal; redirect the output to a file");
     }
-    let rows = Snapshot::of_store(store)?.query(query.trim_start_matches('\u{feff}'))?;
-    // Encoded in memory first, so that an error prints no half result and a closed pipe is seen as one.
-    Ok(out.write_all(&encode(rows, format)?)?)
+    let mut print = |script: Script| {
+        let (statements, snapshot) = (split(&script.text).0, Snapshot::of_store(store)?);
+        if statements.is_empty() || (statements.len() > 1 && format == Format::Parquet) {
+            refuse!("{} has {} queries; give one, as in: rollbook sql describe", script.place, statements.len());
+        }
+        statements.into_iter().try_for_each(|text| {
+            let rows = snapshot.query(&Script { text, params: params.clone(), ..script.clone() })?;
+            out.write_all(&encode(rows, format)?)?;
+            Ok(out.flush()?)
+        })
+    };
+    match query {
+        Some(query) => print(Script::of_query("the query", &query, Path::new(""))?),
+        None if io::stdin().is_terminal() => shell(&mut print),
+        None => print(Script::new("standard input", &io::read_to_string(io::stdin()).blame("standard input")?)),
+    }
 }
 
-fn encode(Rows { schema, batches }: Rows, format: Format) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    match format {
-        Format::Table => {
-            let batches = batches.iter().map(|batch| as_text(batch, printable)).collect::<Result<Vec<_>>>()?;
-            let header = as_text(&RecordBatch::new_empty(schema), printable)?.schema();
-            writeln!(bytes, "{}", pretty_format_batches_with_schema(header, &batches)?)?;
+fn shell(print: &mut dyn FnMut(Script) -> Result<()>) -> Result<()> {
+    let (mut editor, mut typed) = (DefaultEditor::new()?, String::new());
+    // The shell works without a history, as in a home folder that is read-only.
+    let history = std::env::home_dir().unwrap_or_default().join(HISTORY);
+    editor.load_history(&history).ok();
+    writeln!(io::stderr(), "End a query with `;`. `describe` lists the tables, and `describe rollouts` one table's columns. Ctrl-D leaves.")?;
+    loop {
+        match editor.readline(if typed.is_empty() { "rollbook> " } else { "       -> " }) {
+            Ok(line) => typed = format!("{typed}{line}\n").trim_start().to_owned(),
+            Err(ReadlineError::Interrupted) => typed.clear(),
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(error) => return Err(error.into()),
         }
-        Format::Csv => {
-            let mut writer = arrow::csv::Writer::new(&mut bytes);
-            for batch in [RecordBatch::new_empty(schema)].iter().chain(&batches) {
-                writer.write(&as_text(batch, spreadsheet_cell)?)?;
+        let first = typed.split([' ', ';', '\n']).next().unwrap_or_default().to_lowercase();
+        if ["exit", "quit", r"\q", ".quit"].contains(&first.as_str()) {
+            return Ok(());
+        }
+        if split(&typed).1 || first == "describe" {
+            let query = std::mem::take(&mut typed);
+            editor.add_history_entry(query.trim_end())?;
+            editor.append_history(&history).ok();
+            if let Err(error) = Script::of_query("the query", query.trim_end().trim_end_matches(';'), Path::new("")).and_then(&mut *print) {
+                writeln!(io::stderr(), "error: {}", printable(&format!("{error:#}")))?;
             }
         }
-        Format::Json => {
-            let mut writer =
-                arrow::json::WriterBuilder::new().with_explicit_nulls(true).build::<_, JsonArray>(&mut bytes);
-            batches.iter().try_for_each(|batch| writer.write(batch))?;
-            writer.finish()?;
-            bytes.push(b'\n');
-        }
-        Format::Parquet => {
-            let mut writer = ArrowWriter::try_new(&mut bytes, schema, None)?;
-            batches.iter().try_for_each(|batch| writer.write(batch))?;
-            writer.close()?;
-        }
     }
-    Ok(bytes)
 }
 
-/// Turns every value and column name into text, passing all but numbers through `guard`.
-fn as_text(batch: &RecordBatch, guard: fn(&str) -> String) -> Result<RecordBatch> {
-    let (mut fields, mut columns) = (Vec::new(), Vec::<ArrayRef>::new());
-    for (field, column) in batch.schema().fields().iter().zip(batch.columns()) {
-        let formatter = ArrayFormatter::try_new(column, &FormatOptions::default())?;
-        let cells = (0..column.len()).map(|row| formatter.value(row).to_string());
-        let cells = StringArray::from_iter_values(
-            cells.map(|cell| if field.data_type().is_numeric() { cell } else { guard(&cell) }),
-        );
-        fields.push(Field::new(guard(field.name()), DataType::Utf8, false));
-        columns.push(Arc::new(cells));
+/// The statements in `text`, and whether the last is closed by `;`. Each keeps its line numbers.
+fn split(text: &str) -> (Vec<String>, bool) {
+    let (mut statements, mut start, mut at, mut has_code) = (Vec::new(), 0, 0, false);
+    let statement = |start: usize, end: usize| "\n".repeat(text[..start].matches('\n').count()) + &text[start..end];
+    while let Some(next) = text[at..].chars().next() {
+        let spans = [("'", "'"), ("\"", "\""), ("--", "\n"), ("/*", "*/")];
+        let span = spans.into_iter().find(|(open, _)| text[at..].starts_with(open));
+        if next == ';' {
+            statements.extend(has_code.then(|| statement(start, at)));
+            (start, has_code) = (at + 1, false);
+        } else if !next.is_whitespace() && span.is_none_or(|(open, _)| open.len() == 1) {
+            has_code = true;
+        }
+        at = match span {
+            Some((open, close)) => text[at + open.len()..].find(close).map_or(text.len(), |inside| at + open.len() + inside + close.len()),
+            None => at + next.len_utf8(),
+        };
     }
-    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
+    let is_closed = !has_code && start > 0;
+    statements.extend(has_code.then(|| statement(start, text.len())));
+    (statements, is_closed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_semicolon_in_code_ends_a_statement() {
+        let (statements, is_closed) = split("select ';''é' -- it's;\n; /* ; */ ;\nselect \"a;\"; -- done");
+        assert_eq!(statements, ["select ';''é' -- it's;\n", "\n\nselect \"a;\""]);
+        assert!(is_closed && !split("select 1; select ';").1 && !split("-- ;").1);
+    }
 }

@@ -34,12 +34,13 @@ pub(crate) fn statuses(statuses: &[Status], out: &mut impl Write) -> Result<()> 
     }
     for (index, status) in statuses.iter().enumerate() {
         let Status { run, steps, skipped_steps, latest_policy, .. } = status;
-        writeln!(
-            out,
-            "{}Run {run}: {steps} RL steps ({skipped_steps} skipped); {}",
-            if index == 0 { "" } else { "\n" },
-            next(status)
-        )?;
+        write!(out, "{}Run {run}: ", if index == 0 { "" } else { "\n" })?;
+        if let Some(count) = status.imported {
+            writeln!(out, "{count} imported rollouts")?;
+            continue;
+        }
+        let origin = status.origin.as_ref().map_or(String::new(), |origin| format!(", forked from {origin}"));
+        writeln!(out, "{steps} RL steps ({skipped_steps} skipped){origin}; {}", next(status))?;
         writeln!(out, "Latest policy: {latest_policy}")?;
         milestones(&status.milestones, out)?;
     }

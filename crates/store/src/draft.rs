@@ -49,6 +49,12 @@ impl Draft {
         })
     }
 
+    /// Replaces the event, for work whose outcome is known only at its end.
+    pub fn set_event(&mut self, event: &impl Serialize) -> Result<()> {
+        self.event = serde_json::to_value(event)?;
+        Ok(())
+    }
+
     /// Adds all the rows for one table of this draft, or of its present part.
     pub fn add_rows<R: Row>(&mut self, rows: &[R]) -> Result<()> {
         let is_repeat =

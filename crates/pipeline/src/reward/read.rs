@@ -68,7 +68,8 @@ impl Reward {
     }
 
     fn read_sql(choice: &str, folder: &Path, mut terms: Terms, depth: usize) -> Result<Self> {
-        let is_evaluation = terms.kind == RewardKind::Evaluation && !Script::is_built_in(ScriptKind::Reward, choice);
+        let is_evaluation = Script::is_built_in(ScriptKind::Evaluation, choice)
+            || terms.kind == RewardKind::Evaluation && !Script::is_built_in(ScriptKind::Reward, choice);
         let mut script = Script::find(if is_evaluation { ScriptKind::Evaluation } else { ScriptKind::Reward }, choice, folder)?;
         let SqlSettings { params, uses } = parse(&settings_lines(&script.text, SQL_SETTINGS_LINE), &script.place)?;
         if depth >= MAX_DEPTH && !uses.is_empty() {

@@ -1,0 +1,104 @@
+//! A stored policy as a folder, with all that it needs to behave as it did in training.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rollbook_chat::Chat;
+use rollbook_core::{BlameInput, ToolSpec, refuse};
+use rollbook_model::{CHAT_FILES, ModelFiles};
+use rollbook_store::Store;
+use rollbook_store::rows::PolicyRow;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, PolicyChoice};
+use crate::progress::Progress;
+use crate::resources::download;
+use crate::round::Point;
+use crate::settings::{ModelSettings, RolloutSettings};
+
+/// The part of `policies.settings` that serving needs.
+#[derive(Deserialize)]
+struct Trained {
+    model: ModelSettings,
+    rollout: RolloutSettings,
+    system: Option<String>,
+    tools: Vec<ToolSpec>,
+}
+
+/// Writes the policy that `choice` names into the new `folder`, as a PEFT adapter or merged into its base
+/// model. Returns the policy's version.
+pub fn export_policy(store: &Store, choice: &str, is_merged: bool, folder: &Path, progress: &dyn Progress) -> Result<String> {
+    let (ledger, _, policy) = PolicyChoice::parse(choice).find(store)?;
+    let row: PolicyRow = store.rows(&ledger.policy_files(policy))?.pop().context("the policy has no row")?;
+    if folder.exists() && folder.read_dir().map_or(true, |mut entries| entries.next().is_some()) {
+        refuse!("{} already exists; name a new or empty folder", folder.display());
+    }
+    // Built beside its place and then moved, so that a failure leaves no half of a model.
+    let parent = std::path::absolute(folder)?.with_file_name("");
+    std::fs::create_dir_all(&parent).blame(parent.display())?;
+    let scratch = tempfile::tempdir_in(&parent).blame(parent.display())?;
+    let staged = scratch.path().join("policy");
+    std::fs::create_dir(&staged)?;
+
+    for name in CHAT_FILES {
+        if let Some(bytes) = ledger.policy_file(Point::BASE, name)? {
+            std::fs::write(staged.join(name), bytes)?;
+        }
+    }
+    write_settings(&row, &staged)?;
+    match (ledger.adapter(policy)?, is_merged) {
+        (adapter, true) => base_model(&row, progress)?.write_merged(adapter.as_ref(), &staged)?,
+        (Some(adapter), false) => {
+            // Beside an adapter, this would make transformers look for a whole model.
+            std::fs::remove_file(staged.join("config.json"))?;
+            std::fs::write(staged.join(ADAPTER_CONFIG), adapter.config)?;
+            std::fs::write(staged.join(ADAPTER_WEIGHTS), adapter.weights)?;
+        }
+        (None, false) => refuse!("{} is the base model, and has no adapter; pass --merged", row.policy_version),
+    }
+    std::fs::rename(&staged, folder).blame(folder.display())?;
+    Ok(row.policy_version)
+}
+
+fn base_model(row: &PolicyRow, progress: &dyn Progress) -> Result<ModelFiles> {
+    if !row.base_revision.starts_with("sha256:") {
+        return download(&row.base_model, &row.base_revision, progress);
+    }
+    let files = ModelFiles::in_folder(Path::new(&row.base_model))?;
+    if files.revision != row.base_revision {
+        refuse!("the model in {} has changed since {} was trained on it", row.base_model, row.policy_version);
+    }
+    Ok(files)
+}
+
+/// The base model's own sampling defaults are replaced whole, since any of them would change the policy.
+fn write_settings(row: &PolicyRow, folder: &Path) -> Result<()> {
+    let Trained { model, rollout, system, tools } = serde_json::from_str(&row.settings)?;
+    let chat = Chat::read(folder, &tools, &model.template_options)?;
+    let mut stop_ids = chat.stop_ids().to_vec();
+    stop_ids.sort_unstable();
+    stop_ids.dedup();
+    let generation = json!({
+        "do_sample": true,
+        "temperature": rollout.temperature,
+        "top_p": rollout.top_p,
+        "top_k": rollout.top_k,
+        "max_new_tokens": rollout.max_tokens_per_turn,
+        "eos_token_id": stop_ids,
+    });
+    let about = json!({
+        "policy_version": row.policy_version,
+        "base_model": row.base_model,
+        "base_revision": row.base_revision,
+        "system": system,
+        "tools": tools.iter().map(|tool| json!({"type": "function", "function": tool})).collect::<Value>(),
+        "tool_prompt": chat.tool_prompt()?,
+        "template_options": model.template_options,
+        "max_turns": rollout.max_turns,
+    });
+    for (name, value) in [("generation_config.json", generation), ("rollbook.json", about)] {
+        std::fs::write(folder.join(name), serde_json::to_vec_pretty(&value)?)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! The rows of one import, written out in parts so that a large log is never held whole.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use anyhow::Result;
+use rollbook_core::{Role, content_hash, fingerprint};
+use rollbook_ingest::Imported;
+use rollbook_store::rows::{ImportRow, RewardRow, RolloutRow, Source, TaskRow, to_json_column};
+use rollbook_store::{Draft, EpisodeRows};
+use serde_json::{Value, json};
+
+use super::ImportCounts;
+use crate::event::Event;
+use crate::ledger::Ledger;
+use crate::reward::Reward;
+use crate::round::Lot;
+
+/// Roughly the memory that rows may take before they are written.
+const PART_BYTES: usize = 64 << 20;
+const BYTES_PER_ROW: usize = 256;
+
+/// Hashes of a task's input and expected answer, where it has them.
+type Identity = [Option<String>; 2];
+
+pub(super) struct Parts<'a> {
+    pub number: usize,
+    pub counts: ImportCounts,
+    ledger: &'a Ledger,
+    draft: Draft,
+    reward: Reward,
+    rollout_ids: HashSet<String>,
+    identities: HashMap<String, Identity>,
+    groups: HashSet<String>,
+    part: Part,
+}
+
+#[derive(Default)]
+struct Part {
+    episodes: EpisodeRows,
+    tasks: BTreeMap<String, TaskRow>,
+    rewards: Vec<RewardRow>,
+    files: Vec<ImportRow>,
+    bytes: usize,
+}
+
+fn identity(task: &TaskRow) -> Identity {
+    let parts = [Some(&task.input).filter(|input| *input != "{}"), task.expected.as_ref()];
+    parts.map(|json| serde_json::from_str(json?).ok().map(fingerprint))
+}
+
+impl<'a> Parts<'a> {
+    pub(super) fn new(ledger: &'a Ledger) -> Result<Self> {
+        let (mut rollout_ids, mut identities, number) = (HashSet::new(), HashMap::new(), ledger.lots().len() + 1);
+        for file in ledger.files(|event| event.lot().is_some()).chunks(1) {
+            rollout_ids.extend(ledger.store().rows::<RolloutRow>(file)?.into_iter().map(|row| row.rollout_id));
+            identities.extend(ledger.store().rows::<TaskRow>(file)?.into_iter().map(|task| (task.task_id.clone(), identity(&task))));
+        }
+        let draft = Event::Import { number, rollouts: 0, with_logprobs: 0 }.draft(None)?;
+        let (counts, groups, part) = Default::default();
+        Ok(Self { number, counts, ledger, draft, reward: Reward::imported(), rollout_ids, identities, groups, part })
+    }
+
+    /// `copy` counts the equal records before it in its file. Gives the task's id if that had to be changed.
+    pub(super) fn add(&mut self, record: Imported, copy: usize, file: &str) -> Result<Option<String>> {
+        let run = self.ledger.run();
+        let rollout_id = format!("{run}/{}{}", record.fingerprint, if copy > 0 { format!("-{copy}") } else { String::new() });
+        if !self.rollout_ids.insert(rollout_id.clone()) {
+            self.counts.known += 1;
+            return Ok(None);
+        }
+        let task_id = self.add_task(&record);
+        let Imported { line, episode, task_id: given_id, split, score, metadata, .. } = record;
+        let group_id = format!("{run}/{}/{task_id}", Lot::Import(self.number));
+        let counts = &mut self.counts;
+        counts.rollouts += 1;
+        counts.groups += usize::from(self.groups.insert(task_id.clone()));
+        counts.messages += episode.messages.len();
+        counts.calls += episode.calls.len();
+        counts.rewarded += usize::from(score.reward.is_ok());
+        counts.with_logprobs += usize::from(episode.turns.iter().any(|turn| !turn.logprobs.is_empty()));
+
+        let rollout = RolloutRow {
+            split,
+            file: Some(file.to_owned()),
+            line: Some(line),
+            metadata: to_json_column(metadata),
+            ..RolloutRow::new(run, [task_id.clone(), group_id, rollout_id.clone()], Source::Imported, &episode)
+        };
+        let (first_message, part) = (self.part.episodes.messages.len(), &mut self.part);
+        let tokens = rollout.context_tokens.unwrap_or(0) + 2 * rollout.sampled_tokens.unwrap_or(0);
+        part.bytes += 4 * tokens + rollout.metadata.as_ref().map_or(0, String::len);
+        part.bytes += episode.calls.iter().map(|call| call.arguments.len() + call.result.as_ref().map_or(0, String::len)).sum::<usize>();
+        part.rewards.push(self.reward.row(run, rollout_id, score));
+        part.episodes.push(rollout, episode);
+        let texts = part.episodes.messages[first_message..].iter().map(|row| [Some(&row.content), row.reasoning.as_ref(), row.metadata.as_ref()]);
+        part.bytes += texts.map(|texts| BYTES_PER_ROW + texts.into_iter().flatten().map(String::len).sum::<usize>()).sum::<usize>();
+        if part.bytes >= PART_BYTES {
+            self.add_part_to_draft()?;
+            self.ledger.log().write_part(&mut self.draft)?;
+        }
+        Ok((task_id != given_id).then_some(task_id))
+    }
+
+    /// Benchmarks number their tasks from 0, so one id can mean two tasks. Those must not share a group or an answer.
+    fn add_task(&mut self, record: &Imported) -> String {
+        let (episode, prompt) = (&record.episode, record.episode.prompt().unwrap_or_default());
+        let mut task = TaskRow {
+            run_id: self.ledger.run().to_owned(),
+            task_id: record.task_id.clone(),
+            split: record.split,
+            family: None,
+            system: episode.messages.first().filter(|first| first.role == Role::System).map(|first| first.content.clone()),
+            prompt: prompt.to_owned(),
+            input: Value::from(record.input.clone()).to_string(),
+            expected: record.expected.as_ref().map(Value::to_string),
+            content_hash: content_hash(prompt),
+        };
+        let own = identity(&task);
+        let is_open = self.part.tasks.contains_key(&task.task_id);
+        let clashes = |(known, own): (&Option<String>, &Option<String>)| own.is_some() && known != own && (known.is_some() || !is_open);
+        if self.identities.get(&task.task_id).is_some_and(|known| known.iter().zip(&own).any(clashes)) {
+            task.task_id = format!("{}~{}", task.task_id, &fingerprint(json!(own))[..6]);
+        }
+        let task_id = task.task_id.clone();
+        if let Some(open) = self.part.tasks.get_mut(&task_id) {
+            // An episode that failed early may say less of its task than the next one does.
+            (open.expected, open.split) = (open.expected.take().or(task.expected), open.split.max(task.split));
+            if own[0].is_some() {
+                open.input = task.input;
+            }
+            self.identities.insert(task_id.clone(), identity(open));
+        } else if !self.identities.contains_key(&task_id) {
+            self.identities.insert(task_id.clone(), own);
+            self.part.bytes += task.input.len() + task.prompt.len() + task.system.as_ref().map_or(0, String::len);
+            self.part.tasks.insert(task_id.clone(), task);
+        }
+        task_id
+    }
+
+    pub(super) fn add_file(&mut self, row: ImportRow) {
+        self.part.files.push(row);
+    }
+
+    fn add_part_to_draft(&mut self) -> Result<()> {
+        let Part { episodes, tasks, rewards, files, .. } = std::mem::take(&mut self.part);
+        episodes.write(&mut self.draft)?;
+        self.draft.add_rows(&tasks.into_values().collect::<Vec<_>>())?;
+        self.draft.add_rows(&rewards)?;
+        self.draft.add_rows(&files)
+    }
+
+    pub(super) fn finish(mut self) -> Result<(Draft, ImportCounts)> {
+        self.add_part_to_draft()?;
+        let (number, ImportCounts { rollouts, with_logprobs, .. }) = (self.number, self.counts.clone());
+        if number == 1 {
+            self.draft.add_rows(&[self.reward.definition(self.ledger.run(), &[])])?;
+        }
+        self.draft.set_event(&Event::Import { number, rollouts, with_logprobs })?;
+        Ok((self.draft, self.counts))
+    }
+
+    pub(super) fn abandon(self) -> Result<()> {
+        self.ledger.log().abandon(self.draft)
+    }
+}

@@ -1,0 +1,68 @@
+//! `rollbook rescore`.
+
+use std::io::Write;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use rollbook_core::StopReason;
+use rollbook_pipeline::{Progress, Rescore, parse_params};
+
+use crate::args::{SelectionArgs, StoreArg};
+use crate::report;
+use crate::text::printable;
+
+#[derive(clap::Args)]
+pub(crate) struct RescoreArgs {
+    #[command(flatten)]
+    store: StoreArg,
+    /// A .sql, .py or .toml file, or a shipped reward: strict, dense, costs, progress, tool_order, annealed
+    #[arg(long, required_unless_present = "evaluation")]
+    reward: Option<String>,
+    /// An evaluation to run, and to measure agreement with [default: the run's own, or its imported score]
+    #[arg(long)]
+    evaluation: Option<String>,
+    /// A parameter of the reward, or else of the evaluation
+    #[arg(long, value_name = "NAME=VALUE")]
+    param: Vec<String>,
+    /// Report what would change from this reward: a stored name or name@version, a file, or a shipped one
+    #[arg(long, value_name = "REWARD")]
+    against: Option<String>,
+    /// The advantage method: grpo, or a .sql file
+    #[arg(long, default_value = "grpo")]
+    method: String,
+    #[command(flatten)]
+    selection: SelectionArgs,
+    /// Stop reasons that get no reward; with no value, none
+    #[arg(long, value_name = "REASON", num_args = 0.., value_delimiter = ',', default_value = "time_limit", value_parser = stop_reason)]
+    abstain_on: Vec<StopReason>,
+    /// Give null to a rollout that a program or a model fails on, and go on
+    #[arg(long)]
+    skip_failed: bool,
+    /// Store nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// How to print the report
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+fn stop_reason(word: &str) -> serde_json::Result<StopReason> {
+    serde_json::from_value(word.into())
+}
+
+pub(crate) fn run(args: RescoreArgs, progress: &dyn Progress, out: &mut impl Write) -> Result<()> {
+    let RescoreArgs { store, reward, evaluation, param, against, method, selection, abstain_on, skip_failed, dry_run, format } = args;
+    let (selection, params) = (selection.into(), parse_params(&param)?);
+    let rescore = Rescore { selection, reward, evaluation, params, against, method, abstain_on, skip_failed, is_dry_run: dry_run };
+    let found = rescore.run(&store.open()?, progress)?;
+    Ok(match format {
+        Format::Table => write!(out, "{}", printable(&report::text(&found)?)),
+        Format::Json => writeln!(out, "{}", serde_json::to_string(&[found])?),
+    }?)
+}
