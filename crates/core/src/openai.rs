@@ -31,7 +31,9 @@ impl Episode {
             }
         }
         // Without an id, a result that answers no call would be read back as answering an open one.
-        for orphan in messages.iter_mut().filter(|message| message["role"] == "tool" && message["tool_call_id"].is_null()) {
+        for orphan in
+            messages.iter_mut().filter(|message| message["role"] == "tool" && message["tool_call_id"].is_null())
+        {
             orphan["tool_call_id"] = "none".into();
         }
         messages

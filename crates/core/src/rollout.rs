@@ -125,7 +125,14 @@ pub struct Episode {
 impl Episode {
     /// A conversation with no calls, and with no word on how it ends.
     pub fn new(messages: Vec<Message>) -> Self {
-        Self { messages, calls: Vec::new(), turns: Vec::new(), stop_reason: StopReason::Unknown, error: None, seconds: None }
+        Self {
+            messages,
+            calls: Vec::new(),
+            turns: Vec::new(),
+            stop_reason: StopReason::Unknown,
+            error: None,
+            seconds: None,
+        }
     }
 
     /// The policy's closing message: its last, if that made no call. An episode that was cut short has none.

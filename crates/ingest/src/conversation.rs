@@ -77,7 +77,12 @@ impl Conversation {
         let turn = self.turn_count.saturating_sub(1);
         let mut call = Call {
             turn,
-            call_index: self.episode.calls.last().filter(|last| last.turn == turn).map_or(0, |last| last.call_index + 1),
+            call_index: self
+                .episode
+                .calls
+                .last()
+                .filter(|last| last.turn == turn)
+                .map_or(0, |last| last.call_index + 1),
             message_index: self.episode.messages.len(),
             result_index: None,
             call_id: id,
@@ -98,7 +103,9 @@ impl Conversation {
         let calls = &mut self.episode.calls;
         let by_id = || self.open.iter().position(|&index| call_id.is_none() || calls[index].call_id == call_id);
         let position = by_id().or_else(|| self.open.iter().position(|&index| calls[index].call_id.is_none()));
-        if let Some(index) = position.and_then(|position| self.open.remove(position)).or_else(|| self.late.remove(&call_id?)) {
+        if let Some(index) =
+            position.and_then(|position| self.open.remove(position)).or_else(|| self.late.remove(&call_id?))
+        {
             let call = &mut calls[index];
             (call.result, call.result_index) = (Some(text.clone()), Some(self.episode.messages.len()));
             if call.status == CallStatus::Unanswered {
@@ -115,7 +122,8 @@ impl Conversation {
         }
         let parent = self.latest_tokens.take().filter(|(_, ids)| prompt_ids.starts_with(ids));
         let (parent_turn, known) = parent.map_or((None, 0), |(turn, ids)| (Some(turn), ids.len()));
-        self.latest_tokens = (!prompt_ids.is_empty()).then(|| (self.turn_count, [&prompt_ids[..], &sampled_ids].concat()));
+        self.latest_tokens =
+            (!prompt_ids.is_empty()).then(|| (self.turn_count, [&prompt_ids[..], &sampled_ids].concat()));
         self.episode.turns.resize(self.turn_count, Turn::default());
         let context_ids = prompt_ids[known..].to_vec();
         self.episode.turns.push(Turn { parent_turn, context_ids, sampled_ids, logprobs, kept_ids: None });

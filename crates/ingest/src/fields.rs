@@ -33,7 +33,9 @@ fn take_within(value: &mut Value, path: &str) -> Option<Value> {
     match (value, path.split_once('.')) {
         (Value::Object(fields), _) => take_at(fields, path),
         (Value::Array(items), Some((index, rest))) => take_within(items.get_mut(index.parse::<usize>().ok()?)?, rest),
-        (Value::Array(items), None) => Some(items.get_mut(path.parse::<usize>().ok()?)?.take()).filter(|v| !v.is_null()),
+        (Value::Array(items), None) => {
+            Some(items.get_mut(path.parse::<usize>().ok()?)?.take()).filter(|v| !v.is_null())
+        }
         _ => None,
     }
 }

@@ -170,24 +170,34 @@ fn result(content: Option<Value>, mut fields: Record) -> Result<SavedResult> {
         || fields.get("status").is_some_and(|status| status == "error");
 
     // A list can be content blocks, or simply what the tool returned.
-    let is_block = |item: &Value| ["text", "json", "image", "image_url", "source"].iter().any(|key| item.get(key).is_some());
-    let has_only_block_keys = |item: &Value| item.get("type").is_some() || item.as_object().is_some_and(|keys| keys.len() == 1);
+    let is_block =
+        |item: &Value| ["text", "json", "image", "image_url", "source"].iter().any(|key| item.get(key).is_some());
+    let has_only_block_keys =
+        |item: &Value| item.get("type").is_some() || item.as_object().is_some_and(|keys| keys.len() == 1);
     let mut blocks = Saved::default();
     match content {
-        Some(Value::Array(items)) if !items.is_empty() && items.iter().all(|item| is_block(item) && has_only_block_keys(item)) => {
+        Some(Value::Array(items))
+            if !items.is_empty() && items.iter().all(|item| is_block(item) && has_only_block_keys(item)) =>
+        {
             blocks.add_content(Some(items.into()))?
         }
         other => blocks.texts.extend(other.map(into_text)),
     }
     blocks.metadata.extend(without_secrets(fields));
-    Ok(SavedResult { call_id: call_id.filter(|id| !id.is_empty()), text: blocks.texts.join("\n"), is_error, metadata: blocks.metadata })
+    Ok(SavedResult {
+        call_id: call_id.filter(|id| !id.is_empty()),
+        text: blocks.texts.join("\n"),
+        is_error,
+        metadata: blocks.metadata,
+    })
 }
 
 impl Tokens {
     fn take_from(fields: &mut Record) -> Result<Self> {
         let mut first = |paths: &[&str]| paths.iter().find_map(|path| take_at(fields, path));
         let prompt = first(&["prompt_token_ids", "metrics.prompt_token_ids", "tokens.prompt_ids"]);
-        let sampled = first(&["token_ids", "completion_token_ids", "metrics.completion_token_ids", "tokens.completion_ids"]);
+        let sampled =
+            first(&["token_ids", "completion_token_ids", "metrics.completion_token_ids", "tokens.completion_ids"]);
         let logprobs = first(&["logprobs.content", "metrics.logprobs", "tokens.completion_logprobs", "logprobs"]);
         let ids = |ids: Option<Value>| ids.map_or(Ok(Vec::new()), Vec::<u32>::deserialize).blame("its token ids");
         let mut tokens = Self { prompt_ids: ids(prompt)?, sampled_ids: ids(sampled)?, logprobs: Vec::new() };

@@ -26,7 +26,12 @@ pub fn read_records(path: &Path, required: &[&str]) -> Result<Vec<(String, Recor
 }
 
 /// As [`read_records`], for records that have been read from `name`, and whose numbers count `unit`s.
-pub(crate) fn with_columns(name: &str, unit: &str, mut records: Numbered, required: &[&str]) -> Result<Vec<(String, Record)>> {
+pub(crate) fn with_columns(
+    name: &str,
+    unit: &str,
+    mut records: Numbered,
+    required: &[&str],
+) -> Result<Vec<(String, Record)>> {
     if records.is_empty() {
         refuse!("{name}: it has no rows");
     }

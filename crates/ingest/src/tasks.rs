@@ -189,7 +189,9 @@ impl Expected {
     /// Removes the answer from `record`, so that nothing downstream can show it to the model.
     fn take_from(&self, record: &mut Record) -> Result<Option<Value>> {
         let mut take = |column: &String| match record.shift_remove(column) {
-            None | Some(Value::Null) => refuse!("the expected answer `{column}` is empty; if the reward needs none, set tasks.expected = []"),
+            None | Some(Value::Null) => {
+                refuse!("the expected answer `{column}` is empty; if the reward needs none, set tasks.expected = []")
+            }
             // A CSV cell can hold an object or a list only as JSON text.
             Some(Value::String(text)) if text.starts_with("{\"") => {
                 serde_json::from_str(&text).blame(format!("`{column}` is not valid JSON"))

@@ -18,7 +18,8 @@ impl ModelFiles {
     /// Writes the configuration and the weights into `folder`, one shard at a time. They are f32, because
     /// what RL changes is often smaller than a step of bf16.
     pub fn write_merged(&self, adapter: Option<&AdapterFiles>, folder: &Path) -> Result<()> {
-        let adapter = adapter.map(|files| Adapter::<Cpu>::from_peft(files, &self.config, &Default::default())).transpose()?;
+        let adapter =
+            adapter.map(|files| Adapter::<Cpu>::from_peft(files, &self.config, &Default::default())).transpose()?;
         let mut factors = HashMap::new();
         if let Some(Adapter { lora, parameters }) = &adapter {
             for (pair, shapes) in parameters.chunks(2).zip(lora.shapes(&self.config).chunks(2)) {

@@ -39,7 +39,8 @@ impl AdapterFiles {
         let (lora, device) = (Lora::from_peft(&settings)?, Default::default());
         let (mut adapter, shapes) = (Adapter::<Cpu>::new(config, lora, seed, &device), lora.shapes(config));
         let file = SafeTensors::deserialize(&self.weights).context("adapter_model.safetensors")?;
-        if let Some(name) = file.names().into_iter().filter(|name| shapes.iter().all(|(known, _)| known != name)).min() {
+        if let Some(name) = file.names().into_iter().filter(|name| shapes.iter().all(|(known, _)| known != name)).min()
+        {
             bail!("the tensor `{name}` is no LoRA matrix of this model's attention or MLP layers");
         }
         if file.is_empty() {

@@ -58,16 +58,46 @@ pub(crate) enum Derived {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "stage", rename_all = "snake_case")]
 pub(crate) enum Event {
-    Prepare { pins: Pins, has_warm_up: bool, origin: Option<Origin> },
-    Import { number: usize, rollouts: usize, with_logprobs: usize },
-    Sft { settings: String },
-    Rollout { round: Round, policy: Point, groups: Vec<usize>, of: usize },
+    Prepare {
+        pins: Pins,
+        has_warm_up: bool,
+        origin: Option<Origin>,
+    },
+    Import {
+        number: usize,
+        rollouts: usize,
+        with_logprobs: usize,
+    },
+    Sft {
+        settings: String,
+    },
+    Rollout {
+        round: Round,
+        policy: Point,
+        groups: Vec<usize>,
+        of: usize,
+    },
     /// `key` stands for what computed it. Parts count from 0, so a writer that wins its part has seen all earlier ones.
-    Derive { what: Derived, lot: Lot, key: String, part: usize },
+    Derive {
+        what: Derived,
+        lot: Lot,
+        key: String,
+        part: usize,
+    },
     /// `reward` is a name and a version.
-    Train { step: usize, made_policy: bool, reward: String },
-    AcceptReward { number: usize, reward: String },
-    Eval { round: Round, success: Success },
+    Train {
+        step: usize,
+        made_policy: bool,
+        reward: String,
+    },
+    AcceptReward {
+        number: usize,
+        reward: String,
+    },
+    Eval {
+        round: Round,
+        success: Success,
+    },
 }
 
 impl Event {

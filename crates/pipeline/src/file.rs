@@ -32,15 +32,19 @@ impl Pipeline {
         validate(&settings).blame(path.display())?;
 
         let Settings { store, from, tasks, environment, sft, .. } = &mut settings;
-        let optional = [&mut tasks.path, &mut tasks.val_path, &mut tasks.test_path, &mut sft.demonstrations, &mut from.adapter];
+        let optional =
+            [&mut tasks.path, &mut tasks.val_path, &mut tasks.test_path, &mut sft.demonstrations, &mut from.adapter];
         let fixtures = environment.fixtures.values_mut().map(|fixture| &mut fixture.path);
-        for path in optional.into_iter().flatten().chain(fixtures).chain(store.as_mut().filter(|store| !is_url(store))) {
+        for path in optional.into_iter().flatten().chain(fixtures).chain(store.as_mut().filter(|store| !is_url(store)))
+        {
             *path = folder.join(&path);
         }
 
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
         let mut name = settings.name.clone().unwrap_or_else(|| stem.into());
-        if let Some(choice) = settings.from.policy.as_deref().map(PolicyChoice::parse).filter(|choice| choice.run == name) {
+        if let Some(choice) =
+            settings.from.policy.as_deref().map(PolicyChoice::parse).filter(|choice| choice.run == name)
+        {
             name = format!("{name}-from-{}", choice.place);
         }
         Ok(Self {

@@ -113,13 +113,20 @@ impl Import {
             progress.note(&format!("{count} tasks share an id with a different task, and got a suffix, as in `{id}`"));
         }
         match parts.counts.rollouts + parts.counts.known {
-            0 => Err(first_foreign.unwrap_or_else(|| BadInput(format!("{}: no record can be imported", self.paths[0].display())).into())),
+            0 => Err(first_foreign
+                .unwrap_or_else(|| BadInput(format!("{}: no record can be imported", self.paths[0].display())).into())),
             _ => Ok(()),
         }
     }
 
     /// Gives the reason if the file was only found beside logs, and is none itself.
-    fn read(&self, file: &LogFile, parts: &mut Parts<'_>, conflicts: &mut HashSet<String>, progress: &dyn Progress) -> Result<Option<anyhow::Error>> {
+    fn read(
+        &self,
+        file: &LogFile,
+        parts: &mut Parts<'_>,
+        conflicts: &mut HashSet<String>,
+        progress: &dyn Progress,
+    ) -> Result<Option<anyhow::Error>> {
         let (name, before) = (file.path.display().to_string(), parts.counts.clone());
         let (mut format, mut foreign, mut copies) = (None, None, HashMap::<String, usize>::new());
         let envelope = file.read(&self.layout, &mut |entry| match entry {
@@ -142,13 +149,27 @@ impl Import {
         let (rollout_count, bad_count) = (parts.counts.rollouts - before.rollouts, parts.counts.bad - before.bad);
         if let Some(format) = format.filter(|_| rollout_count > 0) {
             let (run_id, import_number, metadata) = (self.run.clone(), parts.number, to_json_column(envelope));
-            parts.add_file(ImportRow { run_id, import_number, file: name, format: format.to_string(), rollout_count, bad_count, metadata });
+            parts.add_file(ImportRow {
+                run_id,
+                import_number,
+                file: name,
+                format: format.to_string(),
+                rollout_count,
+                bad_count,
+                metadata,
+            });
         }
         Ok(foreign.map(|(first, _)| first))
     }
 
     /// `error` is that of the first of `count` records.
-    fn reject(&self, error: anyhow::Error, count: usize, counts: &mut ImportCounts, progress: &dyn Progress) -> Result<()> {
+    fn reject(
+        &self,
+        error: anyhow::Error,
+        count: usize,
+        counts: &mut ImportCounts,
+        progress: &dyn Progress,
+    ) -> Result<()> {
         if !self.skip_bad {
             refuse!("{error:#}. Nothing was imported; --skip-bad leaves out such records");
         }

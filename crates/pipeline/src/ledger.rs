@@ -66,7 +66,9 @@ impl Ledger {
             let place = || format!("commit {} of the run {} is damaged", self.events.len() + 1, self.log.run());
             self.events.push(Event::deserialize(&commit.event).with_context(place)?);
         }
-        if let Some(origin) = self.origin().filter(|origin| self.parent.as_ref().is_none_or(|parent| parent.run() != origin.run)) {
+        if let Some(origin) =
+            self.origin().filter(|origin| self.parent.as_ref().is_none_or(|parent| parent.run() != origin.run))
+        {
             self.parent = Some(Box::new(Self::find(&self.store, &origin.run)?));
         }
         Ok(())

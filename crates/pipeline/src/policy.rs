@@ -39,7 +39,9 @@ impl<'a> PolicyChoice<'a> {
         let named = named.filter(|point| ledger.policies().contains(point)).map(|point| (point.step.max(first), point));
         match named.or_else(|| Some((step?, ledger.policy_after(step?)?))) {
             Some((step, policy)) => Ok((ledger, step, policy)),
-            None => refuse!("the run `{run}` has no policy `{place}`; write {run}@STEP, with a step from {first} to {last}, or {run}@best"),
+            None => refuse!(
+                "the run `{run}` has no policy `{place}`; write {run}@STEP, with a step from {first} to {last}, or {run}@best"
+            ),
         }
     }
 }
@@ -55,7 +57,9 @@ impl Ledger {
     /// `None` for the base model.
     pub(crate) fn adapter(&self, policy: Point) -> Result<Option<AdapterFiles>> {
         match self.policy_file(policy, ADAPTER_CONFIG)?.zip(self.policy_file(policy, ADAPTER_WEIGHTS)?) {
-            None if policy != Point::BASE => refuse!("the store has no adapter for the policy {}", self.version(policy)),
+            None if policy != Point::BASE => {
+                refuse!("the store has no adapter for the policy {}", self.version(policy))
+            }
             files => Ok(files.map(|(config, weights)| AdapterFiles { config, weights })),
         }
     }

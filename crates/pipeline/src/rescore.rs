@@ -65,7 +65,8 @@ impl Rescore {
     /// Scores the selection, and stores the scores and advantages.
     pub fn run(&self, store: &Store, progress: &dyn Progress) -> Result<Report> {
         let mut ledgers = self.selection.ledgers(store)?;
-        let (choices, method) = (Choices::read(self, &ledgers)?, Script::find(ScriptKind::Advantage, &self.method, Path::new(""))?);
+        let (choices, method) =
+            (Choices::read(self, &ledgers)?, Script::find(ScriptKind::Advantage, &self.method, Path::new(""))?);
         choices.check(store)?;
         let pieces = self.pieces(store, &ledgers)?;
         let keep = if self.is_dry_run { Keep::Nothing } else { Keep::Verdicts };
@@ -73,7 +74,13 @@ impl Rescore {
         let (mut judged, mut computed) = (Vec::new(), Vec::new());
         for (index, piece) in pieces.iter().enumerate() {
             progress.advance("steps and imports", index as u64, pieces.len() as u64);
-            let mut scoring = Scoring { ledger: &mut ledgers[piece.ledger], lot: piece.lot, only: piece.only.as_ref(), keep, progress };
+            let mut scoring = Scoring {
+                ledger: &mut ledgers[piece.ledger],
+                lot: piece.lot,
+                only: piece.only.as_ref(),
+                keep,
+                progress,
+            };
             computed.push(piece.compute(&mut scoring, &choices, &method, &mut judged)?);
         }
         progress.advance("steps and imports", 1, 1);
@@ -100,12 +107,18 @@ impl Rescore {
                     Lot::Demonstrations => filtered.is_some(),
                     Lot::Import(_) => true,
                 };
-                let mut rollouts: Vec<RolloutRow> = if is_wanted { store.rows(&ledger.lot_files(lot, |_| false))? } else { Vec::new() };
-                let chosen = rollouts.iter().filter(|row| filtered.as_ref().is_none_or(|ids| ids.contains(&row.rollout_id)));
-                let (groups, whole): (HashSet<_>, _) = (chosen.map(|row| row.group_id.clone()).collect(), rollouts.len());
-                rollouts.retain(|row| !groups.is_empty() && (matches!(lot, Lot::Round(_)) || groups.contains(&row.group_id)));
+                let mut rollouts: Vec<RolloutRow> =
+                    if is_wanted { store.rows(&ledger.lot_files(lot, |_| false))? } else { Vec::new() };
+                let chosen =
+                    rollouts.iter().filter(|row| filtered.as_ref().is_none_or(|ids| ids.contains(&row.rollout_id)));
+                let (groups, whole): (HashSet<_>, _) =
+                    (chosen.map(|row| row.group_id.clone()).collect(), rollouts.len());
+                rollouts.retain(|row| {
+                    !groups.is_empty() && (matches!(lot, Lot::Round(_)) || groups.contains(&row.group_id))
+                });
                 if !rollouts.is_empty() {
-                    let only = (rollouts.len() < whole).then(|| rollouts.iter().map(|row| row.rollout_id.clone()).collect());
+                    let only =
+                        (rollouts.len() < whole).then(|| rollouts.iter().map(|row| row.rollout_id.clone()).collect());
                     // Only ids are needed from here on, and every piece is held at once.
                     rollouts.iter_mut().for_each(|row| (row.final_text, row.metadata) = (None, None));
                     pieces.push(Piece { ledger: index, lot, only, rollouts });
@@ -120,7 +133,13 @@ impl Rescore {
 }
 
 impl Piece {
-    fn compute<'a, 'r>(&'a self, scoring: &mut Scoring<'_>, choices: &'r Choices, method: &Script, judged: &mut Vec<Judged<'a>>) -> Result<Computed<'r>> {
+    fn compute<'a, 'r>(
+        &'a self,
+        scoring: &mut Scoring<'_>,
+        choices: &'r Choices,
+        method: &Script,
+        judged: &mut Vec<Judged<'a>>,
+    ) -> Result<Computed<'r>> {
         let is_held_out = matches!(self.lot, Lot::Round(round) if round.split != Split::Train);
         let has_advantages = choices.is_training() && !is_held_out && self.lot != Lot::Demonstrations;
         let mut judge = |reward| -> Result<_> {
@@ -131,25 +150,34 @@ impl Piece {
         let (new, old) = (judge(&choices.subject)?, choices.against.as_ref().map(&mut judge).transpose()?);
         let evaluation = choices.evaluation_of(self.ledger).map(|evaluation| scoring.scores(evaluation)).transpose()?;
 
-        let step = if let Lot::Round(round) = self.lot { Some(round.point.step).filter(|_| !is_held_out) } else { None };
+        let step =
+            if let Lot::Round(round) = self.lot { Some(round.point.step).filter(|_| !is_held_out) } else { None };
         let trained_on = |event: &Event| match (event, &choices.against) {
-            (Event::Train { step: own, reward, .. }, Some(against)) => Some(*own) == step && reward.starts_with(&format!("{}@", against.name)),
+            (Event::Train { step: own, reward, .. }, Some(against)) => {
+                Some(*own) == step && reward.starts_with(&format!("{}@", against.name))
+            }
             _ => false,
         };
         let trained_step = step.filter(|_| scoring.ledger.events().iter().any(trained_on));
-        let [mut new_sides, mut old_sides] = [Some(&new), old.as_ref()].map(|found| found.map_or_else(HashMap::new, |(scores, advantages)| sides(scores, advantages)));
+        let [mut new_sides, mut old_sides] = [Some(&new), old.as_ref()]
+            .map(|found| found.map_or_else(HashMap::new, |(scores, advantages)| sides(scores, advantages)));
         let mut verdicts = evaluation.as_ref().map_or_else(HashMap::new, |scores| sides(scores, &[]));
         judged.extend(self.rollouts.iter().map(|rollout| {
-            let [new, old, evaluation] = [&mut new_sides, &mut old_sides, &mut verdicts].map(|sides| sides.remove(&rollout.rollout_id));
+            let [new, old, evaluation] =
+                [&mut new_sides, &mut old_sides, &mut verdicts].map(|sides| sides.remove(&rollout.rollout_id));
             Judged { rollout, has_advantages, trained_step, new, old, evaluation }
         }));
         let (scores, advantages) = new;
-        Ok(Computed { scores: [Some(scores), evaluation.filter(|_| choices.evaluation.is_some())].into_iter().flatten().collect(), advantages })
+        Ok(Computed {
+            scores: [Some(scores), evaluation.filter(|_| choices.evaluation.is_some())].into_iter().flatten().collect(),
+            advantages,
+        })
     }
 }
 
 fn sides(scores: &Scores<'_>, advantages: &[AdvantageRow]) -> HashMap<String, Side> {
-    let advantages: HashMap<_, _> = advantages.iter().filter_map(|row| Some((&row.rollout_id, row.advantage?))).collect();
+    let advantages: HashMap<_, _> =
+        advantages.iter().filter_map(|row| Some((&row.rollout_id, row.advantage?))).collect();
     let sides = scores.rows.iter().enumerate().map(|(index, row)| {
         let (advantage, is_new) = (advantages.get(&row.rollout_id).copied(), index >= scores.stored);
         (row.rollout_id.clone(), Side { reward: row.reward, missing: row.missing_reason, advantage, is_new })

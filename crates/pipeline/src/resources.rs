@@ -63,8 +63,14 @@ impl Run<'_> {
         ];
         // A fork can be resumed by its name alone.
         let from = &self.settings().from;
-        let from = from.policy.as_ref().map(|policy| format!("{policy} {} its optimizer", if from.optimizer { "with" } else { "without" }));
-        pins.into_iter().chain(from.map(|from| (FROM_PIN, from))).map(|(name, value)| (name.to_owned(), value)).collect()
+        let from = from
+            .policy
+            .as_ref()
+            .map(|policy| format!("{policy} {} its optimizer", if from.optimizer { "with" } else { "without" }));
+        pins.into_iter()
+            .chain(from.map(|from| (FROM_PIN, from)))
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect()
     }
 
     /// Refuses to continue a run under something other than it started with.

@@ -28,7 +28,8 @@ pub(crate) struct Scripts {
 impl Scripts {
     pub(crate) fn find(settings: &Settings, folder: &Path) -> Result<Self> {
         let find = |kind, key, choice| Script::find(kind, choice, folder).blame(key);
-        let query = |key, given: &Option<String>| given.as_ref().map(|given| Script::of_query(key, given, folder)).transpose();
+        let query =
+            |key, given: &Option<String>| given.as_ref().map(|given| Script::of_query(key, given, folder)).transpose();
         let Settings { tasks, sft, score, advantage, train, eval, .. } = settings;
         let reward = Terms::new(RewardKind::Training, &score.abstain_on, score.skip_failed, &score.params);
         let evaluation = Terms::new(RewardKind::Evaluation, &[], eval.skip_failed, &eval.params);

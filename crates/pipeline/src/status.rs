@@ -59,20 +59,27 @@ impl Status {
             Some(origin) => vec![("start", origin.policy)],
             None => vec![("base", Point::BASE), ("warmed up", Point::SFT)],
         };
-        let milestones = first.into_iter().chain(ledger.best_policy().map(|best| ("best", best))).filter_map(|(role, point)| {
-            let has_adapter = ledger.policy_files(point).iter().any(|file| file.path.ends_with(ADAPTER_WEIGHTS));
-            Some(Milestone {
-                role,
-                policy_version: ledger.version(point),
-                adapter: has_adapter.then(|| ledger.store().describe(&format!("policies/{}", ledger.version(point)))),
-                val: ledger.success(point, Split::Val)?,
-                test: ledger.success(point, Split::Test),
-            })
-        });
+        let milestones =
+            first.into_iter().chain(ledger.best_policy().map(|best| ("best", best))).filter_map(|(role, point)| {
+                let has_adapter = ledger.policy_files(point).iter().any(|file| file.path.ends_with(ADAPTER_WEIGHTS));
+                Some(Milestone {
+                    role,
+                    policy_version: ledger.version(point),
+                    adapter: has_adapter
+                        .then(|| ledger.store().describe(&format!("policies/{}", ledger.version(point)))),
+                    val: ledger.success(point, Split::Val)?,
+                    test: ledger.success(point, Split::Test),
+                })
+            });
         let next = ledger.lots_of(steps + 1);
         let has = |wanted: Derived, own_key: Option<String>| {
             ledger.owner(steps + 1).events().iter().any(|event| match event {
-                Event::Derive { what, lot, key, .. } => *what == wanted && *lot == next[0] && own_key.as_ref().is_none_or(|own| own == key) && ledger.has_derived(steps + 1, key),
+                Event::Derive { what, lot, key, .. } => {
+                    *what == wanted
+                        && *lot == next[0]
+                        && own_key.as_ref().is_none_or(|own| own == key)
+                        && ledger.has_derived(steps + 1, key)
+                }
                 _ => false,
             })
         };

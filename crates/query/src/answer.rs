@@ -37,7 +37,8 @@ pub(crate) fn numeric_match(answer: Option<&str>, expected: &str, tolerance: f64
     let (expected, answer) = (plain_number(expected)?, answer.and_then(plain_number));
     let wanted = value(&expected)?;
     // Whole numbers are compared as such, since a float cannot tell long ones apart.
-    if let Some((given, wanted)) = answer.as_ref().and_then(|text| text.parse::<i128>().ok()).zip(expected.parse().ok()) {
+    if let Some((given, wanted)) = answer.as_ref().and_then(|text| text.parse::<i128>().ok()).zip(expected.parse().ok())
+    {
         return Some(given.abs_diff(wanted) as f64 <= tolerance);
     }
     let rounding = 4.0 * f64::EPSILON * wanted.abs();
@@ -46,7 +47,12 @@ pub(crate) fn numeric_match(answer: Option<&str>, expected: &str, tolerance: f64
 
 /// Without quotes, currency, a closing stop or percent sign, or commas between thousands.
 fn plain_number(text: &str) -> Option<String> {
-    let text = text.trim().trim_matches('"').trim_end_matches(['.', '%']).replace(['$', '€', '£'], "").replace('\u{2212}', "-");
+    let text = text
+        .trim()
+        .trim_matches('"')
+        .trim_end_matches(['.', '%'])
+        .replace(['$', '€', '£'], "")
+        .replace('\u{2212}', "-");
     let is_thousands = |group: &str| group.bytes().take_while(u8::is_ascii_digit).count() == 3;
     text.split(',').skip(1).all(is_thousands).then(|| text.trim().replace(',', ""))
 }

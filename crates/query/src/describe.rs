@@ -14,11 +14,13 @@ pub(crate) fn describe(sql: &str) -> Result<Option<Rows>> {
     match sql.split_whitespace().take(3).collect::<Vec<_>>()[..] {
         ["describe" | "desc"] => {
             let view = ["current_rewards", "One row of `rewards` whose version is the newest of its name in its run."];
-            let rows = tables.into_iter().map(|table| [table.name.to_owned(), table.row]).chain([view.map(String::from)]);
+            let rows =
+                tables.into_iter().map(|table| [table.name.to_owned(), table.row]).chain([view.map(String::from)]);
             text_rows(["table_name", "row"], rows.collect()).map(Some)
         }
         ["describe" | "desc", name] => {
-            let Some(table) = tables.into_iter().find(|table| table.name == name.replace("current_rewards", "rewards")) else {
+            let Some(table) = tables.into_iter().find(|table| table.name == name.replace("current_rewards", "rewards"))
+            else {
                 return Ok(None);
             };
             let rows = table.columns.into_iter().map(|(name, column)| {

@@ -53,18 +53,26 @@ fn mistake(error: &DataFusionError, sql: &str) -> Option<Mistake> {
     {
         at = at.or_else(|| find_word(sql, &field.name));
         cause = format!("there is no column `{}`{}", field.flat_name(), column_hint(&field.name, valid_fields));
-    } else if let Some(name) = cause.split_once("table 'datafusion.public.").and_then(|(_, rest)| rest.split('\'').next()) {
+    } else if let Some(name) =
+        cause.split_once("table 'datafusion.public.").and_then(|(_, rest)| rest.split('\'').next())
+    {
         let tables = Table::all().ok()?;
         let hint = did_you_mean(name, tables.iter().map(|table| table.name).chain(["current_rewards"]));
         cause = format!("there is no table `{name}`{hint}");
     } else if let DataFusionError::SQL(error, _) = root {
         let text = error.to_string().replace("sql parser error: ", "");
         let (words, place) = text.rsplit_once(" at Line: ").unwrap_or((&text, ""));
-        let stated = place.split_once(", Column: ").and_then(|(line, column)| Some([line.parse().ok()?, column.parse().ok()?]));
+        let stated =
+            place.split_once(", Column: ").and_then(|(line, column)| Some([line.parse().ok()?, column.parse().ok()?]));
         let last = sql.trim_end().lines().enumerate().last();
-        let end = last.filter(|_| words.ends_with("EOF")).map(|(line, text)| [line as u64 + 1, text.chars().count() as u64 + 1]);
+        let end = last
+            .filter(|_| words.ends_with("EOF"))
+            .map(|(line, text)| [line as u64 + 1, text.chars().count() as u64 + 1]);
         (at, cause) = (stated.or(end).or(at), words.to_owned());
-    } else if cause.contains("DDL not supported") || cause.contains("DML not supported") || cause.contains("Statement not supported") {
+    } else if cause.contains("DDL not supported")
+        || cause.contains("DML not supported")
+        || cause.contains("Statement not supported")
+    {
         cause = "a query can only read the store".to_owned();
     }
     Some(Mistake { cause, at })
@@ -88,7 +96,9 @@ fn find_word(sql: &str, word: &str) -> Option<[u64; 2]> {
     let is_in_word = |c: char| c.is_alphanumeric() || c == '_';
     (1..).zip(sql.to_lowercase().lines()).find_map(|(line, text)| {
         let mut places = text.split("--").next()?.match_indices(word).map(|(start, _)| start);
-        let start = places.find(|&start| !text[..start].ends_with(is_in_word) && !text[start + word.len()..].starts_with(is_in_word))?;
+        let start = places.find(|&start| {
+            !text[..start].ends_with(is_in_word) && !text[start + word.len()..].starts_with(is_in_word)
+        })?;
         Some([line, text[..start].chars().count() as u64 + 1])
     })
 }

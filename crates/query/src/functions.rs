@@ -49,7 +49,10 @@ pub(crate) fn all(vocabularies: HashMap<String, Vocabulary>) -> Vec<ScalarUDF> {
             let rows = columns[0].as_list::<i32>().iter().zip(columns[1].as_list::<i32>().iter());
             let checks = rows.map(|(calls, required)| {
                 let required = required?;
-                Some(called_in_order(calls.iter().flat_map(texts).flatten(), &texts(&required).flatten().collect::<Vec<_>>()))
+                Some(called_in_order(
+                    calls.iter().flat_map(texts).flatten(),
+                    &texts(&required).flatten().collect::<Vec<_>>(),
+                ))
             });
             Ok(checks.collect::<BooleanArray>())
         }),
@@ -69,8 +72,11 @@ fn json_schema_valid(columns: &[ArrayRef]) -> Result<BooleanArray> {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 let parsed = serde_json::from_str(schema).map_err(|cause| cause.to_string());
-                let built = parsed.and_then(|schema| jsonschema::validator_for(&schema).map_err(|cause| cause.to_string()));
-                new.insert(built.map_err(|cause| exec_datafusion_err!("json_schema_valid was given a bad schema: {cause}"))?)
+                let built =
+                    parsed.and_then(|schema| jsonschema::validator_for(&schema).map_err(|cause| cause.to_string()));
+                new.insert(
+                    built.map_err(|cause| exec_datafusion_err!("json_schema_valid was given a bad schema: {cause}"))?,
+                )
             }
         };
         Ok(Some(json.and_then(|json| serde_json::from_str(json).ok()).is_some_and(|json| validator.is_valid(&json))))
@@ -123,5 +129,11 @@ fn function<A: Array + 'static>(
         Ok(ColumnarValue::Array(Arc::new(compute(&ColumnarValue::values_to_arrays(values)?)?)))
     };
     let signatures = signatures.iter().map(|arguments| TypeSignature::Exact(arguments.to_vec())).collect();
-    SimpleScalarUDF::new_with_signature(name, Signature::one_of(signatures, Volatility::Immutable), result, Arc::new(invoke)).into()
+    SimpleScalarUDF::new_with_signature(
+        name,
+        Signature::one_of(signatures, Volatility::Immutable),
+        result,
+        Arc::new(invoke),
+    )
+    .into()
 }

@@ -21,7 +21,9 @@ pub(crate) fn bind(statement: &mut Statement, params: &Record) -> Result<()> {
             let name = placeholder.trim_start_matches('$');
             let Some(value) = params.get(name) else {
                 let hint = did_you_mean(name, params.keys().map(String::as_str));
-                let cause = format!("the parameter `{name}` has no value; set it with --param, or under `params` in a pipeline{hint}");
+                let cause = format!(
+                    "the parameter `{name}` has no value; set it with --param, or under `params` in a pipeline{hint}"
+                );
                 return ControlFlow::Break(Mistake { cause, at: Some([span.start.line, span.start.column]) });
             };
             *expression = literal(value);
@@ -39,6 +41,8 @@ fn literal(value: &Value) -> Expr {
         Value::Number(number) => ast::Value::Number(number.to_string(), false),
         Value::String(text) => ast::Value::SingleQuotedString(text.clone()),
         Value::Object(_) => ast::Value::SingleQuotedString(value.to_string()),
-        Value::Array(items) => return Expr::Array(ast::Array { elem: items.iter().map(literal).collect(), named: false }),
+        Value::Array(items) => {
+            return Expr::Array(ast::Array { elem: items.iter().map(literal).collect(), named: false });
+        }
     })
 }

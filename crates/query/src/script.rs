@@ -106,6 +106,8 @@ impl Script {
 
     /// A hash of all that decides the script's result: its text and parameters, our functions and `settings`.
     pub fn version(&self, settings: &Value) -> String {
-        fingerprint(json!({"text": self.text, "params": self.params, "functions": functions::VERSION, "settings": settings}))
+        fingerprint(
+            json!({"text": self.text, "params": self.params, "functions": functions::VERSION, "settings": settings}),
+        )
     }
 }

@@ -29,7 +29,11 @@ const CURRENT_REWARDS: &str = "
 
 impl Snapshot {
     /// `paths` has the table and the present path of each file.
-    pub(crate) async fn session(&self, paths: &[(&str, &str)], vocabularies: HashMap<String, Vocabulary>) -> Result<SessionContext> {
+    pub(crate) async fn session(
+        &self,
+        paths: &[(&str, &str)],
+        vocabularies: HashMap<String, Vocabulary>,
+    ) -> Result<SessionContext> {
         let mut config = SessionConfig::new().with_information_schema(true).with_collect_statistics(false);
         config.options_mut().sql_parser.collect_spans = true;
         if self.is_for_stage {
@@ -49,13 +53,20 @@ impl Snapshot {
             let own = paths.iter().filter(|(name, _)| *name == table.name).map(|(_, path)| *path);
             let mut rows = provider(&table, own)?;
             if let Some(chosen) = chosen.clone().filter(|_| table.columns.contains_key("rollout_id")) {
-                rows = context.read_table(rows)?.join(chosen, JoinType::LeftSemi, &["rollout_id"], &["chosen_id"], None)?.into_view();
+                rows = context
+                    .read_table(rows)?
+                    .join(chosen, JoinType::LeftSemi, &["rollout_id"], &["chosen_id"], None)?
+                    .into_view();
             }
             context.register_table(table.name, rows)?;
         }
         if self.is_for_stage {
             let (key, rollouts) = (["run_id", "task_id"], context.table("rollouts").await?);
-            replace(&context, "tasks", context.table("tasks").await?.join(rollouts, JoinType::LeftSemi, &key, &key, None)?)?;
+            replace(
+                &context,
+                "tasks",
+                context.table("tasks").await?.join(rollouts, JoinType::LeftSemi, &key, &key, None)?,
+            )?;
         }
         context.register_table("current_rewards", context.sql(CURRENT_REWARDS).await?.into_view())?;
         if !self.rewards.is_empty() {

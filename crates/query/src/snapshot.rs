@@ -40,7 +40,9 @@ impl Rows {
 
     /// One JSON list of an object for each row.
     pub fn to_json(&self) -> Result<Vec<u8>> {
-        let mut writer = arrow::json::WriterBuilder::new().with_explicit_nulls(true).build::<_, arrow::json::writer::JsonArray>(Vec::new());
+        let mut writer = arrow::json::WriterBuilder::new()
+            .with_explicit_nulls(true)
+            .build::<_, arrow::json::writer::JsonArray>(Vec::new());
         self.batches.iter().try_for_each(|batch| writer.write(batch))?;
         writer.finish()?;
         Ok(writer.into_inner())
@@ -132,9 +134,14 @@ impl Snapshot {
 
     /// The table and the present path of each file that the query `text` could read.
     fn locate(&self, text: &str) -> Result<Vec<(&str, &str)>> {
-        let is_under_view = |table| [("rollouts", "tasks"), ("reward_versions", "current_rewards")].iter().any(|&(under, view)| table == under && text.contains(view));
+        let is_under_view = |table| {
+            [("rollouts", "tasks"), ("reward_versions", "current_rewards")]
+                .iter()
+                .any(|&(under, view)| table == under && text.contains(view))
+        };
         let files = self.files.iter().filter_map(|file| Some((file.table()?, file)));
-        let (tables, files): (Vec<_>, Vec<_>) = files.filter(|&(table, _)| text.contains(table) || is_under_view(table)).unzip();
+        let (tables, files): (Vec<_>, Vec<_>) =
+            files.filter(|&(table, _)| text.contains(table) || is_under_view(table)).unzip();
         Ok(tables.into_iter().zip(self.store.locate(&files)?).collect())
     }
 
@@ -143,13 +150,22 @@ impl Snapshot {
         files.map(|(run, file)| Ok((run.to_owned(), Vocabulary::from_json(&self.store.read(file)?)?))).collect()
     }
 
-    async fn execute(&self, script: &Script, paths: &[(&str, &str)], vocabularies: HashMap<String, Vocabulary>) -> Result<Rows> {
+    async fn execute(
+        &self,
+        script: &Script,
+        paths: &[(&str, &str)],
+        vocabularies: HashMap<String, Vocabulary>,
+    ) -> Result<Rows> {
         let context = self.session(paths, vocabularies).await?;
         let state = context.state();
         let mut statement = state.sql_to_statement(&script.text, &state.config().options().sql_parser.dialect)?;
         bind(&mut statement, &script.params)?;
         let plan = state.statement_to_plan(statement).await?;
-        SQLOptions::new().with_allow_ddl(false).with_allow_dml(false).with_allow_statements(false).verify_plan(&plan)?;
+        SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false)
+            .verify_plan(&plan)?;
         let frame = context.execute_logical_plan(plan).await?;
         let planned = frame.schema().inner().clone();
         let batches = frame.collect().await?;

@@ -22,12 +22,20 @@ impl Snapshot {
             let scores = self.match_rows(result, &turns)?.into_iter().map(|(rollout, rows)| {
                 let parts: Vec<_> = rows.iter().map(|&row| (turns[row], rewards[row])).collect();
                 let Some(score) = Score::of_parts(&parts, rollout.turn_count) else {
-                    refuse!("it gave a row for a turn that the rollout {} does not have; turns count from 0", rollout.rollout_id);
+                    refuse!(
+                        "it gave a row for a turn that the rollout {} does not have; turns count from 0",
+                        rollout.rollout_id
+                    );
                 };
                 let omitted = rows.is_empty().then_some(Missing::Omitted);
-                let score = Missing::for_ending(rollout.stop_reason, abstain_on).or(omitted).map_or(score, |why| Err(why).into());
+                let score = Missing::for_ending(rollout.stop_reason, abstain_on)
+                    .or(omitted)
+                    .map_or(score, |why| Err(why).into());
                 let sum = |values: &[Option<f64>]| rows.iter().filter_map(|&row| values[row]).reduce(|a, b| a + b);
-                let components = components.iter().filter(|_| !rows.is_empty()).map(|(name, values)| (name.clone(), sum(values).into()));
+                let components = components
+                    .iter()
+                    .filter(|_| !rows.is_empty())
+                    .map(|(name, values)| (name.clone(), sum(values).into()));
                 Ok((rollout.rollout_id, Score { components: components.collect(), ..score }))
             });
             scores.collect()
@@ -43,13 +51,14 @@ impl Snapshot {
     pub fn advantages(&self, script: &Script) -> Result<Vec<(String, Option<f64>)>> {
         self.run(script, |result| {
             let advantages = result.numbers("advantage")?;
-            let rows =
-                self.match_rows(result, &[])?.into_iter().map(|(rollout, rows)| match rows.first().and_then(|&row| advantages[row]) {
+            let rows = self.match_rows(result, &[])?.into_iter().map(|(rollout, rows)| {
+                match rows.first().and_then(|&row| advantages[row]) {
                     Some(advantage) if !advantage.is_finite() => {
                         refuse!("the advantage of {} is {advantage}", rollout.rollout_id)
                     }
                     advantage => Ok((rollout.rollout_id, advantage)),
-                });
+                }
+            });
             rows.collect()
         })
     }
@@ -58,7 +67,8 @@ impl Snapshot {
     pub fn exclusions(&self, script: &Script) -> Result<HashMap<String, String>> {
         self.run(script, |result| {
             let reasons = result.texts("excluded_reason")?;
-            let reason = |rows: Vec<usize>| rows.first().map_or(Some("filtered".to_owned()), |&row| reasons[row].clone());
+            let reason =
+                |rows: Vec<usize>| rows.first().map_or(Some("filtered".to_owned()), |&row| reasons[row].clone());
             Ok(self
                 .match_rows(result, &[])?
                 .into_iter()
@@ -140,7 +150,9 @@ impl Columns {
         if self.0.column_by_name("turn").is_none() {
             return Ok(vec![None; self.0.num_rows()]);
         }
-        let whole = |turn: f64| if turn >= 0.0 && turn.fract() == 0.0 { Ok(turn as usize) } else { refuse!("{turn} is not a turn") };
+        let whole = |turn: f64| {
+            if turn >= 0.0 && turn.fract() == 0.0 { Ok(turn as usize) } else { refuse!("{turn} is not a turn") }
+        };
         self.numbers("turn")?.into_iter().map(|turn| turn.map(whole).transpose()).collect()
     }
 

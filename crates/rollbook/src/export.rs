@@ -37,7 +37,9 @@ pub(crate) fn run(args: ExportArgs, progress: &dyn Progress, out: &mut impl Writ
         None => {
             // Written beside its place and then moved, so that a failure leaves no half of a file.
             let create = |partial: &std::path::Path| std::fs::File::create_new(partial);
-            let mut file = tempfile::Builder::new().make_in(std::path::absolute(path)?.with_file_name(""), create).blame(path.display())?;
+            let mut file = tempfile::Builder::new()
+                .make_in(std::path::absolute(path)?.with_file_name(""), create)
+                .blame(path.display())?;
             let mut writer = BufWriter::new(file.as_file_mut());
             let count = export_rollouts(&store, &selection, args.bare, &mut writer)?;
             writer.into_inner().map_err(|error| error.into_error())?;

@@ -60,13 +60,24 @@ pub(crate) fn run(args: ImportArgs, progress: &dyn Progress, out: &mut impl Writ
     let Places { records_at, messages_at, task_id_at, expected_at, reward_at, max_reward_at } = places;
     let layout = Layout { format: from, records_at, messages_at, task_id_at, expected_at, reward_at, max_reward_at };
     let import = Import { paths, run, layout, skip_bad, tokenizer };
-    let ImportCounts { rollouts, groups, messages, calls, rewarded, with_logprobs, known, bad } = import.run(&store.location(None), progress)?;
+    let ImportCounts { rollouts, groups, messages, calls, rewarded, with_logprobs, known, bad } =
+        import.run(&store.location(None), progress)?;
     if rollouts > 0 {
-        writeln!(out, "Imported {rollouts} rollouts of {groups} tasks into the run `{}`, with {messages} messages and {calls} tool calls.", import.run)?;
-        writeln!(out, "{rewarded} have a score, stored as the reward `imported`; {with_logprobs} have log-probabilities.")?;
+        writeln!(
+            out,
+            "Imported {rollouts} rollouts of {groups} tasks into the run `{}`, with {messages} messages and {calls} tool calls.",
+            import.run
+        )?;
+        writeln!(
+            out,
+            "{rewarded} have a score, stored as the reward `imported`; {with_logprobs} have log-probabilities."
+        )?;
     }
     if known > 0 {
-        writeln!(out, "{known} records were already in the run. To read them again with other options, use another --run.")?;
+        writeln!(
+            out,
+            "{known} records were already in the run. To read them again with other options, use another --run."
+        )?;
     }
     if bad > 0 {
         writeln!(out, "{bad} bad records were left out.")?;

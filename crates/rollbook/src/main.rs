@@ -56,7 +56,9 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
         Command::Train(pipeline) => stage(&pipeline, Stage::Train, console),
         Command::Eval(pipeline) => stage(&pipeline, Stage::Eval, console),
         Command::Import(args) => import::run(args, console, out),
-        Command::Sql { store, query, format, param } => sql::run(&store.open()?, query, format, parse_params(&param)?, out),
+        Command::Sql { store, query, format, param } => {
+            sql::run(&store.open()?, query, format, parse_params(&param)?, out)
+        }
         Command::Rescore(args) => rescore::run(args, console, out),
         Command::Export(args) => export::run(args, console, out),
         Command::Status { store } => summary::statuses(&Status::of_store(&store.open()?)?, out),

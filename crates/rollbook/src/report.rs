@@ -7,7 +7,11 @@ use rollbook_pipeline::{Agreement, Comparison, Fork, HeldOut, Move, Report, Summ
 pub(crate) fn text(report: &Report) -> Result<String, fmt::Error> {
     let mut text = String::new();
     let against = report.comparison.as_ref().map(|comparison| &comparison.against);
-    [&report.scores].into_iter().chain(against).chain(&report.evaluation).try_for_each(|scores| summary(&mut text, scores))?;
+    [&report.scores]
+        .into_iter()
+        .chain(against)
+        .chain(&report.evaluation)
+        .try_for_each(|scores| summary(&mut text, scores))?;
     if !report.held_out.is_empty() {
         writeln!(text, "\nHeld-out success under this evaluation:")?;
     }
@@ -20,8 +24,15 @@ pub(crate) fn text(report: &Report) -> Result<String, fmt::Error> {
         agreement(&mut text, comparison)?;
         moves(&mut text, &comparison.moved_most)?;
         for Fork { run, step, changed_steps } in &comparison.forks {
-            writeln!(text, "\nThe run `{run}` would have learned differently in {changed_steps} of these steps, first in step {}.", step + 1)?;
-            writeln!(text, "To train on from before that, set the new reward in its pipeline and pass: run --from {run}@{step}")?;
+            writeln!(
+                text,
+                "\nThe run `{run}` would have learned differently in {changed_steps} of these steps, first in step {}.",
+                step + 1
+            )?;
+            writeln!(
+                text,
+                "To train on from before that, set the new reward in its pipeline and pass: run --from {run}@{step}"
+            )?;
         }
     }
     match (report.is_stored, report.scores.new) {
@@ -36,7 +47,10 @@ fn number(value: Option<f64>) -> String {
     value.map_or("none".to_owned(), |value| format!("{:.3}", value + 0.0))
 }
 
-fn summary(text: &mut String, Summary { reward, rollouts, mean, missing, groups, dead_groups, .. }: &Summary) -> fmt::Result {
+fn summary(
+    text: &mut String,
+    Summary { reward, rollouts, mean, missing, groups, dead_groups, .. }: &Summary,
+) -> fmt::Result {
     write!(text, "{reward}: mean {} over {} rollouts", number(*mean), rollouts - missing.values().sum::<usize>())?;
     if *groups > 0 {
         write!(text, "; {dead_groups} of {groups} groups are dead")?;
@@ -49,7 +63,9 @@ fn summary(text: &mut String, Summary { reward, rollouts, mean, missing, groups,
 }
 
 fn changes(text: &mut String, comparison: &Comparison, method: &str) -> fmt::Result {
-    let Comparison { rollouts, raised, lowered, groups, single_groups, sign_flips, best_changed, revived, killed, .. } = comparison;
+    let Comparison {
+        rollouts, raised, lowered, groups, single_groups, sign_flips, best_changed, revived, killed, ..
+    } = comparison;
     writeln!(text, "\nOf {rollouts} rollouts, {raised} score higher and {lowered} lower.")?;
     if *groups > 0 {
         writeln!(text, "In {groups} groups, under {method}:")?;
@@ -63,9 +79,15 @@ fn changes(text: &mut String, comparison: &Comparison, method: &str) -> fmt::Res
         }
     }
     if *single_groups > 0 {
-        writeln!(text, "{single_groups} groups have one rollout, so only their scores are compared: an advantage needs several tries at one task.")?;
+        writeln!(
+            text,
+            "{single_groups} groups have one rollout, so only their scores are compared: an advantage needs several tries at one task."
+        )?;
     } else if *groups == 0 {
-        writeln!(text, "Only scores are compared: evaluations, held-out rollouts and demonstrations have no advantages.")?;
+        writeln!(
+            text,
+            "Only scores are compared: evaluations, held-out rollouts and demonstrations have no advantages."
+        )?;
     }
     Ok(())
 }
@@ -75,7 +97,9 @@ fn agreement(text: &mut String, comparison: &Comparison) -> fmt::Result {
     let scope = if comparison.is_across_groups { "across tasks" } else { "within groups" };
     writeln!(text, "\nAgreement with `{evaluation}`, on the pairs of rollouts that it ranks {scope}:")?;
     writeln!(text, "       {:>9} {:>9} {:>9}   failures paid in full", "same", "tied", "opposite")?;
-    for (name, Agreement { same, tied, opposite, paid_failures }) in [("old", comparison.old_agreement), ("new", comparison.new_agreement)] {
+    for (name, Agreement { same, tied, opposite, paid_failures }) in
+        [("old", comparison.old_agreement), ("new", comparison.new_agreement)]
+    {
         writeln!(text, "  {name}  {same:9} {tied:9} {opposite:9}   {paid_failures}")?;
     }
     Ok(())

@@ -57,9 +57,31 @@ fn stop_reason(word: &str) -> serde_json::Result<StopReason> {
 }
 
 pub(crate) fn run(args: RescoreArgs, progress: &dyn Progress, out: &mut impl Write) -> Result<()> {
-    let RescoreArgs { store, reward, evaluation, param, against, method, selection, abstain_on, skip_failed, dry_run, format } = args;
+    let RescoreArgs {
+        store,
+        reward,
+        evaluation,
+        param,
+        against,
+        method,
+        selection,
+        abstain_on,
+        skip_failed,
+        dry_run,
+        format,
+    } = args;
     let (selection, params) = (selection.into(), parse_params(&param)?);
-    let rescore = Rescore { selection, reward, evaluation, params, against, method, abstain_on, skip_failed, is_dry_run: dry_run };
+    let rescore = Rescore {
+        selection,
+        reward,
+        evaluation,
+        params,
+        against,
+        method,
+        abstain_on,
+        skip_failed,
+        is_dry_run: dry_run,
+    };
     let found = rescore.run(&store.open()?, progress)?;
     Ok(match format {
         Format::Table => write!(out, "{}", printable(&report::text(&found)?)),

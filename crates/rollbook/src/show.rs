@@ -92,7 +92,8 @@ fn scores(
 ) -> std::fmt::Result {
     for RewardRow { reward_name, reward_version, kind, reward, missing_reason, components, .. } in rewards {
         let label = if kind == RewardKind::Training { "reward" } else { "eval" };
-        let value = reward.map_or_else(|| format!("none ({})", missing_reason.unwrap_or(Missing::Null)), |reward| reward.to_string());
+        let value = reward
+            .map_or_else(|| format!("none ({})", missing_reason.unwrap_or(Missing::Null)), |reward| reward.to_string());
         writeln!(
             text,
             "{label:9} {}",

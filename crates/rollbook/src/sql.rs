@@ -16,7 +16,13 @@ use crate::text::printable;
 
 const HISTORY: &str = ".rollbook_history";
 
-pub(crate) fn run(store: &Store, query: Option<String>, format: Format, params: Record, out: &mut impl Write) -> Result<()> {
+pub(crate) fn run(
+    store: &Store,
+    query: Option<String>,
+    format: Format,
+    params: Record,
+    out: &mut impl Write,
+) -> Result<()> {
     if format == Format::Parquet && io::stdout().is_terminal() {
         refuse!("Parquet is not for a terminal; redirect the output to a file");
     }
@@ -43,7 +49,10 @@ fn shell(print: &mut dyn FnMut(Script) -> Result<()>) -> Result<()> {
     // The shell works without a history, as in a home folder that is read-only.
     let history = std::env::home_dir().unwrap_or_default().join(HISTORY);
     editor.load_history(&history).ok();
-    writeln!(io::stderr(), "End a query with `;`. `describe` lists the tables, and `describe rollouts` one table's columns. Ctrl-D leaves.")?;
+    writeln!(
+        io::stderr(),
+        "End a query with `;`. `describe` lists the tables, and `describe rollouts` one table's columns. Ctrl-D leaves."
+    )?;
     loop {
         match editor.readline(if typed.is_empty() { "rollbook> " } else { "       -> " }) {
             Ok(line) => typed = format!("{typed}{line}\n").trim_start().to_owned(),
@@ -59,7 +68,9 @@ fn shell(print: &mut dyn FnMut(Script) -> Result<()>) -> Result<()> {
             let query = std::mem::take(&mut typed);
             editor.add_history_entry(query.trim_end())?;
             editor.append_history(&history).ok();
-            if let Err(error) = Script::of_query("the query", query.trim_end().trim_end_matches(';'), Path::new("")).and_then(&mut *print) {
+            if let Err(error) = Script::of_query("the query", query.trim_end().trim_end_matches(';'), Path::new(""))
+                .and_then(&mut *print)
+            {
                 writeln!(io::stderr(), "error: {}", printable(&format!("{error:#}")))?;
             }
         }
@@ -80,7 +91,9 @@ fn split(text: &str) -> (Vec<String>, bool) {
             has_code = true;
         }
         at = match span {
-            Some((open, close)) => text[at + open.len()..].find(close).map_or(text.len(), |inside| at + open.len() + inside + close.len()),
+            Some((open, close)) => {
+                text[at + open.len()..].find(close).map_or(text.len(), |inside| at + open.len() + inside + close.len())
+            }
             None => at + next.len_utf8(),
         };
     }

@@ -133,7 +133,9 @@ impl<'a> Agent<'a> {
         // Calls are recorded before any budget is checked. A turn that was cut off is no fault of syntax.
         let attempts: Vec<_> = reply.calls.into_iter().filter(|call| call.is_ok() || finish == Finish::Stop).collect();
         let (first, message) = (self.episode.calls.len(), self.episode.messages.len() - 1);
-        self.episode.calls.extend(attempts.iter().enumerate().map(|(index, attempt)| unanswered([turn, index, message], attempt)));
+        self.episode
+            .calls
+            .extend(attempts.iter().enumerate().map(|(index, attempt)| unanswered([turn, index, message], attempt)));
         match finish {
             Finish::Deadline => return Err(StopReason::TimeLimit.into()),
             Finish::Length => return Err(tightest_budget.into()),
@@ -179,5 +181,16 @@ fn unanswered([turn, call_index, message_index]: [usize; 3], attempt: &Result<To
         ),
         Err(malformed) => (None, malformed.text.clone(), CallStatus::Malformed),
     };
-    Call { turn, call_index, message_index, result_index: None, call_id: None, name, arguments, result: None, status, seconds: None }
+    Call {
+        turn,
+        call_index,
+        message_index,
+        result_index: None,
+        call_id: None,
+        name,
+        arguments,
+        result: None,
+        status,
+        seconds: None,
+    }
 }

@@ -115,7 +115,9 @@ impl Model {
         } else {
             // A reward model that scores every token has read the whole episode at the last.
             let lists = std::iter::successors(value_at(reply, score_at), |value| value.as_array()?.last());
-            let Some(number) = lists.last().and_then(Value::as_f64) else { refuse!("the answer has no number at `{score_at}`") };
+            let Some(number) = lists.last().and_then(Value::as_f64) else {
+                refuse!("the answer has no number at `{score_at}`")
+            };
             (Some(number), None)
         };
         let scaled = number.filter(|number| number.is_finite()).and_then(|number| match *scale {
@@ -139,7 +141,8 @@ impl Model {
         let (status, start) = (response.status().as_u16(), text.chars().take(300).collect::<String>());
         let cause = format!("the server answered {status}: {start}");
         match status {
-            200..300 => serde_json::from_str(&text).map_err(|_| Failure::Passing(anyhow!("the answer is not JSON: {start}"), None)),
+            200..300 => serde_json::from_str(&text)
+                .map_err(|_| Failure::Passing(anyhow!("the answer is not JSON: {start}"), None)),
             408 | 409 | 429 | 500.. => {
                 let asked = response.headers().get("retry-after").and_then(|wait| wait.to_str().ok()?.parse().ok());
                 Err(Failure::Passing(anyhow!(cause), asked.map(Duration::from_secs)))
@@ -166,7 +169,9 @@ impl Scorer for Model {
         self.key()?;
         let Ok(template) = self.templates.get_template("prompt") else { return Ok(()) };
         let is_known = |name: &String| {
-            ["transcript", "params"].contains(&name.as_str()) || example.get(name).is_some() || self.templates.globals().any(|(global, _)| global == name)
+            ["transcript", "params"].contains(&name.as_str())
+                || example.get(name).is_some()
+                || self.templates.globals().any(|(global, _)| global == name)
         };
         match template.undeclared_variables(false).into_iter().filter(|name| !is_known(name)).min() {
             Some(name) => refuse!("`prompt` reads `{name}`, which a rollout does not have"),
@@ -177,7 +182,8 @@ impl Scorer for Model {
     /// The messages of the request.
     fn input(&self, mut rollout: Value) -> Result<Value> {
         let Ok(template) = self.templates.get_template("prompt") else { return Ok(rollout["messages"].take()) };
-        (rollout["transcript"], rollout["params"]) = (transcript(&rollout["messages"]).into(), self.settings.params.clone().into());
+        (rollout["transcript"], rollout["params"]) =
+            (transcript(&rollout["messages"]).into(), self.settings.params.clone().into());
         // Jinja would write "None", which a judge would take for the answer.
         if rollout["final_text"].is_null() {
             rollout["final_text"] = "".into();
@@ -197,7 +203,10 @@ impl Scorer for Model {
 impl Session for Model {
     fn score(&mut self, messages: &Value) -> Result<Verdict> {
         let mut body = self.settings.request.clone();
-        body.extend([("model".to_owned(), self.settings.model.as_str().into()), ("messages".to_owned(), messages.clone())]);
+        body.extend([
+            ("model".to_owned(), self.settings.model.as_str().into()),
+            ("messages".to_owned(), messages.clone()),
+        ]);
         let (body, key, mut retries) = (Value::from(body).to_string(), self.key()?, 0);
         loop {
             match self.send(&body, key.as_deref()) {

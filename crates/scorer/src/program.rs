@@ -36,7 +36,14 @@ pub struct ProgramSettings {
 
 impl Default for ProgramSettings {
     fn default() -> Self {
-        Self { function: "reward".into(), python: "python3".into(), files: Vec::new(), max_seconds: 60.0, max_concurrency: 1, params: Record::new() }
+        Self {
+            function: "reward".into(),
+            python: "python3".into(),
+            files: Vec::new(),
+            max_seconds: 60.0,
+            max_concurrency: 1,
+            params: Record::new(),
+        }
     }
 }
 
@@ -63,12 +70,15 @@ impl Program {
 /// The lines of settings are left out, so that a longer time limit is no new version.
 fn identity(path: &Path, settings: &ProgramSettings) -> Result<Value> {
     let source = std::fs::read_to_string(path)?;
-    let code: Vec<_> = source.trim_start_matches('\u{feff}').lines().filter(|line| !line.starts_with(SETTINGS_LINE)).collect();
+    let code: Vec<_> =
+        source.trim_start_matches('\u{feff}').lines().filter(|line| !line.starts_with(SETTINGS_LINE)).collect();
     let mut files = sources::imported_by(path, &source)?;
     for name in &settings.files {
         files.insert(name.clone(), sha256(&std::fs::read(path.with_file_name(name)).blame(name)?));
     }
-    Ok(json!({"source": sha256(code.join("\n").as_bytes()), "function": settings.function, "files": files, "params": settings.params}))
+    Ok(
+        json!({"source": sha256(code.join("\n").as_bytes()), "function": settings.function, "files": files, "params": settings.params}),
+    )
 }
 
 impl Scorer for Program {
@@ -115,9 +125,14 @@ impl Session for Running {
         let Reply { rewards, is_per_turn, mut components, reason } = Reply::deserialize(unless_error(reply)?)?;
 
         let turn_count = input["turn_count"].as_u64().unwrap_or(0) as usize;
-        ensure!(!is_per_turn || rewards.len() == turn_count, "it returned {} rewards for {turn_count} turns", rewards.len());
+        ensure!(
+            !is_per_turn || rewards.len() == turn_count,
+            "it returned {} rewards for {turn_count} turns",
+            rewards.len()
+        );
         let number = |reward: &Value| (!reward.is_null()).then(|| reward.as_f64().unwrap_or(f64::NAN));
-        let parts: Vec<_> = rewards.iter().enumerate().map(|(turn, reward)| (is_per_turn.then_some(turn), number(reward))).collect();
+        let parts: Vec<_> =
+            rewards.iter().enumerate().map(|(turn, reward)| (is_per_turn.then_some(turn), number(reward))).collect();
         components.retain(|_, value| !value.is_string());
         let score = Score::of_parts(&parts, turn_count).context("it scored a turn that does not exist")?;
         Ok(Verdict { score: Score { components, ..score }, reason })
@@ -159,7 +174,9 @@ impl Worker {
             let mut output = BufReader::new(output);
             for request in unsent {
                 let mut reply = String::new();
-                let read = input.write_all(request.as_bytes()).and_then(|()| output.by_ref().take(MAX_REPLY_BYTES).read_line(&mut reply));
+                let read = input
+                    .write_all(request.as_bytes())
+                    .and_then(|()| output.by_ref().take(MAX_REPLY_BYTES).read_line(&mut reply));
                 if read.is_err() || !reply.ends_with('\n') || received.send(reply).is_err() {
                     break;
                 }
@@ -167,7 +184,10 @@ impl Worker {
         });
         let mut worker = Self { group: Some(child.id()), child, requests, replies };
         let setup = json!({"path": program.path, "function": function, "params": params});
-        worker.ask(&setup, program.time_limit.max(LEAST_TIME_TO_START)).and_then(unless_error).blame("it cannot be loaded")?;
+        worker
+            .ask(&setup, program.time_limit.max(LEAST_TIME_TO_START))
+            .and_then(unless_error)
+            .blame("it cannot be loaded")?;
         Ok(worker)
     }
 

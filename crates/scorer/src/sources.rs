@@ -25,7 +25,8 @@ pub(crate) fn imported_by(program: &Path, source: &str) -> Result<BTreeMap<Strin
 
 /// Every module that an import in `source` could mean. `package` is the folder of its file.
 fn modules(source: &str, package: &Path) -> Vec<PathBuf> {
-    let (mut found, mut lines) = (Vec::new(), source.lines().flat_map(|line| line.split('#').next().unwrap_or("").split([';', ':'])));
+    let (mut found, mut lines) =
+        (Vec::new(), source.lines().flat_map(|line| line.split('#').next().unwrap_or("").split([';', ':'])));
     while let Some(line) = lines.next() {
         let mut statement = line.trim().to_owned();
         if !statement.starts_with("import ") && !statement.starts_with("from ") {

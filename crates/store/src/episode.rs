@@ -60,19 +60,44 @@ impl EpisodeRows {
     /// Adds `episode` as the rollout that `rollout` describes.
     pub fn push(&mut self, rollout: RolloutRow, episode: Episode) {
         let ids = || (rollout.run_id.clone(), rollout.rollout_id.clone());
-        for Call { turn, call_index, message_index, result_index, call_id, name, arguments, result, status, seconds } in episode.calls {
+        for Call { turn, call_index, message_index, result_index, call_id, name, arguments, result, status, seconds } in
+            episode.calls
+        {
             let ((run_id, rollout_id), caller) = (ids(), episode.messages[message_index].role);
             self.tool_calls.push(ToolCallRow {
-                run_id, rollout_id, turn, call_index, caller, name, arguments, result, status, seconds, message_index, result_index, call_id,
+                run_id,
+                rollout_id,
+                turn,
+                call_index,
+                caller,
+                name,
+                arguments,
+                result,
+                status,
+                seconds,
+                message_index,
+                result_index,
+                call_id,
             });
         }
         let mut turn = None;
-        for (message_index, Message { role, content, reasoning, metadata, .. }) in episode.messages.into_iter().enumerate() {
+        for (message_index, Message { role, content, reasoning, metadata, .. }) in
+            episode.messages.into_iter().enumerate()
+        {
             if role == Role::Assistant {
                 turn = Some(turn.map_or(0, |previous| previous + 1));
             }
             let ((run_id, rollout_id), metadata) = (ids(), to_json_column(metadata));
-            self.messages.push(MessageRow { run_id, rollout_id, message_index, turn, role, content, reasoning, metadata });
+            self.messages.push(MessageRow {
+                run_id,
+                rollout_id,
+                message_index,
+                turn,
+                role,
+                content,
+                reasoning,
+                metadata,
+            });
         }
         for (turn, Turn { parent_turn, context_ids, sampled_ids, logprobs, kept_ids }) in
             episode.turns.into_iter().enumerate().filter(|(_, turn)| *turn != Turn::default())
@@ -127,11 +152,38 @@ impl EpisodeRows {
         let (mut messages, mut calls, mut turns) = (ByRollout::new(), ByRollout::new(), ByRollout::new());
         for MessageRow { rollout_id, role, content, reasoning, metadata, .. } in self.messages {
             let metadata = from_json_column(metadata.as_deref())?;
-            messages.entry(rollout_id).or_default().push(Message { reasoning, metadata, ..Message::new(role, content) });
+            messages.entry(rollout_id).or_default().push(Message {
+                reasoning,
+                metadata,
+                ..Message::new(role, content)
+            });
         }
-        for ToolCallRow { rollout_id, turn, call_index, name, arguments, result, status, seconds, message_index, result_index, call_id, .. } in self.tool_calls {
+        for ToolCallRow {
+            rollout_id,
+            turn,
+            call_index,
+            name,
+            arguments,
+            result,
+            status,
+            seconds,
+            message_index,
+            result_index,
+            call_id,
+            ..
+        } in self.tool_calls
+        {
             calls.entry(rollout_id).or_default().push(Call {
-                turn, call_index, message_index, result_index, call_id, name, arguments, result, status, seconds,
+                turn,
+                call_index,
+                message_index,
+                result_index,
+                call_id,
+                name,
+                arguments,
+                result,
+                status,
+                seconds,
             });
         }
         for TurnRow { rollout_id, turn, parent_turn, context_ids, sampled_ids, logprobs, kept_ids, .. } in self.turns {

@@ -32,7 +32,8 @@ pub fn is_url(location: &Path) -> bool {
 
 impl<'a> Location<'a> {
     pub(crate) fn parse(location: &'a Path) -> Result<Self> {
-        let Some((text, (scheme, rest))) = location.to_str().and_then(|text| Some((text, text.split_once("://")?))) else {
+        let Some((text, (scheme, rest))) = location.to_str().and_then(|text| Some((text, text.split_once("://")?)))
+        else {
             return Ok(Self::Folder(location));
         };
         if scheme == "file" {
@@ -52,7 +53,8 @@ impl<'a> Location<'a> {
                 Box::new(builder.with_url(root).with_retry(retry).build().blame(text)?)
             }
             "gs" => {
-                let builder = GoogleCloudStorageBuilder::from_env().with_config(GoogleConfigKey::Client(timeout), TIMEOUT);
+                let builder =
+                    GoogleCloudStorageBuilder::from_env().with_config(GoogleConfigKey::Client(timeout), TIMEOUT);
                 Box::new(builder.with_url(root).with_retry(retry).build().blame(text)?)
             }
             "az" => {
@@ -75,7 +77,9 @@ fn s3() -> Result<AmazonS3Builder> {
     saved.extend(section("AWS_SHARED_CREDENTIALS_FILE", "credentials", profile));
     // Going on would act as whoever the machine is, and not as the profile.
     if named.is_some() && !has_keys && !saved.contains_key("aws_access_key_id") {
-        refuse!("the AWS profile `{profile}` has no saved keys; run: eval \"$(aws configure export-credentials --format env)\"");
+        refuse!(
+            "the AWS profile `{profile}` has no saved keys; run: eval \"$(aws configure export-credentials --format env)\""
+        );
     }
     for (name, key, is_set) in [
         ("aws_access_key_id", S3Key::AccessKeyId, has_keys),
@@ -88,7 +92,8 @@ fn s3() -> Result<AmazonS3Builder> {
             builder = builder.with_config(key, value);
         }
     }
-    let mut endpoints = [S3Key::S3Endpoint, S3Key::Endpoint].into_iter().filter_map(|key| builder.get_config_value(&key));
+    let mut endpoints =
+        [S3Key::S3Endpoint, S3Key::Endpoint].into_iter().filter_map(|key| builder.get_config_value(&key));
     let is_plain_http = endpoints.next().is_some_and(|endpoint| endpoint.starts_with("http://"));
     Ok(builder.with_allow_http(is_plain_http))
 }

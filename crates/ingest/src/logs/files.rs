@@ -40,11 +40,17 @@ impl LogFile {
                 if path.is_dir() { walk(&path, 0, &mut found)? } else { found.push(path) }
             }
             if found.is_empty() {
-                refuse!("{pattern}: no file matches; in a folder, names must end in {}, or in those and .gz", EXTENSIONS.join(", "));
+                refuse!(
+                    "{pattern}: no file matches; in a folder, names must end in {}, or in those and .gz",
+                    EXTENSIONS.join(", ")
+                );
             }
             for path in found {
                 if !std::fs::metadata(&path).blame(path.display())?.is_file() {
-                    refuse!("{} is not a regular file; save the log first, since it is read more than once", path.display());
+                    refuse!(
+                        "{} is not a regular file; save the log first, since it is read more than once",
+                        path.display()
+                    );
                 }
                 if seen.insert(path.canonicalize().blame(path.display())?) {
                     files.push(Self { path, is_found: is_glob || given.is_dir() });

@@ -114,12 +114,18 @@ pub(super) fn stop_reason(word: &str) -> Option<StopReason> {
     let word = word.to_lowercase();
     Some(match word.as_str() {
         "user_stop" | "agent_stop" | "submitted" => StopReason::Completed,
-        "max_steps" | "max_turns_reached" | "limitsexceeded" | "exit_cost" | "submitted (exit_cost)" => StopReason::TurnLimit,
+        "max_steps" | "max_turns_reached" | "limitsexceeded" | "exit_cost" | "submitted (exit_cost)" => {
+            StopReason::TurnLimit
+        }
         "max_tokens" | "length" => StopReason::TurnTokenLimit,
-        "context_window_exceeded" | "prompt_too_long" | "exit_context" | "submitted (exit_context)" => StopReason::ContextLimit,
+        "context_window_exceeded" | "prompt_too_long" | "exit_context" | "submitted (exit_context)" => {
+            StopReason::ContextLimit
+        }
         "timeout" => StopReason::TimeLimit,
         "too_many_errors" | "exit_format" | "submitted (exit_format)" => StopReason::InvalidCallLimit,
-        "infrastructure_error" | "unexpected_error" | "user_error" | "exit_environment_error" | "error" => StopReason::EnvironmentError,
+        "infrastructure_error" | "unexpected_error" | "user_error" | "exit_environment_error" | "error" => {
+            StopReason::EnvironmentError
+        }
         "exit_api" => StopReason::SamplerError,
         _ => return serde_json::from_value(word.into()).ok(),
     })
@@ -162,6 +168,8 @@ impl FromStr for Format {
     fn from_str(text: &str) -> Result<Self, String> {
         let names = NAMES.map(|(name, _)| name);
         let found = NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
-        found.map(|(_, format)| *format).ok_or_else(|| format!("it is none of {}{}", names.join(", "), did_you_mean(text, names)))
+        found
+            .map(|(_, format)| *format)
+            .ok_or_else(|| format!("it is none of {}{}", names.join(", "), did_you_mean(text, names)))
     }
 }

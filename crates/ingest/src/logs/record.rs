@@ -1,7 +1,9 @@
 //! One record of a log, as an episode with its task and reward.
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, Episode, Record, Role, Score, Split, StopReason, content_hash, fingerprint, refuse, value_at};
+use rollbook_core::{
+    BlameInput, Episode, Record, Role, Score, Split, StopReason, content_hash, fingerprint, refuse, value_at,
+};
 use serde_json::{Value, json};
 
 use super::format::{Format, stop_reason};
@@ -40,7 +42,14 @@ pub struct Imported {
 }
 
 impl Imported {
-    pub(super) fn read(record: Value, format: Format, layout: &Layout, envelope: &Record, file: &LogFile, line: usize) -> Result<Self> {
+    pub(super) fn read(
+        record: Value,
+        format: Format,
+        layout: &Layout,
+        envelope: &Record,
+        file: &LogFile,
+        line: usize,
+    ) -> Result<Self> {
         let (fingerprint, places) = (fingerprint(record.clone()), format.places());
         let Value::Object(mut fields) = record else { refuse!("the record is not a JSON object") };
         let messages = messages(&mut fields, format, layout)?;
@@ -68,7 +77,9 @@ impl Imported {
         let is_valid = value_at(&record, "evaluation_result.is_score_valid").is_none_or(|mark| mark != false);
         let mut reward = number(find(&layout.reward_at, places.reward).filter(|_| is_valid)).blame("the reward")?;
         if let (Some(reward), Some(path)) = (&mut reward, &layout.max_reward_at) {
-            let Some(most) = number(value_at(&record, path)).blame(path)? else { refuse!("there is no number at `{path}`") };
+            let Some(most) = number(value_at(&record, path)).blame(path)? else {
+                refuse!("there is no number at `{path}`")
+            };
             *reward /= most;
         }
 
@@ -87,7 +98,10 @@ impl Imported {
     pub(super) fn extends(&self, earlier: &Self) -> bool {
         let (now, then) = (&self.episode.messages, &earlier.episode.messages);
         now.len() > then.len()
-            && now.iter().zip(then).all(|(a, b)| (a.role, &a.content, &a.tool_calls) == (b.role, &b.content, &b.tool_calls))
+            && now
+                .iter()
+                .zip(then)
+                .all(|(a, b)| (a.role, &a.content, &a.tool_calls) == (b.role, &b.content, &b.tool_calls))
     }
 }
 
@@ -110,11 +124,14 @@ fn messages(fields: &mut Record, format: Format, layout: &Layout) -> Result<Vec<
     }
     for path in REPLIES {
         let (first, rest) = path.split_once('.').unwrap_or((path, ""));
-        let reply = fields.get(first).and_then(|value| if rest.is_empty() { Some(value) } else { value_at(value, rest) });
+        let reply =
+            fields.get(first).and_then(|value| if rest.is_empty() { Some(value) } else { value_at(value, rest) });
         if reply.is_some_and(|reply| reply.get("role").or(reply["message"].get("role")).is_some()) {
             let mut reply = take_at(fields, path).unwrap_or_default();
             // vLLM gives the prompt's ids beside the choices.
-            if let Some(ids) = ["response.prompt_token_ids", "prompt_token_ids"].iter().find_map(|path| take_at(fields, path)) {
+            if let Some(ids) =
+                ["response.prompt_token_ids", "prompt_token_ids"].iter().find_map(|path| take_at(fields, path))
+            {
                 reply["prompt_token_ids"] = ids;
             }
             messages.push(reply);
@@ -129,10 +146,13 @@ fn verifiers_messages(fields: &mut Record, completion: Option<Value>) -> Result<
         Some(Value::String(text)) => Ok(vec![json!({"role": role, "content": text})]),
         other => other.map_or(Ok(Vec::new()), list).blame(format_args!("`{name}`")),
     };
-    let (prompt, mut completion) = (part(take(fields, &["prompt"]), "user", "prompt")?, part(completion, "assistant", "completion")?);
+    let (prompt, mut completion) =
+        (part(take(fields, &["prompt"]), "user", "prompt")?, part(completion, "assistant", "completion")?);
     // A saved `trajectory` has the tokens of each model call.
     let mut replies: Vec<_> = completion.iter_mut().filter(|message| message["role"] == "assistant").collect();
-    if let Some(Value::Array(steps)) = fields.get_mut("trajectory").filter(|steps| steps.as_array().map(Vec::len) == Some(replies.len())) {
+    if let Some(Value::Array(steps)) =
+        fields.get_mut("trajectory").filter(|steps| steps.as_array().map(Vec::len) == Some(replies.len()))
+    {
         for (reply, step) in replies.iter_mut().zip(steps.iter_mut().filter_map(Value::as_object_mut)) {
             reply["tokens"] = take(step, &["tokens"]).unwrap_or(json!({}));
         }
@@ -160,7 +180,13 @@ fn opening_hash(episode: &Episode) -> String {
 
 /// The input and the expected answer, in formats that describe their tasks. Together they tell two tasks
 /// with one id apart.
-fn task(record: &Value, format: Format, envelope: &Record, task_id: &str, episode: &Episode) -> (Record, Option<Value>) {
+fn task(
+    record: &Value,
+    format: Format,
+    envelope: &Record,
+    task_id: &str,
+    episode: &Episode,
+) -> (Record, Option<Value>) {
     let fields = |task: Option<&Value>| task.and_then(Value::as_object).cloned().unwrap_or_default();
     match format {
         Format::TauBench => {

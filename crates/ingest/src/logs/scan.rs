@@ -29,7 +29,15 @@ type Visit<'a> = dyn FnMut(Found<'_>) -> Result<()> + 'a;
 pub(super) fn records(file: &LogFile, records_at: Option<&str>, visit: &mut Visit<'_>) -> Result<Record> {
     let (place, position) = (file.path.display(), Position::default());
     let path: Vec<&str> = records_at.unwrap_or(SIMULATIONS).split('.').collect();
-    let mut scan = Scan { visit, position: &position, envelope: Record::new(), stop: None, is_required: records_at.is_some(), is_skimming: false, is_found: false };
+    let mut scan = Scan {
+        visit,
+        position: &position,
+        envelope: Record::new(),
+        stop: None,
+        is_required: records_at.is_some(),
+        is_skimming: false,
+        is_found: false,
+    };
     if is_one_per_line(file).blame(&place)? {
         scan.lines(file, &path)?;
     } else {
@@ -78,7 +86,10 @@ impl Read for Counted<'_> {
 }
 
 fn too_large() -> io::Error {
-    io::Error::other(format!("a record can have at most {} MiB; if this one holds many, name their list with --records-at", MAX_RECORD_BYTES >> 20))
+    io::Error::other(format!(
+        "a record can have at most {} MiB; if this one holds many, name their list with --records-at",
+        MAX_RECORD_BYTES >> 20
+    ))
 }
 
 struct Scan<'a, 'v> {
@@ -104,7 +115,9 @@ impl Scan<'_, '_> {
             match read.and_then(|count| if count as u64 == MAX_RECORD_BYTES { Err(too_large()) } else { Ok(count) }) {
                 Ok(0) => break,
                 Ok(_) => self.position.line.set(line),
-                Err(error) => return self.emit(line, Err(anyhow!(error).context("the file cannot be read from here on"))),
+                Err(error) => {
+                    return self.emit(line, Err(anyhow!(error).context("the file cannot be read from here on")));
+                }
             }
             // Files that were joined end to end have a byte-order mark at each seam.
             let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text).trim_ascii_end();
@@ -249,7 +262,11 @@ impl<'de> DeserializeSeed<'de> for Item<'_> {
         let Self(position, is_skimming) = self;
         let line = position.line.get();
         position.bytes.set(0);
-        let record = if is_skimming { IgnoredAny::deserialize(deserializer).map(|_| Value::Null) } else { Value::deserialize(deserializer) };
+        let record = if is_skimming {
+            IgnoredAny::deserialize(deserializer).map(|_| Value::Null)
+        } else {
+            Value::deserialize(deserializer)
+        };
         Ok((line, record?))
     }
 }

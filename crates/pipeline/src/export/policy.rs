@@ -28,7 +28,13 @@ struct Trained {
 
 /// Writes the policy that `choice` names into the new `folder`, as a PEFT adapter or merged into its base
 /// model. Returns the policy's version.
-pub fn export_policy(store: &Store, choice: &str, is_merged: bool, folder: &Path, progress: &dyn Progress) -> Result<String> {
+pub fn export_policy(
+    store: &Store,
+    choice: &str,
+    is_merged: bool,
+    folder: &Path,
+    progress: &dyn Progress,
+) -> Result<String> {
     let (ledger, _, policy) = PolicyChoice::parse(choice).find(store)?;
     let row: PolicyRow = store.rows(&ledger.policy_files(policy))?.pop().context("the policy has no row")?;
     if folder.exists() && folder.read_dir().map_or(true, |mut entries| entries.next().is_some()) {

@@ -20,13 +20,17 @@ pub fn export_rollouts(store: &Store, selection: &Selection, is_bare: bool, out:
     let (filtered, mut count) = (selection.filtered(store)?, 0);
     for ledger in selection.ledgers(store)? {
         let tasks: Vec<TaskRow> = store.rows(&ledger.files(|_| true))?;
-        let (answers, tools): (HashMap<_, _>, _) = (tasks.into_iter().map(|task| (task.task_id, task.expected)).collect(), tools(&ledger)?);
+        let (answers, tools): (HashMap<_, _>, _) =
+            (tasks.into_iter().map(|task| (task.task_id, task.expected)).collect(), tools(&ledger)?);
         for lot in selection.lots(&ledger) {
             let (files, mut rewards) = (ledger.lot_files(lot, |_| true), None);
-            let is_chosen = |rollout: &RolloutRow| filtered.as_ref().is_none_or(|ids: &BTreeSet<_>| ids.contains(&rollout.rollout_id));
+            let is_chosen = |rollout: &RolloutRow| {
+                filtered.as_ref().is_none_or(|ids: &BTreeSet<_>| ids.contains(&rollout.rollout_id))
+            };
             EpisodeRows::visit(store, &files, is_chosen, |rollout, episode| {
                 let mut metadata = from_json_column(rollout.metadata.as_deref())?;
-                let tools = if rollout.source == Source::Imported { metadata.shift_remove("tools") } else { tools.clone() };
+                let tools =
+                    if rollout.source == Source::Imported { metadata.shift_remove("tools") } else { tools.clone() };
                 let mut line = Record::from_iter([("messages".to_owned(), episode.openai_messages().into())]);
                 line.extend(tools.map(|tools| ("tools".to_owned(), tools)));
                 if !is_bare {
@@ -34,8 +38,18 @@ pub fn export_rollouts(store: &Store, selection: &Selection, is_bare: bool, out:
                         Some(known) => known,
                         unknown => unknown.insert(current_rewards(&Snapshot::for_stage(store, files.clone()))?),
                     };
-                    let expected = answers.get(&rollout.task_id).and_then(Option::as_deref).map(serde_json::from_str).transpose()?;
-                    line.extend(further_fields(&rollout, &episode, expected, &rewards.remove(&rollout.rollout_id).unwrap_or_default(), metadata));
+                    let expected = answers
+                        .get(&rollout.task_id)
+                        .and_then(Option::as_deref)
+                        .map(serde_json::from_str)
+                        .transpose()?;
+                    line.extend(further_fields(
+                        &rollout,
+                        &episode,
+                        expected,
+                        &rewards.remove(&rollout.rollout_id).unwrap_or_default(),
+                        metadata,
+                    ));
                 }
                 count += 1;
                 Ok(writeln!(out, "{}", Value::from(line))?)
@@ -50,7 +64,10 @@ pub fn export_rollouts(store: &Store, selection: &Selection, is_bare: bool, out:
 
 fn current_rewards(snapshot: &Snapshot) -> Result<HashMap<String, Vec<RewardRow>>> {
     let mut by_rollout = HashMap::<_, Vec<_>>::new();
-    for row in snapshot.query(&Script::new("export", "select * from current_rewards order by reward_name"))?.read::<RewardRow>()? {
+    for row in snapshot
+        .query(&Script::new("export", "select * from current_rewards order by reward_name"))?
+        .read::<RewardRow>()?
+    {
         by_rollout.entry(row.rollout_id.clone()).or_default().push(row);
     }
     Ok(by_rollout)
@@ -61,14 +78,22 @@ fn tools(ledger: &Ledger) -> Result<Option<Value>> {
     let files = ledger.policy_files(ledger.latest_policy());
     let Some(policy) = ledger.store().rows::<PolicyRow>(&files)?.pop() else { return Ok(None) };
     let specs = serde_json::from_str::<Value>(&policy.settings)?["tools"].take();
-    let tools: Vec<_> = specs.as_array().into_iter().flatten().map(|spec| json!({"type": "function", "function": spec})).collect();
+    let tools: Vec<_> =
+        specs.as_array().into_iter().flatten().map(|spec| json!({"type": "function", "function": spec})).collect();
     Ok((!tools.is_empty()).then(|| tools.into()))
 }
 
 /// Under the names that `import` reads back.
-fn further_fields(rollout: &RolloutRow, episode: &Episode, expected: Option<Value>, rewards: &[RewardRow], metadata: Record) -> Record {
+fn further_fields(
+    rollout: &RolloutRow,
+    episode: &Episode,
+    expected: Option<Value>,
+    rewards: &[RewardRow],
+    metadata: Record,
+) -> Record {
     let training: Vec<_> = rewards.iter().filter(|row| row.kind == RewardKind::Training).collect();
-    let own = training.iter().find(|row| row.reward_name == IMPORTED).or(training.first().filter(|_| training.len() == 1));
+    let own =
+        training.iter().find(|row| row.reward_name == IMPORTED).or(training.first().filter(|_| training.len() == 1));
     let fields = [
         ("rollout_id", json!(rollout.rollout_id)),
         ("task_id", json!(rollout.task_id)),

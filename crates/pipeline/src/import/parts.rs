@@ -53,7 +53,9 @@ impl<'a> Parts<'a> {
         let (mut rollout_ids, mut identities, number) = (HashSet::new(), HashMap::new(), ledger.lots().len() + 1);
         for file in ledger.files(|event| event.lot().is_some()).chunks(1) {
             rollout_ids.extend(ledger.store().rows::<RolloutRow>(file)?.into_iter().map(|row| row.rollout_id));
-            identities.extend(ledger.store().rows::<TaskRow>(file)?.into_iter().map(|task| (task.task_id.clone(), identity(&task))));
+            identities.extend(
+                ledger.store().rows::<TaskRow>(file)?.into_iter().map(|task| (task.task_id.clone(), identity(&task))),
+            );
         }
         let draft = Event::Import { number, rollouts: 0, with_logprobs: 0 }.draft(None)?;
         let (counts, groups, part) = Default::default();
@@ -63,7 +65,8 @@ impl<'a> Parts<'a> {
     /// `copy` counts the equal records before it in its file. Gives the task's id if that had to be changed.
     pub(super) fn add(&mut self, record: Imported, copy: usize, file: &str) -> Result<Option<String>> {
         let run = self.ledger.run();
-        let rollout_id = format!("{run}/{}{}", record.fingerprint, if copy > 0 { format!("-{copy}") } else { String::new() });
+        let rollout_id =
+            format!("{run}/{}{}", record.fingerprint, if copy > 0 { format!("-{copy}") } else { String::new() });
         if !self.rollout_ids.insert(rollout_id.clone()) {
             self.counts.known += 1;
             return Ok(None);
@@ -89,11 +92,19 @@ impl<'a> Parts<'a> {
         let (first_message, part) = (self.part.episodes.messages.len(), &mut self.part);
         let tokens = rollout.context_tokens.unwrap_or(0) + 2 * rollout.sampled_tokens.unwrap_or(0);
         part.bytes += 4 * tokens + rollout.metadata.as_ref().map_or(0, String::len);
-        part.bytes += episode.calls.iter().map(|call| call.arguments.len() + call.result.as_ref().map_or(0, String::len)).sum::<usize>();
+        part.bytes += episode
+            .calls
+            .iter()
+            .map(|call| call.arguments.len() + call.result.as_ref().map_or(0, String::len))
+            .sum::<usize>();
         part.rewards.push(self.reward.row(run, rollout_id, score));
         part.episodes.push(rollout, episode);
-        let texts = part.episodes.messages[first_message..].iter().map(|row| [Some(&row.content), row.reasoning.as_ref(), row.metadata.as_ref()]);
-        part.bytes += texts.map(|texts| BYTES_PER_ROW + texts.into_iter().flatten().map(String::len).sum::<usize>()).sum::<usize>();
+        let texts = part.episodes.messages[first_message..]
+            .iter()
+            .map(|row| [Some(&row.content), row.reasoning.as_ref(), row.metadata.as_ref()]);
+        part.bytes += texts
+            .map(|texts| BYTES_PER_ROW + texts.into_iter().flatten().map(String::len).sum::<usize>())
+            .sum::<usize>();
         if part.bytes >= PART_BYTES {
             self.add_part_to_draft()?;
             self.ledger.log().write_part(&mut self.draft)?;
@@ -109,7 +120,11 @@ impl<'a> Parts<'a> {
             task_id: record.task_id.clone(),
             split: record.split,
             family: None,
-            system: episode.messages.first().filter(|first| first.role == Role::System).map(|first| first.content.clone()),
+            system: episode
+                .messages
+                .first()
+                .filter(|first| first.role == Role::System)
+                .map(|first| first.content.clone()),
             prompt: prompt.to_owned(),
             input: Value::from(record.input.clone()).to_string(),
             expected: record.expected.as_ref().map(Value::to_string),
@@ -117,7 +132,9 @@ impl<'a> Parts<'a> {
         };
         let own = identity(&task);
         let is_open = self.part.tasks.contains_key(&task.task_id);
-        let clashes = |(known, own): (&Option<String>, &Option<String>)| own.is_some() && known != own && (known.is_some() || !is_open);
+        let clashes = |(known, own): (&Option<String>, &Option<String>)| {
+            own.is_some() && known != own && (known.is_some() || !is_open)
+        };
         if self.identities.get(&task.task_id).is_some_and(|known| known.iter().zip(&own).any(clashes)) {
             task.task_id = format!("{}~{}", task.task_id, &fingerprint(json!(own))[..6]);
         }

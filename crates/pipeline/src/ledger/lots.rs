@@ -23,7 +23,9 @@ impl Ledger {
         for (event, commit) in self.events.iter().zip(self.log.commits()) {
             let is_wanted = |file: &&File| match (event, file.table()) {
                 // A version's definition came with its first scores, which may be another lot's.
-                (Event::Derive { lot, key, .. }, table) => (*lot == of || table == Some("reward_versions")) && select(key),
+                (Event::Derive { lot, key, .. }, table) => {
+                    (*lot == of || table == Some("reward_versions")) && select(key)
+                }
                 (Event::Import { .. }, Some("reward_versions")) => has_imported,
                 (_, Some("rewards")) => event.lot() == Some(of) && has_imported,
                 (_, Some("rollouts" | "messages" | "tool_calls" | "turns")) => event.lot() == Some(of),

@@ -33,22 +33,37 @@ impl Choices {
         let (subject, evaluation) = match (&rescore.reward, &rescore.evaluation) {
             (Some(reward), evaluation) => (
                 find("--reward", reward, RewardKind::Training, &rescore.params, None)?,
-                evaluation.as_ref().map(|choice| find("--evaluation", choice, RewardKind::Evaluation, &none, None)).transpose()?,
+                evaluation
+                    .as_ref()
+                    .map(|choice| find("--evaluation", choice, RewardKind::Evaluation, &none, None))
+                    .transpose()?,
             ),
-            (None, Some(evaluation)) => (find("--evaluation", evaluation, RewardKind::Evaluation, &rescore.params, None)?, None),
+            (None, Some(evaluation)) => {
+                (find("--evaluation", evaluation, RewardKind::Evaluation, &rescore.params, None)?, None)
+            }
             (None, None) => refuse!("name a reward with --reward, or an evaluation with --evaluation"),
         };
-        let against = rescore.against.as_ref().map(|choice| find("--against", choice, subject.terms.kind, &none, Some(&subject.version)));
+        let against = rescore
+            .against
+            .as_ref()
+            .map(|choice| find("--against", choice, subject.terms.kind, &none, Some(&subject.version)));
         let against = against.transpose()?;
         let own_evaluations = ledgers.iter().zip(&by_run).map(|(ledger, versions)| {
-            let newest = versions.iter().rfind(|row| row.kind == RewardKind::Evaluation).map(Reward::stored).transpose()?;
-            Ok(newest.or(ledger.imported().map(|_| Reward::imported())).filter(|_| rescore.reward.is_some() && against.is_some()))
+            let newest =
+                versions.iter().rfind(|row| row.kind == RewardKind::Evaluation).map(Reward::stored).transpose()?;
+            Ok(newest
+                .or(ledger.imported().map(|_| Reward::imported()))
+                .filter(|_| rescore.reward.is_some() && against.is_some()))
         });
         Ok(Self { own_evaluations: own_evaluations.collect::<Result<_>>()?, subject, against, evaluation })
     }
 
     pub(super) fn check(&self, store: &Store) -> Result<()> {
-        [&self.subject].into_iter().chain(&self.against).chain(&self.evaluation).try_for_each(|reward| reward.check(store))
+        [&self.subject]
+            .into_iter()
+            .chain(&self.against)
+            .chain(&self.evaluation)
+            .try_for_each(|reward| reward.check(store))
     }
 
     pub(super) fn is_training(&self) -> bool {
@@ -72,7 +87,8 @@ fn find(choice: &str, terms: Terms, stored: &[RewardVersionRow], other_than: Opt
     let kinds = [ScriptKind::Reward, ScriptKind::Evaluation];
     let is_shipped = kinds.into_iter().any(|kind| Script::is_built_in(kind, choice));
     let (name, version) = choice.split_once('@').unwrap_or((choice, ""));
-    let mut named: Vec<_> = stored.iter().filter(|row| row.reward_name == name && row.reward_version.starts_with(version)).collect();
+    let mut named: Vec<_> =
+        stored.iter().filter(|row| row.reward_name == name && row.reward_version.starts_with(version)).collect();
     if is_file(choice) || (is_shipped && (other_than.is_none() || named.is_empty())) {
         let mut reward = Reward::read(choice, Path::new(""), terms)?;
         reward.pin_what_it_reads(stored)?;
@@ -80,13 +96,17 @@ fn find(choice: &str, terms: Terms, stored: &[RewardVersionRow], other_than: Opt
     }
     named.sort_by_key(|row| (other_than != Some(&row.reward_version), row.ordinal));
     match named.last() {
-        Some(_) if !terms.params.is_empty() => refuse!("`{choice}` is stored with its parameters; to change them, name its file"),
+        Some(_) if !terms.params.is_empty() => {
+            refuse!("`{choice}` is stored with its parameters; to change them, name its file")
+        }
         Some(row) => Reward::stored(row),
         None => {
-            let mut known: Vec<_> = stored.iter().map(|row| format!("{}@{}", row.reward_name, row.reward_version)).collect();
+            let mut known: Vec<_> =
+                stored.iter().map(|row| format!("{}@{}", row.reward_name, row.reward_version)).collect();
             known.sort();
             known.dedup();
-            let names = stored.iter().map(|row| row.reward_name.as_str()).chain(kinds.into_iter().flat_map(Script::built_in));
+            let names =
+                stored.iter().map(|row| row.reward_name.as_str()).chain(kinds.into_iter().flat_map(Script::built_in));
             refuse!(
                 "`{choice}` is no .sql, .py or .toml file, and no shipped reward; the selected runs have [{}]{}",
                 known.join(", "),

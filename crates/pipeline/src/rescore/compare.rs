@@ -82,12 +82,15 @@ pub(super) fn is_dead(group: &[&Judged<'_>], side: Pick) -> bool {
 
 fn changes_best(group: &[&Judged<'_>]) -> bool {
     let best = [0, 1].map(|side| group.iter().filter_map(|one| one.rewards()[side]).fold(f64::MIN, f64::max));
-    !group.iter().any(|one| one.rewards().into_iter().zip(best).all(|(own, best)| own.is_some_and(|own| sign(best - own) == 0)))
+    !group
+        .iter()
+        .any(|one| one.rewards().into_iter().zip(best).all(|(own, best)| own.is_some_and(|own| sign(best - own) == 0)))
 }
 
 pub(super) fn compare(judged: &[Judged<'_>], against: Summary, evaluation: String) -> Comparison {
     let both: Group = judged.iter().filter(|one| one.old.is_some() && one.new.is_some()).collect();
-    let (single, teaching): (Vec<_>, Vec<_>) = groups(both.iter().copied().filter(|one| one.has_advantages)).into_iter().partition(|group| group.len() == 1);
+    let (single, teaching): (Vec<_>, Vec<_>) =
+        groups(both.iter().copied().filter(|one| one.has_advantages)).into_iter().partition(|group| group.len() == 1);
     let states: Vec<_> = teaching.iter().map(|group| (SIDES.map(|side| is_dead(group, side)), group)).collect();
     let that_are = |wanted: [bool; 2]| states.iter().filter(move |(dead, _)| *dead == wanted);
 
@@ -102,7 +105,8 @@ pub(super) fn compare(judged: &[Judged<'_>], against: Summary, evaluation: Strin
 
     let within = [0, 1].map(|side| agreement(&groups(both.iter().copied()), side));
     let is_across_groups = within.iter().all(|counts| counts.same + counts.tied + counts.opposite == 0);
-    let [old_agreement, new_agreement] = if is_across_groups { [0, 1].map(|side| agreement(std::slice::from_ref(&both), side)) } else { within };
+    let [old_agreement, new_agreement] =
+        if is_across_groups { [0, 1].map(|side| agreement(std::slice::from_ref(&both), side)) } else { within };
     Comparison {
         against,
         rollouts: both.len(),
@@ -114,7 +118,10 @@ pub(super) fn compare(judged: &[Judged<'_>], against: Summary, evaluation: Strin
         best_changed: that_are([false, false]).filter(|(_, group)| changes_best(group)).count(),
         revived: that_are([true, false]).count(),
         killed: that_are([false, true]).count(),
-        evaluation: both.iter().any(|one| one.evaluation.is_some_and(|side| side.reward.is_some())).then_some(evaluation),
+        evaluation: both
+            .iter()
+            .any(|one| one.evaluation.is_some_and(|side| side.reward.is_some()))
+            .then_some(evaluation),
         is_across_groups,
         old_agreement,
         new_agreement,
@@ -129,7 +136,12 @@ fn agreement(groups: &[Group<'_, '_>], side: usize) -> Agreement {
         let scored: Vec<_> = group.iter().filter_map(|one| one.evaluation?.reward.zip(one.rewards()[side])).collect();
         let [same, tied, opposite] = pairs::count(&scored);
         let paid = scored.iter().filter(|&&(evaluation, reward)| is_success(reward) && !is_success(evaluation)).count();
-        total = Agreement { same: total.same + same, tied: total.tied + tied, opposite: total.opposite + opposite, paid_failures: total.paid_failures + paid };
+        total = Agreement {
+            same: total.same + same,
+            tied: total.tied + tied,
+            opposite: total.opposite + opposite,
+            paid_failures: total.paid_failures + paid,
+        };
     }
     total
 }
@@ -139,6 +151,8 @@ fn forks(both: &[&Judged<'_>]) -> Vec<Fork> {
     for one in both.iter().filter(|one| one.signs()[0] != one.signs()[1]) {
         changed.entry(&one.rollout.run_id).or_default().extend(one.trained_step);
     }
-    let fork = |(run, steps): (&String, BTreeSet<usize>)| Some(Fork { run: run.clone(), step: steps.first()? - 1, changed_steps: steps.len() });
+    let fork = |(run, steps): (&String, BTreeSet<usize>)| {
+        Some(Fork { run: run.clone(), step: steps.first()? - 1, changed_steps: steps.len() })
+    };
     changed.into_iter().filter_map(fork).collect()
 }

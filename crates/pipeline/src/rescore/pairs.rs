@@ -15,13 +15,18 @@ pub(super) fn count(scores: &[(f64, f64)]) -> [u64; 3] {
     // A Fenwick tree of the second scores of those whose first score is lower.
     let (mut tree, mut seen, mut counts) = (vec![0u64; levels.len() + 1], 0, [0; 3]);
     for equals in scores.chunk_by(|a, b| a.0 == b.0) {
-        let below = |rank: usize| -> u64 { std::iter::successors(Some(rank), |&node| (node > 0).then(|| node & (node - 1))).map(|node| tree[node]).sum() };
+        let below = |rank: usize| -> u64 {
+            std::iter::successors(Some(rank), |&node| (node > 0).then(|| node & (node - 1)))
+                .map(|node| tree[node])
+                .sum()
+        };
         for &(_, second) in equals {
             let (lower, not_higher) = (below(rank(second)), below(rank(second) + 1));
             counts = [counts[0] + lower, counts[1] + not_higher - lower, counts[2] + seen - not_higher];
         }
         for &(_, second) in equals {
-            let nodes = std::iter::successors(Some(rank(second) + 1), |&node| Some(node + (1 << node.trailing_zeros())));
+            let nodes =
+                std::iter::successors(Some(rank(second) + 1), |&node| Some(node + (1 << node.trailing_zeros())));
             nodes.take_while(|&node| node <= levels.len()).for_each(|node| tree[node] += 1);
         }
         seen += equals.len() as u64;
@@ -40,7 +45,8 @@ mod tests {
         for size in 0..60 {
             let scores: Vec<_> = (0..size).map(|_| (rng.below(3) as f64, rng.below(7) as f64 - 3.0)).collect();
             let mut expected = [0; 3];
-            for (low, high) in scores.iter().flat_map(|a| scores.iter().map(move |b| (a, b))).filter(|(a, b)| a.0 < b.0) {
+            for (low, high) in scores.iter().flat_map(|a| scores.iter().map(move |b| (a, b))).filter(|(a, b)| a.0 < b.0)
+            {
                 expected[usize::from(low.1 >= high.1) + usize::from(low.1 > high.1)] += 1;
             }
             assert_eq!(count(&scores), expected);

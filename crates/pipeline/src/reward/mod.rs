@@ -76,7 +76,13 @@ impl Terms {
 }
 
 impl Reward {
-    fn new(name: String, place: String, (language, text, how): (Language, String, How), terms: Terms, uses: Vec<Self>) -> Self {
+    fn new(
+        name: String,
+        place: String,
+        (language, text, how): (Language, String, How),
+        terms: Terms,
+        uses: Vec<Self>,
+    ) -> Self {
         let mut reward = Self { name, version: String::new(), place, terms, language, text, how, uses };
         reward.settle_version();
         reward
@@ -92,8 +98,14 @@ impl Reward {
 
     /// The score that came with imported rollouts.
     pub(crate) fn imported() -> Self {
-        let (terms, how) = (Terms::new(RewardKind::Training, &[], false, &Record::new()), (Language::Imported, String::new(), How::Stored));
-        Self { version: fingerprint(IMPORTED.into()), ..Self::new(IMPORTED.into(), IMPORTED.into(), how, terms, Vec::new()) }
+        let (terms, how) = (
+            Terms::new(RewardKind::Training, &[], false, &Record::new()),
+            (Language::Imported, String::new(), How::Stored),
+        );
+        Self {
+            version: fingerprint(IMPORTED.into()),
+            ..Self::new(IMPORTED.into(), IMPORTED.into(), how, terms, Vec::new())
+        }
     }
 
     /// A version from the store. Only plain SQL is run again: a program in a shared bucket is not ours to run.
@@ -102,7 +114,8 @@ impl Reward {
         let place = format!("the stored {name}@{version}");
         let terms: Terms = serde_json::from_str(&row.settings).context(place.clone())?;
         let script = Script { params: terms.params.clone(), ..Script::new(&place, &row.text) };
-        let can_run = row.language == Language::Sql && terms.uses.is_empty() && script.version(&json!(terms)) == version;
+        let can_run =
+            row.language == Language::Sql && terms.uses.is_empty() && script.version(&json!(terms)) == version;
         let how = if can_run { How::Sql(script) } else { How::Stored };
         Ok(Self { name, version, place, terms, language: row.language, text: row.text.clone(), how, uses: Vec::new() })
     }

@@ -46,21 +46,23 @@ impl Reward {
             refuse!("{place}: a reward cannot be named `{IMPORTED}`, or have `@` in its name");
         }
         let read = || std::fs::read_to_string(&path).blame(&place).map(|text| Script::new(&place, &text).text);
-        let (language, text, scorer): (_, _, Box<dyn Scorer>) = match path.extension().map(|end| end.to_ascii_lowercase()) {
-            Some(end) if end == "py" => {
-                let text = read()?;
-                let mut settings: ProgramSettings = parse(&settings_lines(&text, SETTINGS_LINE), &place)?;
-                settings.params.append(&mut terms.params);
-                (Language::Python, text, Box::new(Program::new(&path, settings).blame(&place)?))
-            }
-            Some(end) if end == "toml" => {
-                let mut settings: ModelSettings = parse(&read()?, &place)?;
-                let prompt = settings.prompt.clone().unwrap_or_default();
-                override_params(&mut settings.params, std::mem::take(&mut terms.params), &prompt, "params.").blame(&place)?;
-                (Language::Model, prompt, Box::new(Model::new(settings).blame(&place)?))
-            }
-            _ => return Self::read_sql(choice, folder, terms, depth),
-        };
+        let (language, text, scorer): (_, _, Box<dyn Scorer>) =
+            match path.extension().map(|end| end.to_ascii_lowercase()) {
+                Some(end) if end == "py" => {
+                    let text = read()?;
+                    let mut settings: ProgramSettings = parse(&settings_lines(&text, SETTINGS_LINE), &place)?;
+                    settings.params.append(&mut terms.params);
+                    (Language::Python, text, Box::new(Program::new(&path, settings).blame(&place)?))
+                }
+                Some(end) if end == "toml" => {
+                    let mut settings: ModelSettings = parse(&read()?, &place)?;
+                    let prompt = settings.prompt.clone().unwrap_or_default();
+                    override_params(&mut settings.params, std::mem::take(&mut terms.params), &prompt, "params.")
+                        .blame(&place)?;
+                    (Language::Model, prompt, Box::new(Model::new(settings).blame(&place)?))
+                }
+                _ => return Self::read_sql(choice, folder, terms, depth),
+            };
         terms.scorer = scorer.identity();
         let (version, pool) = (fingerprint(scorer.identity()), RefCell::new(Pool::new(scorer.as_ref())?));
         let how = How::Scorer(Asked { scorer, version, pool, known: RefCell::default() });
@@ -70,7 +72,8 @@ impl Reward {
     fn read_sql(choice: &str, folder: &Path, mut terms: Terms, depth: usize) -> Result<Self> {
         let is_evaluation = Script::is_built_in(ScriptKind::Evaluation, choice)
             || terms.kind == RewardKind::Evaluation && !Script::is_built_in(ScriptKind::Reward, choice);
-        let mut script = Script::find(if is_evaluation { ScriptKind::Evaluation } else { ScriptKind::Reward }, choice, folder)?;
+        let mut script =
+            Script::find(if is_evaluation { ScriptKind::Evaluation } else { ScriptKind::Reward }, choice, folder)?;
         let SqlSettings { params, uses } = parse(&settings_lines(&script.text, SQL_SETTINGS_LINE), &script.place)?;
         if depth >= MAX_DEPTH && !uses.is_empty() {
             refuse!("{}: `uses` can nest at most {MAX_DEPTH} deep; does a reward use itself?", script.place);
@@ -94,7 +97,13 @@ impl Reward {
         override_params(&mut script.params, terms.params, &script.text, "$").blame(&script.place)?;
         // SQL itself cannot fail on one rollout, so the choice would only make a second version.
         let terms = Terms { params: script.params.clone(), skip_failed: false, ..terms };
-        Ok(Self::new(script.name.clone(), script.place.clone(), (Language::Sql, script.text.clone(), How::Sql(script)), terms, used))
+        Ok(Self::new(
+            script.name.clone(),
+            script.place.clone(),
+            (Language::Sql, script.text.clone(), How::Sql(script)),
+            terms,
+            used,
+        ))
     }
 }
 
@@ -113,7 +122,8 @@ fn parse<T: DeserializeOwned>(text: &str, place: &str) -> Result<T> {
 
 /// A misspelt parameter would otherwise leave the default in force. `text` reads each after `mark`.
 fn override_params(params: &mut Record, given: Record, text: &str, mark: &str) -> Result<()> {
-    let read = text.split(mark).skip(1).filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next());
+    let read =
+        text.split(mark).skip(1).filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next());
     let known: Vec<String> = params.keys().cloned().chain(read.map(str::to_owned)).collect();
     if let Some(unknown) = given.keys().find(|name| !known.contains(name)) {
         refuse!("it has no parameter `{unknown}`{}", did_you_mean(unknown, known.iter().map(String::as_str)));

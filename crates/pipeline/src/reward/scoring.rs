@@ -87,16 +87,17 @@ impl<'a> Scoring<'a> {
         let scored: HashSet<_> = scores.rows.iter().map(|row| &row.rollout_id).collect();
         let advantages = self.snapshot(|_| false).with_rewards(scores.rows.clone()).advantages(method)?;
         let method_version = method.version(&Value::Null);
-        let rows = advantages.into_iter().filter(|(id, _)| scored.contains(id)).map(|(rollout_id, advantage)| AdvantageRow {
-            run_id: self.ledger.run().to_owned(),
-            rollout_id,
-            turn: None,
-            reward_name: scores.reward.name.clone(),
-            reward_version: scores.reward.version.clone(),
-            method: method.name.clone(),
-            method_version: method_version.clone(),
-            advantage,
-        });
+        let rows =
+            advantages.into_iter().filter(|(id, _)| scored.contains(id)).map(|(rollout_id, advantage)| AdvantageRow {
+                run_id: self.ledger.run().to_owned(),
+                rollout_id,
+                turn: None,
+                reward_name: scores.reward.name.clone(),
+                reward_version: scores.reward.version.clone(),
+                method: method.name.clone(),
+                method_version: method_version.clone(),
+                advantage,
+            });
         Ok(rows.collect())
     }
 
@@ -116,7 +117,9 @@ impl<'a> Scoring<'a> {
     }
 
     pub(crate) fn keep_advantages(&mut self, reward: &Reward, method: &Script, rows: &[AdvantageRow]) -> Result<()> {
-        self.keep_rows(Derived::Advantages, &reward.advantage_key(method), rows, |row| &row.rollout_id, &|_, event| event.draft(None))
+        self.keep_rows(Derived::Advantages, &reward.advantage_key(method), rows, |row| &row.rollout_id, &|_, event| {
+            event.draft(None)
+        })
     }
 
     /// Commits those of `rows` whose rollouts have none under `key`, whoever else is doing the same.

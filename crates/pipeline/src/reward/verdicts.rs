@@ -43,7 +43,10 @@ impl Scoring<'_> {
         let verdicts = self.verdicts(reward, asked)?;
         let verdicts: HashMap<_, _> = verdicts.iter().map(|row| (&row.rollout_id, row)).collect();
         let scores = self.snapshot(|_| false).rollouts()?.into_iter().map(|rollout| {
-            let score = match (Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on), verdicts.get(&rollout.rollout_id)) {
+            let score = match (
+                Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on),
+                verdicts.get(&rollout.rollout_id),
+            ) {
                 (None, Some(verdict)) => verdict.score()?,
                 (missing, _) => Err(missing.unwrap_or(Missing::ScorerFailed)).into(),
             };
@@ -56,7 +59,8 @@ impl Scoring<'_> {
     pub(super) fn verdicts(&mut self, reward: &Reward, asked: &Asked) -> Result<Vec<VerdictRow>> {
         let (store, snapshot, only) = (self.ledger.store().clone(), self.snapshot(|_| false), self.only);
         let is_wanted = |rollout: &RolloutRow| {
-            only.is_none_or(|only| only.contains(&rollout.rollout_id)) && Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on).is_none()
+            only.is_none_or(|only| only.contains(&rollout.rollout_id))
+                && Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on).is_none()
         };
         let total = snapshot.rollouts()?.iter().filter(|rollout| is_wanted(rollout)).count();
         let mut rows: Vec<VerdictRow> = self.ledger.derived(self.lot, &asked.key())?;
@@ -72,11 +76,22 @@ impl Scoring<'_> {
 
         let tasks: Vec<TaskRow> = store.rows(snapshot.files())?;
         let tasks: HashMap<_, _> = tasks.iter().map(|task| (&task.task_id, task)).collect();
-        let mut inquiry = Inquiry { reward, asked, pending: BTreeMap::new(), stored: rows.len(), rows, stored_at: Instant::now(), failure: None, failures_in_a_row: 0, total };
+        let mut inquiry = Inquiry {
+            reward,
+            asked,
+            pending: BTreeMap::new(),
+            stored: rows.len(),
+            rows,
+            stored_at: Instant::now(),
+            failure: None,
+            failures_in_a_row: 0,
+            total,
+        };
         let is_new = |rollout: &RolloutRow| is_wanted(rollout) && !done.contains(&rollout.rollout_id);
         let outcome = EpisodeRows::visit(&store, snapshot.files(), is_new, |rollout, episode| {
             let task = tasks.get(&rollout.task_id).copied();
-            let input = asked.scorer.input(input::of(&rollout.task_id, task, &episode, rollout.metadata.as_deref())?)?;
+            let input =
+                asked.scorer.input(input::of(&rollout.task_id, task, &episode, rollout.metadata.as_deref())?)?;
             inquiry.pending.entry(fingerprint(input.clone())).or_insert((input, Vec::new())).1.push(rollout.rollout_id);
             if inquiry.pending.len() < BATCH { Ok(()) } else { inquiry.settle(self) }
         });
@@ -160,14 +175,21 @@ impl Inquiry<'_> {
 
     fn add(&mut self, verdict: &VerdictRow, rollouts: &[String], run: &str) {
         let name = &self.reward.name;
-        let row = |id: &String| VerdictRow { run_id: run.to_owned(), rollout_id: id.clone(), reward_name: name.clone(), ..verdict.clone() };
+        let row = |id: &String| VerdictRow {
+            run_id: run.to_owned(),
+            rollout_id: id.clone(),
+            reward_name: name.clone(),
+            ..verdict.clone()
+        };
         self.rows.extend(rollouts.iter().map(row));
     }
 
     fn store(&mut self, scoring: &mut Scoring<'_>) -> Result<()> {
         let new = &self.rows[self.stored..];
         if scoring.keep == Keep::Verdicts && !new.is_empty() {
-            scoring.keep_rows(Derived::Verdicts, &self.asked.key(), new, |row| &row.rollout_id, &|_, event| event.draft(None))?;
+            scoring.keep_rows(Derived::Verdicts, &self.asked.key(), new, |row| &row.rollout_id, &|_, event| {
+                event.draft(None)
+            })?;
         }
         (self.stored, self.stored_at) = (self.rows.len(), Instant::now());
         Ok(())
@@ -175,10 +197,16 @@ impl Inquiry<'_> {
 
     fn explain(&self, failure: anyhow::Error, keep: Keep) -> anyhow::Error {
         let (done, total) = (self.rows.len(), self.total);
-        let kept = if keep == Keep::Verdicts { format!(" {done} of {total} verdicts are stored, and the rest stay pending.") } else { String::new() };
+        let kept = if keep == Keep::Verdicts {
+            format!(" {done} of {total} verdicts are stored, and the rest stay pending.")
+        } else {
+            String::new()
+        };
         let advice = match self.reward.terms.skip_failed {
             true => "Too many failed in a row to skip them",
-            false => "Run it again, or pass --skip-failed (in a pipeline, `skip_failed = true`) to leave such rollouts unscored",
+            false => {
+                "Run it again, or pass --skip-failed (in a pipeline, `skip_failed = true`) to leave such rollouts unscored"
+            }
         };
         anyhow!("{failure:#}.{kept} {advice}")
     }

@@ -11,7 +11,8 @@ impl Run<'_> {
         let scripts @ Scripts { reward, method, .. } = &self.pipeline.scripts;
         let mut has_worked = false;
         for step in self.ledger.sampled_steps() {
-            if self.ledger.has_derived(step, &scripts.advantage_key()) || !self.ledger.has_derived(step, &reward.key()) {
+            if self.ledger.has_derived(step, &scripts.advantage_key()) || !self.ledger.has_derived(step, &reward.key())
+            {
                 continue;
             }
             for lot in self.ledger.lots_of(step) {

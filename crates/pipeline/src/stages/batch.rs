@@ -36,42 +36,51 @@ impl Run<'_> {
             self.tasks()?.iter().filter(|task| task.split == Some(Split::Train)).map(|task| &task.task_id).collect();
 
         let mut batch = Batch::default();
-        EpisodeRows::visit(&self.store, files, |_| true, |rollout, episode| {
-            let id = &rollout.rollout_id;
-            let sequences =
-                Sequence::from_turns(&episode.turns).with_context(|| format!("the rollout {id} is damaged"))?;
-            let compared = advantages.get(id).with_context(|| format!("the rollout {id} has no row in advantages"))?;
-            let offer = Offer {
-                is_held_out: rollout.split != Some(Split::Train) || !trainable.contains(&rollout.task_id),
-                staleness: rollout.policy_version.as_ref().and_then(|sampler| staleness(&parents, &trainer, sampler)),
-                reward: rewards.get(id).copied().flatten(),
-                advantage: compared.advantage,
-                has_tokens: !sequences.is_empty(),
-                filtered: filtered.get(id).map(String::as_str),
-            };
-            let verdict = offer.admit(self.settings().train.max_steps_off_policy);
-            if let Ok(advantage) = verdict {
-                let temperature =
-                    rollout.temperature.with_context(|| format!("the rollout {id} has no temperature"))?;
-                batch.examples.extend(sequences.into_iter().map(|sequence| Example {
-                    sequence,
-                    temperature,
-                    advantage,
-                }));
-                batch.owners.resize(batch.examples.len(), batch.rows.len());
-            }
-            batch.rows.push(BatchRow {
-                reward_name: Some(compared.reward_name.clone()),
-                reward_version: Some(compared.reward_version.clone()),
-                method: Some(compared.method.clone()),
-                method_version: Some(compared.method_version.clone()),
-                excluded_reason: verdict.err().map(str::to_owned),
-                staleness: offer.staleness,
-                ..self.batch_row(step, id)
-            });
-            batch.groups.push(rollout.group_id);
-            Ok(())
-        })?;
+        EpisodeRows::visit(
+            &self.store,
+            files,
+            |_| true,
+            |rollout, episode| {
+                let id = &rollout.rollout_id;
+                let sequences =
+                    Sequence::from_turns(&episode.turns).with_context(|| format!("the rollout {id} is damaged"))?;
+                let compared =
+                    advantages.get(id).with_context(|| format!("the rollout {id} has no row in advantages"))?;
+                let offer = Offer {
+                    is_held_out: rollout.split != Some(Split::Train) || !trainable.contains(&rollout.task_id),
+                    staleness: rollout
+                        .policy_version
+                        .as_ref()
+                        .and_then(|sampler| staleness(&parents, &trainer, sampler)),
+                    reward: rewards.get(id).copied().flatten(),
+                    advantage: compared.advantage,
+                    has_tokens: !sequences.is_empty(),
+                    filtered: filtered.get(id).map(String::as_str),
+                };
+                let verdict = offer.admit(self.settings().train.max_steps_off_policy);
+                if let Ok(advantage) = verdict {
+                    let temperature =
+                        rollout.temperature.with_context(|| format!("the rollout {id} has no temperature"))?;
+                    batch.examples.extend(sequences.into_iter().map(|sequence| Example {
+                        sequence,
+                        temperature,
+                        advantage,
+                    }));
+                    batch.owners.resize(batch.examples.len(), batch.rows.len());
+                }
+                batch.rows.push(BatchRow {
+                    reward_name: Some(compared.reward_name.clone()),
+                    reward_version: Some(compared.reward_version.clone()),
+                    method: Some(compared.method.clone()),
+                    method_version: Some(compared.method_version.clone()),
+                    excluded_reason: verdict.err().map(str::to_owned),
+                    staleness: offer.staleness,
+                    ..self.batch_row(step, id)
+                });
+                batch.groups.push(rollout.group_id);
+                Ok(())
+            },
+        )?;
         // With no gradient, momentum alone would still move the weights.
         if batch.examples.iter().all(|example| example.advantage == 0.0) {
             batch.examples.clear();

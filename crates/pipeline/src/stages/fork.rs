@@ -21,10 +21,14 @@ impl Run<'_> {
     /// Opens the run that `from.policy` names, and gives the step and the policy to start from.
     pub(super) fn find_parent(&mut self) -> Result<Option<(usize, Point)>> {
         let Some(text) = &self.settings().from.policy else { return Ok(None) };
-        let (parent, step, policy) = PolicyChoice::parse(text).find(&self.store).blame(format!("cannot fork from {text}"))?;
+        let (parent, step, policy) =
+            PolicyChoice::parse(text).find(&self.store).blame(format!("cannot fork from {text}"))?;
         let steps = self.settings().train.steps;
         if steps <= step {
-            refuse!("a fork from {text} begins with step {}, and train.steps is {steps}; raise it, or pass --steps", step + 1);
+            refuse!(
+                "a fork from {text} begins with step {}, and train.steps is {steps}; raise it, or pass --steps",
+                step + 1
+            );
         }
         self.ledger.parent = Some(Box::new(parent));
         Ok(Some((step, policy)))
@@ -55,13 +59,20 @@ impl Run<'_> {
         let (run, theirs) = (parent.run(), parent.pins().context("the parent is not prepared")?);
         let differs = |name: &&str| theirs.get(*name) != pins.get(*name);
         if let Some(name) = SHARED_PINS.into_iter().find(differs) {
-            refuse!("a fork keeps {name} of the run `{run}`, which has {}", theirs.get(name).map_or("none", String::as_str));
+            refuse!(
+                "a fork keeps {name} of the run `{run}`, which has {}",
+                theirs.get(name).map_or("none", String::as_str)
+            );
         }
 
-        let (descent, trainer, bound) = (parent.descent(policy), parent.version(policy), self.settings().train.max_steps_off_policy);
-        let is_fresh = |sampler| staleness(&descent, &trainer, &parent.version(sampler)).is_some_and(|age| age <= bound);
+        let (descent, trainer, bound) =
+            (parent.descent(policy), parent.version(policy), self.settings().train.max_steps_off_policy);
+        let is_fresh =
+            |sampler| staleness(&descent, &trainer, &parent.version(sampler)).is_some_and(|age| age <= bound);
         let steps = parent.events().iter().filter_map(|event| match *event {
-            Event::Rollout { round, policy, .. } if round.split == Split::Train && is_fresh(policy) => Some(round.point.step),
+            Event::Rollout { round, policy, .. } if round.split == Split::Train && is_fresh(policy) => {
+                Some(round.point.step)
+            }
             _ => None,
         });
         let mut reused: BTreeSet<usize> = steps.filter(|&step| parent.is_sampled(Round::of_step(step))).collect();
@@ -70,10 +81,15 @@ impl Run<'_> {
                 reused.clear();
                 format!("no rollouts are reused, since {name} changed")
             }
-            (None, Some((first, last))) => format!("step {} reuses the rollouts of its steps {first} to {last}", step + 1),
+            (None, Some((first, last))) => {
+                format!("step {} reuses the rollouts of its steps {first} to {last}", step + 1)
+            }
             (None, None) => "it has no rollouts within the staleness bound".to_owned(),
         };
-        self.progress.note(&format!("prepare: `{}` forks from {trainer}, with no warm-up of its own; {reuse}", self.pipeline.name));
+        self.progress.note(&format!(
+            "prepare: `{}` forks from {trainer}, with no warm-up of its own; {reuse}",
+            self.pipeline.name
+        ));
         Ok(Origin {
             run: run.to_owned(),
             step,

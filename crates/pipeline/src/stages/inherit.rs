@@ -28,7 +28,8 @@ pub(super) fn inherited_splits(store: &Store, tasks: &[TaskRow], condition: &str
             where role = 'user' and rollout_id in (select rollout_id from rollouts where {condition}) group by rollout_id
         ) as openings on openings.rollout_id = rollouts.rollout_id where {condition} order by 3"
     );
-    let rollouts: Vec<(String, String, String, Option<String>)> = Snapshot::of_store(store)?.query(&Script::new("inheriting splits", &sql))?.read()?;
+    let rollouts: Vec<(String, String, String, Option<String>)> =
+        Snapshot::of_store(store)?.query(&Script::new("inheriting splits", &sql))?.read()?;
     let mut by_source = HashMap::new();
     for (run, task_id, rollout_id, prompt) in &rollouts {
         let hash = prompt.as_deref().map(content_hash);
@@ -38,7 +39,12 @@ pub(super) fn inherited_splits(store: &Store, tasks: &[TaskRow], condition: &str
     }
     let rows = rollouts.iter().filter_map(|(run, task_id, rollout_id, _)| {
         let task = by_source.get(&(run, task_id))?;
-        Some(SplitRow { run_id: task.run_id.clone(), rollout_id: rollout_id.clone(), task_id: task.task_id.clone(), split: task.split? })
+        Some(SplitRow {
+            run_id: task.run_id.clone(),
+            rollout_id: rollout_id.clone(),
+            task_id: task.task_id.clone(),
+            split: task.split?,
+        })
     });
     Ok(rows.collect())
 }

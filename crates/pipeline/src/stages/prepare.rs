@@ -42,7 +42,9 @@ impl Run<'_> {
         ];
         found.iter().try_for_each(|(name, now)| self.check_pin(name, now))?;
         pins.extend(found.map(|(name, value)| (name.to_owned(), value)));
-        pins.extend(adapter.as_ref().map(|files| (FROM_PIN.to_owned(), format!("the adapter {}", files.fingerprint()))));
+        pins.extend(
+            adapter.as_ref().map(|files| (FROM_PIN.to_owned(), format!("the adapter {}", files.fingerprint()))),
+        );
 
         if is_new {
             self.check_lengths(&tasks, &demonstrations)?;

@@ -114,7 +114,8 @@ impl Run<'_> {
             };
             rows.push(rollout, episode);
         }
-        let mut draft = Event::Rollout { round: *round, policy: plan.policy, groups, of: plan.tasks.len() }.draft(None)?;
+        let mut draft =
+            Event::Rollout { round: *round, policy: plan.policy, groups, of: plan.tasks.len() }.draft(None)?;
         rows.write(&mut draft)?;
         Ok(draft)
     }

@@ -52,7 +52,9 @@ impl Run<'_> {
             let (mut drawn, mut misses) = (0, 0);
             while drawn < sft.batch_size {
                 // Two epochs in a row hold every rollout, wherever in the first they begin.
-                let Some((row, episode)) = order.next().filter(|_| misses < 2 * usable.len()).map(|index| &usable[index]) else {
+                let Some((row, episode)) =
+                    order.next().filter(|_| misses < 2 * usable.len()).map(|index| &usable[index])
+                else {
                     refuse!("there is nothing to warm up on; of {} rollouts: {}", batches.len(), left_out(&batches));
                 };
                 // Only what is drawn is tokenized, since logs can be far larger than a warm-up.
@@ -136,7 +138,9 @@ impl Run<'_> {
             let splits = inherited_splits(&self.store, self.tasks()?, "true")?.into_iter();
             let held_out = splits.filter(|row| row.split != Split::Train).map(|row| row.rollout_id).collect();
             let is_chosen = |rollout: &RolloutRow| chosen.contains(&rollout.rollout_id);
-            EpisodeRows::visit(&self.store, snapshot.files(), is_chosen, |rollout, episode| offer(&held_out, rollout, episode))?;
+            EpisodeRows::visit(&self.store, snapshot.files(), is_chosen, |rollout, episode| {
+                offer(&held_out, rollout, episode)
+            })?;
             if let Some(unknown) = chosen.iter().find(|id| !seen.contains(*id)) {
                 refuse!("{}: it selects `{unknown}`, which is no rollout", query.place);
             }
