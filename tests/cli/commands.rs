@@ -4,13 +4,15 @@ use std::process::Stdio;
 
 use serde_json::json;
 
-use crate::crossing::{Crossing, finish};
+use crate::crossing::Crossing;
+use crate::folder::{STORE, assert_says, finish};
 use crate::support::repository;
 
 #[test]
 fn sql_prints_each_format_and_keeps_text_as_text() {
     let crossing = Crossing::new();
-    assert!(crossing.fails("status", 2).contains("there is no store at rollbook-store"));
+    assert_says(&crossing.fails("status", 2), &["there is no store at", STORE]);
+    assert_says(&finish(crossing.command("status").env_remove("ROLLBOOK_STORE"), 2).1, &["at rollbook-store"]);
     crossing.stages("prepare", "");
     let print = |format: &str, sql: &str| finish(crossing.command("sql --format").args([format, sql]), 0).0;
     let odd = "select '=1+1' as a, -2 as b, null as c, [1, 2] as d, chr(27) || '[2J' as e";
@@ -23,11 +25,13 @@ fn sql_prints_each_format_and_keeps_text_as_text() {
         ["[]\n", "step\n"]
     );
     assert_eq!(print("csv", "-- A comment.\nselect count(*) as n from tasks;"), "n\n300\n");
-    assert!(finish(crossing.command("sql").arg("select splt from tasks"), 2).1.contains("tasks.split"));
+    crossing.write("typo.sql", "select task_id,\n  splt\nfrom tasks");
+    assert_says(&crossing.fails("sql typo.sql", 2), &["typo.sql, line 2, column 3", "did you mean `split`?"]);
+    assert_says(&print("csv", "describe rollouts"), &["group_id", "One draw of one task"]);
+    let formulas = "select * from unnest(['+1', '-1+A1', '@A1', chr(9) || '=A1', ' =A1', 'a=1']) as cells (\"=name\")";
+    assert_eq!(print("csv", formulas), "'=name\n'+1\n'-1+A1\n'@A1\n'\t=A1\n' =A1\na=1\n");
 
-    let mut from_environment = crossing.command("status");
-    from_environment.current_dir(crossing.path("model")).env("ROLLBOOK_STORE", crossing.path("rollbook-store"));
-    assert!(finish(&mut from_environment, 0).0.starts_with("Run crossing: 0 RL steps"));
+    assert!(crossing.ok("status").0.starts_with("Run crossing: 0 RL steps"));
 
     let mut unread = crossing.command("sql").arg("select * from messages").stdout(Stdio::piped()).spawn().unwrap();
     drop(unread.stdout.take());
@@ -78,7 +82,7 @@ fn the_refund_desk_prepares_with_over_200_test_tasks() {
 #[test]
 fn the_reward_in_the_manual_scores_rollouts() {
     let crossing = Crossing::warmed_up();
-    let manual = std::fs::read_to_string(repository().join("docs/sql.md")).unwrap();
+    let manual = std::fs::read_to_string(repository().join("docs/rewards.md")).unwrap();
     crossing.write("manual.sql", manual.split("```sql").nth(1).unwrap().split("```").next().unwrap());
     crossing.stages("rollout score", "--set score.reward=manual.sql");
     assert_eq!(crossing.rows("select count(reward), max(reward) from rewards"), json!([[32, 1.0]]));

@@ -1,12 +1,10 @@
 //! The crossing, a task small enough for a two-layer model with random weights: look at the road, look
 //! again if the tool is busy, then answer `stop` at a red light and `go` at a green one.
 
-use std::path::PathBuf;
-use std::process::{Command, Output};
-
 use rollbook_core::Rng;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use crate::folder::Folder;
 use crate::support::{read_json, repository, write_tiny_chat};
 
 const PIPELINE: &str = r#"
@@ -47,11 +45,22 @@ warmup_steps = 1
 every = 100
 "#;
 
-pub(crate) struct Crossing(tempfile::TempDir);
+/// One RL step, stage by stage.
+pub(crate) const STEP: &str = "rollout score advantage train";
+
+pub(crate) struct Crossing(Folder);
+
+impl std::ops::Deref for Crossing {
+    type Target = Folder;
+
+    fn deref(&self) -> &Folder {
+        &self.0
+    }
+}
 
 impl Crossing {
     pub(crate) fn new() -> Self {
-        let crossing = Self(tempfile::tempdir().unwrap());
+        let crossing = Self(Folder::new());
         let weights = repository().join("tests/vectors/tiny/llama");
         write_tiny_chat(&crossing.path("model"), "hermes");
         crossing.write("model/model.safetensors", std::fs::read(weights.join("model.safetensors")).unwrap());
@@ -88,64 +97,8 @@ impl Crossing {
         crossing
     }
 
-    pub(crate) fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
-        std::fs::write(self.path(name), content).unwrap();
-    }
-
-    pub(crate) fn edit(&self, name: &str, change: impl FnOnce(String) -> String) {
-        self.write(name, change(std::fs::read_to_string(self.path(name)).unwrap()));
-    }
-
-    /// The binary, in the task's folder, with words that are split at spaces.
-    pub(crate) fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rollbook"));
-        command
-            .current_dir(self.0.path())
-            .env_remove("ROLLBOOK_STORE")
-            .env_remove("CARGO_PKG_NAME")
-            .args(words.split_whitespace());
-        command
-    }
-
-    /// Standard output and standard error of a command that must succeed.
-    pub(crate) fn ok(&self, words: &str) -> (String, String) {
-        finish(&mut self.command(words), 0)
-    }
-
-    /// Standard error of a command that must end with `code`.
-    pub(crate) fn fails(&self, words: &str, code: i32) -> String {
-        finish(&mut self.command(words), code).1
-    }
-
     /// Runs each stage as its own process, and returns what they logged.
     pub(crate) fn stages(&self, stages: &str, flags: &str) -> String {
         stages.split(' ').map(|stage| self.ok(&format!("{stage} crossing.toml {flags}")).1).collect()
     }
-
-    /// The rows of a query, each as a list of values.
-    pub(crate) fn rows_in(&self, store: &str, sql: &str) -> Value {
-        let (json, _) = finish(self.command("sql --format json --store").args([store, sql]), 0);
-        let rows: Vec<rollbook_core::Record> = serde_json::from_str(&json).unwrap();
-        rows.into_iter().map(|row| row.into_values().collect::<Value>()).collect()
-    }
-
-    pub(crate) fn rows(&self, sql: &str) -> Value {
-        self.rows_in("rollbook-store", sql)
-    }
-
-    pub(crate) fn number(&self, sql: &str) -> f64 {
-        self.rows(sql)[0][0].as_f64().unwrap()
-    }
-}
-
-#[track_caller]
-pub(crate) fn finish(command: &mut Command, code: i32) -> (String, String) {
-    let Output { status, stdout, stderr } = command.output().unwrap();
-    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    assert_eq!(status.code(), Some(code), "{command:?}\n{stdout}\n{stderr}");
-    (stdout, stderr)
 }

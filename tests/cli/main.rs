@@ -1,12 +1,22 @@
-//! Tests that run the real binary, on a tiny model and a tiny task.
+//! Tests that run the real binary, on small logs, a tiny model and a tiny task.
 
 #![allow(clippy::unwrap_used)]
 
 mod commands;
 mod crossing;
+mod folder;
+mod forks;
+mod from_logs;
+mod imports;
+mod judges;
 mod learning;
+mod logs;
 mod peers;
+mod programs;
 mod refusals;
+mod rescoring;
+mod server;
 mod stages;
 #[path = "../support.rs"]
 mod support;
+mod traces;

@@ -1,10 +1,10 @@
 //! Bad input gets exit code 2 and a message that names the place and the cause.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::sync::mpsc;
 
-use crate::crossing::{Crossing, finish};
+use crate::crossing::Crossing;
+use crate::folder::finish;
+use crate::server::{Answer, serve};
 
 #[test]
 fn mistakes_in_a_pipeline_are_named_before_anything_is_stored() {
@@ -19,12 +19,12 @@ fn mistakes_in_a_pipeline_are_named_before_anything_is_stored() {
         ("--set rollout.max_seconds=nan", "rollout.max_seconds is NaN"),
         ("--set rollout.max_tokens_per_episode=5", "leaves no room"),
         ("--set score.reward=strikt", "did you mean `strict`?"),
-        ("--set score.reward=broken.sql", "broken.sql: Schema error"),
+        ("--set score.reward=broken.sql", "broken.sql, line 1, column 20: there is no column `final_txt`"),
         ("--set eval.metrics=step", "must return a column named `success_rate`"),
         ("--set tasks.path=absent.csv", "absent.csv: No such file"),
         ("--set model.name=./absent", "is not a folder"),
         ("--set name=a/b", "cannot name a run"),
-        ("--store s3://key:secret@bucket", "s3:// is not supported"),
+        ("--store s3://key:secret@bucket", "credentials come from the environment"),
     ] {
         let error = crossing.fails(&format!("run crossing.toml {flags}"), 2);
         assert!(error.contains(cause) && !error.contains("secret"), "{error}");
@@ -64,28 +64,12 @@ fn a_run_is_not_continued_under_something_else() {
 
 /// Serves the crossing's model as the hub would, and reports each request.
 fn hub(crossing: &Crossing) -> (String, mpsc::Receiver<String>) {
-    let (listener, folder, (sender, requests)) =
-        (TcpListener::bind("127.0.0.1:0").unwrap(), crossing.path("model"), mpsc::channel());
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let lines: Vec<_> =
-                BufReader::new(&stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-            let path = lines[0].split(' ').nth(1).unwrap();
-            let body = std::fs::read(folder.join(path.rsplit('/').next().unwrap()));
-            let (status, body) = body.map_or((404, Vec::new()), |body| (200, body));
-            sender.send(path.to_owned()).unwrap();
-            write!(
-                stream,
-                "HTTP/1.1 {status} -\r\nx-repo-commit: {}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
-                "a".repeat(40),
-                body.len()
-            )
-            .unwrap();
-            if lines[0].starts_with("GET") {
-                stream.write_all(&body).unwrap();
-            }
-        }
+    let (folder, (sender, requests)) = (crossing.path("model"), mpsc::channel());
+    let endpoint = serve(move |request| {
+        let file = std::fs::read(folder.join(request.path.rsplit('/').next().unwrap()));
+        let (status, body) = file.map_or((404, Vec::new()), |body| (200, body));
+        sender.send(request.path).unwrap();
+        Some(Answer { status, header: format!("x-repo-commit: {}", "a".repeat(40)), body })
     });
     (endpoint, requests)
 }
@@ -100,7 +84,6 @@ fn the_hub_is_asked_for_weights_only_of_a_supported_model_and_only_once() {
         command
             .env("HF_ENDPOINT", &endpoint)
             .env("HF_HOME", crossing.path("hf"))
-            .env("NO_PROXY", "*")
             .env_remove("HF_HUB_CACHE")
             .env_remove("HF_TOKEN");
         (finish(&mut command, code).1, requests.try_iter().collect::<Vec<_>>())

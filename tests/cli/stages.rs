@@ -1,15 +1,14 @@
 //! Stages alone, repeated, raced and killed.
 
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use rollbook_core::{fingerprint, sha256};
-use rollbook_store::Table;
+use rollbook_store::{Log, Store, Table};
 use serde_json::json;
 
-use crate::crossing::Crossing;
-
-const STEP: &str = "rollout score advantage train";
+use crate::crossing::{Crossing, STEP};
 
 /// By name: a hash of every table's rows without their timings, and of the last policy's files.
 fn content(crossing: &Crossing, store: &str) -> Vec<(&'static str, String)> {
@@ -19,31 +18,33 @@ fn content(crossing: &Crossing, store: &str) -> Vec<(&'static str, String)> {
         let sql = format!("select {} from {name} {filter} order by {}", columns.join(", "), key.join(", "));
         (name, fingerprint(crossing.rows_in(store, &sql)))
     });
-    let read =
-        |name| std::fs::read(crossing.path(&format!("{store}/policies/crossing/rl-0003/{name}.safetensors"))).unwrap();
+    let policy = crossing.local_store(store).join("policies/crossing/rl-0003");
+    let read = |name| std::fs::read(policy.join(format!("{name}.safetensors"))).unwrap();
     tables.chain(["adapter_model", "optimizer"].map(|name| (name, sha256(&read(name))))).collect()
 }
 
 #[test]
 fn single_stages_a_killed_run_and_racing_runs_all_give_the_store_of_one_unbroken_run() {
     let crossing = Crossing::new();
-    crossing.ok("run crossing.toml --store unbroken");
+    let [to_unbroken, to_staged] = ["unbroken", "staged"].map(|name| format!("--store {}", crossing.store(name)));
+    crossing.stages("run", &to_unbroken);
     let unbroken = content(&crossing, "unbroken");
 
-    crossing.stages(&format!("prepare sft {STEP} {STEP} {STEP} eval"), "--store staged");
+    crossing.stages(&format!("prepare sft {STEP} {STEP} {STEP} eval"), &to_staged);
     assert_eq!(content(&crossing, "staged"), unbroken);
 
     // Each try is killed a little after it has made one more commit, so every stage is hit.
     let start = |store: &str| {
         crossing
             .command("run crossing.toml --store")
-            .arg(store)
+            .arg(crossing.store(store))
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()
             .unwrap()
     };
-    let commits = || std::fs::read_dir(crossing.path("killed/_commits/crossing")).map_or(0, Iterator::count);
+    let mut log = Log::open(&Store::create(Path::new(&crossing.store("killed"))).unwrap(), "crossing").unwrap();
+    let mut commits = || log.refresh().map(|()| log.commits().len()).unwrap();
     for kills in 0.. {
         let (before, mut child) = (commits(), start("killed"));
         while commits() == before && child.try_wait().unwrap().is_none() {
@@ -63,7 +64,7 @@ fn single_stages_a_killed_run_and_racing_runs_all_give_the_store_of_one_unbroken
     }
     assert_eq!(content(&crossing, "raced"), unbroken);
 
-    let (_, log) = crossing.ok("run crossing.toml --store unbroken");
+    let log = crossing.stages("run", &to_unbroken);
     assert!(log.is_empty() && content(&crossing, "unbroken") == unbroken, "{log}");
 }
 
@@ -98,13 +99,13 @@ fn a_batch_with_no_signal_changes_no_weights_and_moves_on_to_other_tasks() {
     crossing
         .write("tied.sql", "select rollout_id, case when group_id not like '%0' then 0.1 end as reward from rollouts");
     crossing.stages(STEP, "");
-    let log = crossing.stages(STEP, "--set score.reward=tied.sql");
+    let log = crossing.stages(STEP, "--set score.reward=tied.sql --accept-reward");
     assert!(log.contains("gave no value for some rollouts of rl-0002-train: 8 null"), "{log}");
     assert!(
         log.contains("skipped: none of 4 groups can be trained on (rollouts: 24 dead_group, 8 no_reward)"),
         "{log}"
     );
-    crossing.stages(STEP, "");
+    crossing.stages(STEP, "--accept-reward");
 
     let policies = "select policy_version, parent_version from policies where step > 0 order by step";
     assert_eq!(

@@ -1,4 +1,4 @@
-"""Prints the log-probabilities that transformers and PEFT give to token sequences under an adapter."""
+"""Prints the log-probabilities of token sequences under each of some folders: PEFT adapters, or whole models."""
 
 import json
 import sys
@@ -6,19 +6,18 @@ from pathlib import Path
 
 import torch
 from peft import AutoPeftModelForCausalLM
-
-question = json.loads(Path(sys.argv[1]).read_text())
-model = AutoPeftModelForCausalLM.from_pretrained(question["adapter"], dtype=torch.float32)
+from transformers import AutoModelForCausalLM
 
 
 @torch.no_grad()
-def logprobs(ids):
-    tokens = torch.tensor([ids])
-    every = model(input_ids=tokens).logits[0, :-1].log_softmax(-1)
-    return every.gather(1, tokens[0, 1:, None])[:, 0].tolist()
+def logprobs(folder, sequences):
+    kind = AutoPeftModelForCausalLM if Path(folder, "adapter_config.json").exists() else AutoModelForCausalLM
+    model = kind.from_pretrained(folder, dtype=torch.float32)
+    for ids in sequences:
+        tokens = torch.tensor([ids])
+        every = model(input_ids=tokens).logits[0, :-1].log_softmax(-1)
+        yield every.gather(1, tokens[0, 1:, None])[:, 0].tolist()
 
 
-adapted = [logprobs(ids) for ids in question["sequences"]]
-with model.disable_adapter():
-    base = [logprobs(ids) for ids in question["sequences"]]
-print(json.dumps({"adapted": adapted, "base": base}))
+question = json.loads(Path(sys.argv[1]).read_text())
+print(json.dumps([list(logprobs(folder, question["sequences"])) for folder in question["folders"]]))

@@ -46,7 +46,11 @@ impl Chat {
 
         let place = format!("the chat template in {}", folder.display());
         let template = Template::new(&template_source(folder, &settings)?, variables).blame(&place)?;
-        let syntax = if tools.is_empty() { Syntax::Prompted } else { Syntax::of(&template).blame(&place)? };
+        // With no tools on offer, only imported conversations have calls, and any syntax will do for those.
+        let syntax = match Syntax::of(&template) {
+            Err(_) if tools.is_empty() => Syntax::Prompted,
+            found => found.blame(&place)?,
+        };
         let (closer, closer_id) = closer(&template, &vocabulary).blame(&place)?;
 
         // A chat model's turn often ends on a token other than the `eos_token_id` of its base model.

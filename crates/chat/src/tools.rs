@@ -49,7 +49,8 @@ impl Syntax {
 
     /// The `messages` and `tools` to give the template.
     pub(crate) fn write(self, messages: &[Message], tools: &[ToolSpec]) -> Result<(Vec<Value>, Option<Vec<Value>>)> {
-        if self == Self::Prompted {
+        let has_calls = messages.iter().any(|message| !message.tool_calls.is_empty());
+        if self == Self::Prompted && (has_calls || !tools.is_empty()) {
             return Ok((prompted(messages, tools)?.iter().map(native).collect(), None));
         }
         Ok((messages.iter().map(native).collect(), (!tools.is_empty()).then(|| tools.iter().map(function).collect())))

@@ -88,7 +88,7 @@ fn one_tasks_answer_never_takes_the_shape_of_anothers() {
         .zip(["train", "val", "test"])
         .map(|(answer, split)| json!({"prompt": split, "split": split, "expected": answer}).to_string());
     let tasks = read("t.jsonl", lines.collect::<String>(), json!({}), 0).unwrap();
-    assert!(tasks.iter().map(|task| &task.expected).eq(&answers));
+    assert!(tasks.iter().flat_map(|task| &task.expected).eq(&answers));
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn the_expected_answer_cannot_reach_the_prompt() {
         read("t.csv", CLEAN, json!({"expected": ["expected"], "prompt": "Say {{ task_id }}"}), 0).unwrap().remove(0);
     assert_eq!(
         (task.prompt.as_str(), task.expected, task.input.contains_key("expected")),
-        ("Say 007", json!({"expected": "01"}), false)
+        ("Say 007", Some(json!({"expected": "01"})), false)
     );
 }
 

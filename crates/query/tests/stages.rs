@@ -8,8 +8,8 @@ mod support;
 use std::collections::HashMap;
 use std::path::Path;
 
-use rollbook_core::{BadInput, Episode, Message, Rng, Role, Split, StopReason};
-use rollbook_query::{Missing, Script, ScriptKind, Snapshot};
+use rollbook_core::{BadInput, Episode, Message, Missing, Rng, Role, Split, StopReason};
+use rollbook_query::{Script, ScriptKind, Snapshot};
 use rollbook_store::rows::{RewardKind, RewardRow, RolloutRow, Source, TaskRow};
 use rollbook_store::{Draft, Log, Row, Store};
 use support::*;
@@ -62,6 +62,7 @@ fn reward(id: usize, kind: RewardKind, reward: Option<f64>) -> RewardRow {
         kind,
         reward,
         missing_reason: None,
+        turn_rewards: None,
         components: None,
     }
 }
@@ -71,7 +72,7 @@ fn built_in(kind: ScriptKind, name: &str) -> Script {
 }
 
 fn script(text: &str) -> Script {
-    Script { name: "mine".into(), text: text.into(), place: "mine.sql".into() }
+    Script::new("mine.sql", text)
 }
 
 /// GRPO over rows of group and reward, which are stored shuffled and across several files.
@@ -130,7 +131,7 @@ fn reference_pass_rates() {
         );
         let got: Vec<f64> = Shelf::new()
             .snapshot()
-            .query(&sql)
+            .query(&script(&sql))
             .unwrap()
             .read::<(f64,)>()
             .unwrap()
@@ -188,8 +189,8 @@ fn no_kind_of_missing_reward_becomes_a_number() {
         Err(Failure),
         Err(Missing::StopReason),
     ];
-    assert_eq!(scores.iter().map(|score| score.reward).collect::<Vec<_>>(), expected);
-    assert_eq!(serde_json::to_string(&scores[0].components).unwrap(), r#"{"part":0.5}"#);
+    assert_eq!(scores.iter().map(|(_, score)| score.reward).collect::<Vec<_>>(), expected);
+    assert_eq!(serde_json::to_string(&scores[0].1.components).unwrap(), r#"{"part":0.5}"#);
 }
 
 #[test]
@@ -205,7 +206,7 @@ fn a_reward_that_breaks_its_contract_is_refused_by_file_and_cause() {
     ] {
         let error = shelf.snapshot().score(&script(sql), &[]).unwrap_err();
         let message = format!("{error:#}");
-        assert!(error.is::<BadInput>() && message.starts_with("mine.sql: ") && message.contains(cause), "{message}");
+        assert!(error.is::<BadInput>() && message.starts_with("mine.sql") && message.contains(cause), "{message}");
     }
 }
 
@@ -225,12 +226,12 @@ fn the_shipped_rewards_and_evaluation_score_these_answers() {
     let task = TaskRow {
         run_id,
         task_id,
-        split: Split::Train,
+        split: Some(Split::Train),
         family: None,
         system: None,
         prompt,
         input,
-        expected,
+        expected: Some(expected),
         content_hash,
     };
     let rollouts: Vec<_> =
@@ -238,19 +239,20 @@ fn the_shipped_rewards_and_evaluation_score_these_answers() {
     let shelf = Shelf::new();
     let snapshot =
         shelf.add(&[task.clone(), TaskRow { task_id: "unattempted".into(), ..task }]).add(&rollouts).snapshot();
+    let params = rollbook_core::Record::from_iter([("tag".to_owned(), "final_output".into())]);
     let scores = |kind, name| {
         snapshot
-            .score(&built_in(kind, name), &[])
+            .score(&Script { params: params.clone(), ..built_in(kind, name) }, &[])
             .unwrap()
             .iter()
-            .map(|score| score.reward.unwrap())
+            .map(|(_, score)| score.reward.unwrap())
             .collect::<Vec<_>>()
     };
     assert_eq!(scores(ScriptKind::Reward, "strict"), cases.each_ref().map(|case| case.2));
     assert_eq!(scores(ScriptKind::Evaluation, "exact_match"), cases.each_ref().map(|case| case.2));
     assert_eq!(scores(ScriptKind::Reward, "dense"), cases.each_ref().map(|case| case.3));
     assert_eq!(
-        snapshot.query("select task_id from tasks").unwrap().read::<(String,)>().unwrap(),
+        snapshot.query(&script("select task_id from tasks")).unwrap().read::<(String,)>().unwrap(),
         [("task".to_owned(),)]
     );
 }
@@ -298,7 +300,7 @@ fn a_query_can_neither_write_nor_read_other_files() {
         format!("create external table t stored as csv location '{}'", secret.display()),
         format!("select * from '{}'", secret.display()),
     ] {
-        assert!(shelf.snapshot().query(&sql).err().unwrap().is::<BadInput>(), "{sql}");
+        assert!(shelf.snapshot().query(&script(&sql)).err().unwrap().is::<BadInput>(), "{sql}");
     }
     assert!(!copy.exists());
 }

@@ -1,12 +1,15 @@
 //! Sessions of one scorer, which outlive each batch of inputs.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::Value;
 
 use crate::{Scorer, Session, Verdict};
+
+const LONGEST_SILENCE: Duration = Duration::from_secs(1);
 
 /// Runs a scorer within its limit on concurrency.
 pub struct Pool {
@@ -19,9 +22,10 @@ impl Pool {
         Ok(Self { sessions: (0..scorer.max_concurrency()).map(|_| scorer.session()).collect::<Result<_>>()? })
     }
 
-    /// Scores `inputs`, and tells `receive` of each outcome as it comes, with the input's index. Once
-    /// `receive` returns false, no further input is begun, but it is still told of those under way.
-    pub fn score(&mut self, inputs: &[&Value], mut receive: impl FnMut(usize, Result<Verdict>) -> bool) {
+    /// Scores `inputs`, and tells `receive` of each outcome as it comes, with the input's index. While none
+    /// comes, it is called with `None`, so that it can save its work during a hang. Once it returns false,
+    /// no further input is begun, but it is still told of those under way.
+    pub fn score(&mut self, inputs: &[&Value], mut receive: impl FnMut(Option<(usize, Result<Verdict>)>) -> bool) {
         let next = &AtomicUsize::new(0);
         let (sender, outcomes) = mpsc::channel();
         std::thread::scope(|scope| {
@@ -33,14 +37,18 @@ impl Pool {
                         let index = next.fetch_add(1, Ordering::SeqCst);
                         let Some(input) = inputs.get(index) else { break };
                         let (heard, wait) = mpsc::channel::<()>();
-                        sender.send((index, session.score(input), heard)).ok();
+                        sender.send(((index, session.score(input)), heard)).ok();
                         wait.recv().ok();
                     }
                 });
             }
             drop(sender);
-            for (index, outcome, _heard) in outcomes {
-                if !receive(index, outcome) {
+            loop {
+                let (outcome, _heard) = match outcomes.recv_timeout(LONGEST_SILENCE) {
+                    Err(RecvTimeoutError::Disconnected) => break,
+                    received => received.ok().unzip(),
+                };
+                if !receive(outcome) {
                     next.store(inputs.len(), Ordering::SeqCst);
                 }
             }

@@ -65,7 +65,11 @@ def verdict(result: Any) -> dict[str, Any]:
 
 def failure(error: BaseException) -> dict[str, str]:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if os.path.abspath(frame.filename).startswith(sys.path[0]) and "<" not in frame.filename]
+    own = [
+        frame
+        for frame in frames
+        if os.path.abspath(frame.filename).startswith(sys.path[0]) and "<" not in frame.filename
+    ]
     place = f" ({os.path.basename(own[-1].filename)}, line {own[-1].lineno})" if own else ""
     return {"error": f"{type(error).__name__}: {error}{place}".encode(errors="replace").decode()}
 
@@ -81,7 +85,7 @@ def main() -> None:
     setup = json.loads(requests.readline())
     try:
         function = load(setup["path"], setup["function"], setup["params"])
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 (whatever the user's code raises is reported)
         print(json.dumps(failure(error)), file=replies, flush=True)
         return
     print("{}", file=replies, flush=True)
@@ -91,7 +95,7 @@ def main() -> None:
         try:
             result = function(json.loads(line), **setup["params"])
             reply = verdict(loop.run_until_complete(result) if inspect.isawaitable(result) else result)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001
             reply = failure(error)
         print(json.dumps(reply), file=replies, flush=True)
 

@@ -131,17 +131,17 @@ impl Inquiry<'_> {
         unknown.sort_by(|a, b| a.2.cmp(&b.2));
         let (inputs, mut stop): (Vec<_>, _) = (unknown.iter().map(|(_, input, _)| input).collect(), None);
         let most = if self.reward.terms.skip_failed { MAX_FAILURES_WHEN_SKIPPING } else { MAX_FAILURES };
-        asked.pool.borrow_mut().score(&inputs, |index, outcome| {
-            let (hash, _, rollouts) = &unknown[index];
-            match outcome {
-                Ok(verdict) => {
+        asked.pool.borrow_mut().score(&inputs, |outcome| {
+            match outcome.map(|(index, outcome)| (&unknown[index], outcome)) {
+                None => {}
+                Some(((hash, _, rollouts), Ok(verdict))) => {
                     let verdict = self.row(hash, verdict);
                     self.add(&verdict, rollouts, scoring.ledger.run());
                     known.insert(hash.clone(), verdict);
                     self.failures_in_a_row = 0;
                 }
-                Err(error) if error.is::<BadInput>() => stop = Some(error),
-                Err(error) => {
+                Some((_, Err(error))) if error.is::<BadInput>() => stop = Some(error),
+                Some(((.., rollouts), Err(error))) => {
                     self.failure.get_or_insert(error.context(format!("it failed on {}", rollouts[0])));
                     self.failures_in_a_row += 1;
                 }

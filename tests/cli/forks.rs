@@ -1,0 +1,88 @@
+//! Recovering from a bad reward, and starting from an adapter.
+
+use serde_json::{Value, json};
+
+use crate::crossing::{Crossing, STEP};
+use crate::folder::{STORE, assert_says};
+use crate::support::{read_json, repository};
+
+fn weights(crossing: &Crossing, policy: &str) -> Vec<u8> {
+    std::fs::read(crossing.local_store(STORE).join(format!("policies/{policy}/adapter_model.safetensors"))).unwrap()
+}
+
+#[test]
+fn a_changed_reward_stops_training_and_a_fork_reuses_old_rollouts_under_the_new_one() {
+    let crossing = Crossing::new();
+    let strict = std::fs::read_to_string(repository().join("sql/rewards/strict.sql")).unwrap();
+    let bad =
+        "select rollouts.rollout_id, case when step < 3 then reward::double else 1 - reward::double end as reward";
+    crossing.write("bad.sql", format!("{bad} from (\n{strict}) as strict join rollouts using (rollout_id)"));
+    crossing.ok("run crossing.toml --steps 4 --set score.reward=bad.sql");
+
+    for command in ["run crossing.toml --steps 5", "train crossing.toml --set train.steps=5"] {
+        assert_says(&crossing.fails(command, 2), &["the reward changed", "--accept-reward", "--from crossing@STEP"]);
+    }
+    assert_says(&crossing.ok("rescore --reward strict --against bad --dry-run").0, &["run --from crossing@2"]);
+
+    let fork = "run crossing.toml --steps 4 --from crossing@2 --set train.max_steps_off_policy=1";
+    assert_says(&crossing.ok(fork).1, &["reuses the rollouts of its steps 2 to 3"]);
+    let used = "select batches.step, rollouts.run_id, rollouts.step as sampled_for, staleness, reward_name, count(*) from batches
+                join rollouts using (rollout_id) where batches.run_id = 'crossing-from-2' group by 1, 2, 3, 4, 5 order by 1, 3";
+    assert_eq!(
+        crossing.rows(used),
+        json!([
+            [3, "crossing", 2, 1, "strict", 32],
+            [3, "crossing", 3, 0, "strict", 32],
+            [4, "crossing-from-2", 4, 0, "strict", 32]
+        ])
+    );
+    let parent = "select parent_version from policies where policy_version = 'crossing-from-2/rl-0003'";
+    assert_eq!(crossing.rows(parent), json!([["crossing/rl-0002"]]));
+    assert_eq!(crossing.ok(fork).1, "");
+
+    crossing.ok("run crossing.toml --steps 5 --accept-reward");
+    assert_eq!(crossing.rows("select distinct reward_name from batches where step = 5"), json!([["strict"]]));
+}
+
+#[test]
+fn a_fork_with_its_optimizer_repeats_its_parent_and_one_without_does_not() {
+    let crossing = Crossing::warmed_up();
+    crossing.stages(&format!("{STEP} {STEP}"), "");
+    for flags in ["--set name=kept", "--set name=fresh --fresh-optimizer"] {
+        crossing.stages(
+            "prepare score advantage train",
+            &format!("--from crossing@1 --set train.max_steps_off_policy=0 {flags}"),
+        );
+    }
+    for (flags, cause) in [
+        ("--from crossing@9", "with a step from 0 to 2"),
+        ("--from crossing@1 --set model.lora_rank=4", "a fork keeps model.lora_rank"),
+        ("--from crossing@1 --set seed=1", "is held out here"),
+    ] {
+        assert_says(&crossing.fails(&format!("prepare crossing.toml {flags}"), 2), &[cause]);
+    }
+    let [parent, kept, fresh] = ["crossing", "kept", "fresh"].map(|run| weights(&crossing, &format!("{run}/rl-0002")));
+    assert!(kept == parent && fresh != parent);
+}
+
+#[test]
+fn an_exported_policy_starts_a_run_as_an_adapter_or_as_a_merged_model() {
+    let crossing = Crossing::warmed_up();
+    crossing.ok("export --policy crossing@sft -o adapter");
+    crossing.ok("export --policy crossing@sft --merged -o merged");
+    assert_says(&crossing.fails("export --policy crossing@sft -o merged", 2), &["already exists"]);
+    assert_eq!(read_json(crossing.path("adapter/generation_config.json"))["max_new_tokens"], 6);
+    assert_eq!(read_json(crossing.path("merged/rollbook.json"))["tools"][0]["function"]["name"], "look");
+
+    crossing.stages("rollout", "");
+    crossing.edit("crossing.toml", |text| text.replace("demonstrations = ", "# "));
+    crossing.stages("prepare rollout", "--from adapter --set name=adapter");
+    crossing.stages("prepare rollout", "--set model.name=merged --set name=merged");
+    let sampled = |run: &str| -> Value {
+        crossing.rows(&format!("select sampled_ids from turns where run_id = '{run}' order by rollout_id, turn"))
+    };
+    assert!(sampled("adapter") == sampled("crossing") && sampled("merged") == sampled("crossing"));
+
+    crossing.edit("adapter/adapter_config.json", |text| text.replacen('{', r#"{"alpha_pattern": {"q_proj": 1},"#, 1));
+    assert_says(&crossing.fails("prepare crossing.toml --from adapter --set name=odd", 2), &["alpha_pattern"]);
+}
