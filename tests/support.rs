@@ -55,12 +55,17 @@ pub(crate) fn assert_close(
     }
 }
 
-/// Compares within 1e-4 of the largest expected element.
 #[track_caller]
 pub(crate) fn assert_same_gradient(got: &[f32], expected: &[f32], what: &str) {
+    assert_gradient_within(got, expected, 1e-4, what);
+}
+
+/// Compares within a share of the largest expected element.
+#[track_caller]
+pub(crate) fn assert_gradient_within(got: &[f32], expected: &[f32], share: f64, what: &str) {
     let largest = expected.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
     assert!(largest > 0.0, "{what} is all zeros");
-    assert_close(got, expected, [1e-4 * f64::from(largest), 0.0], what);
+    assert_close(got, expected, [share * f64::from(largest), 0.0], what);
 }
 
 /// Writes the tiny tokenizer, with one of the templates in `tests/tiny`, into a model's folder.

@@ -130,14 +130,19 @@ fn tokens_and_unknown_fields_are_kept_and_keys_are_not() {
 }
 
 #[test]
-fn two_tasks_with_one_id_share_no_group() {
+fn two_tasks_with_one_id_share_no_group_across_files_and_no_answer_within_one() {
     let with_answer = |expected: &str| {
         let mut record = episode("0", "x");
         record["expected"] = expected.into();
         record
     };
-    let folder = imported(["a", "b", "a"].map(with_answer));
-    let groups =
-        "select expected, count(*) from rollouts join tasks using (task_id) group by group_id, expected order by 1";
-    assert_eq!(folder.rows(groups), json!([["\"a\"", 2], ["\"b\"", 1]]));
+    let folder = Folder::new();
+    folder.write_lines("a.jsonl", ["a", "a"].map(with_answer));
+    folder.write_lines("b.jsonl", ["b"].map(with_answer));
+    folder.write_lines("mixed.jsonl", ["a", "b", "a"].map(with_answer));
+    assert_says(&folder.ok("import a.jsonl b.jsonl --run apart").1, &["got a suffix"]);
+    assert_says(&folder.ok("import mixed.jsonl --run mixed").1, &["1 task ids, such as `0`", "unlike tasks"]);
+    let groups = "select expected, count(*), count(distinct json_get_str(metadata, 'expected')) from rollouts
+                  join tasks using (run_id, task_id) group by group_id, expected order by 1";
+    assert_eq!(folder.rows(groups), json!([["\"a\"", 2, 1], ["\"b\"", 1, 1], [null, 3, 2]]));
 }

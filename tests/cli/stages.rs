@@ -162,10 +162,9 @@ fn demonstrations_of_held_out_tasks_are_not_trained_on() {
 #[test]
 fn a_gap_between_sampler_and_trainer_stops_training_and_commits_nothing() {
     let crossing = Crossing::warmed_up();
-    crossing.stages("rollout score advantage", "");
-    // Rounding alone exceeds this bound.
+    crossing.stages("rollout score advantage", "--set model.precision=bf16");
     assert!(
-        crossing.fails("train crossing.toml --set train.max_mismatch=1e-12", 1).contains("log-probabilities differ by")
+        crossing.fails("train crossing.toml --set train.max_mismatch=1e-5", 1).contains("log-probabilities differ by")
     );
     assert_eq!(crossing.number("select count(*) from batches where step > 0"), 0.0);
 }

@@ -66,6 +66,9 @@ pub trait Sampler {
     /// The most tokens that a context and its completion may hold together.
     fn context_length(&self) -> usize;
 
+    /// How many tokens have been through the model.
+    fn computed_tokens(&self) -> usize;
+
     /// Answers every request, in order. One request's failure leaves the others alone.
     fn sample(&mut self, requests: &[Request<'_>]) -> Vec<anyhow::Result<Completion>>;
 }

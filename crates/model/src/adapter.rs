@@ -5,7 +5,7 @@ use burn::prelude::*;
 use rollbook_core::Rng;
 use serde_json::{Value, json};
 
-use crate::config::{Config, Projection};
+use crate::config::Config;
 use crate::tensors::{from_safetensors, to_safetensors};
 
 const MAX_RANK: u64 = 1024;
@@ -108,12 +108,5 @@ impl<B: Backend> Adapter<B> {
             config: serde_json::to_vec_pretty(&settings)?,
             weights: to_safetensors(names.zip(self.parameters.iter().cloned()))?,
         })
-    }
-
-    /// What the adapter adds to one linear layer's output for `input`.
-    pub(crate) fn delta(&self, layer: usize, projection: Projection, input: Tensor<B, 2>) -> Tensor<B, 2> {
-        let index = 2 * (layer * (Projection::Down as usize + 1) + projection as usize);
-        let (a, b) = (self.parameters[index].clone(), self.parameters[index + 1].clone());
-        (input.matmul(a.transpose()) * self.lora.scale()).matmul(b.transpose())
     }
 }

@@ -2,38 +2,33 @@
 
 use burn::prelude::*;
 
-use crate::backend::Kernels;
+use crate::kernels::{Kernels, Matrix};
 
 /// One row per computed node, followed by spare rows.
-pub(crate) struct NodeTable<B: Backend> {
-    rows: Option<Tensor<B, 2>>,
-    used: usize,
-}
+pub(crate) struct NodeTable<K: Kernels>(Option<Matrix<K>>);
 
-impl<B: Kernels> NodeTable<B> {
+impl<K: Kernels> NodeTable<K> {
     pub(crate) fn new() -> Self {
-        Self { rows: None, used: 0 }
+        Self(None)
     }
 
-    /// Appends `new`, and returns the whole table. Drop that before the next call, or it is copied.
-    pub(crate) fn append(&mut self, new: Tensor<B, 2>) -> Tensor<B, 2> {
-        let [count, width] = new.dims();
-        let table = match self.rows.take() {
-            None => new,
-            Some(mut table) => {
-                if table.dims()[0] < self.used + count {
-                    // Growing by half keeps the copying linear in the number of nodes.
-                    let spare = Tensor::zeros([count + self.used / 2, width], &table.device());
-                    table = Tensor::cat(vec![table, spare], 0);
-                }
-                B::write_rows(table, self.used, new)
+    /// Writes the rows from `start` on, and returns the whole table. Drop that before the next call, or it is copied.
+    pub(crate) fn write(&mut self, start: usize, rows: Matrix<K>) -> Matrix<K> {
+        let [count, width] = rows.dims();
+        let table = match self.0.take() {
+            None => rows,
+            Some(table) if start + count <= table.dims()[0] => K::write_rows(table, start, rows),
+            Some(table) => {
+                // Growing by half keeps the copying linear in the number of nodes.
+                let larger =
+                    Tensor::zeros([K::bucket(start + count + start / 2), width], (&rows.device(), rows.dtype()));
+                K::write_rows(K::write_rows(larger, 0, table), start, rows)
             }
         };
-        self.used += count;
-        self.rows.insert(table).clone()
+        self.0.insert(table).clone()
     }
 
-    pub(crate) fn rows(&self) -> Option<Tensor<B, 2>> {
-        self.rows.clone()
+    pub(crate) fn rows(&self) -> Option<Matrix<K>> {
+        self.0.clone()
     }
 }

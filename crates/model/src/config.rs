@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, refuse};
+use rollbook_kernels::Heads;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -22,7 +23,7 @@ pub struct Config {
     pub(crate) heads: usize,
     pub(crate) kv_heads: usize,
     pub(crate) head_size: usize,
-    pub(crate) norm_eps: f64,
+    pub(crate) norm_eps: f32,
     pub(crate) tied_head: bool,
     pub(crate) qkv_bias: bool,
     pub(crate) output_bias: bool,
@@ -41,7 +42,7 @@ struct Saved {
     num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
-    rms_norm_eps: f64,
+    rms_norm_eps: f32,
     #[serde(default)]
     tie_word_embeddings: bool,
     #[serde(default)]
@@ -57,7 +58,7 @@ impl Config {
         parse().blame(path.display())
     }
 
-    fn parse(json: &Value) -> Result<Self> {
+    pub(crate) fn parse(json: &Value) -> Result<Self> {
         let family = json["model_type"].as_str().unwrap_or("unnamed");
         if !["llama", "qwen2", "qwen3"].contains(&family) {
             refuse!("the architecture `{family}` is not supported; use a Llama, Qwen2 or Qwen3 model");
@@ -101,8 +102,12 @@ impl Config {
         })
     }
 
+    pub(crate) fn attention_heads(&self) -> Heads {
+        Heads { kv: self.kv_heads, group: self.heads / self.kv_heads, size: self.head_size }
+    }
+
     /// The linear layers of one transformer layer, in the order of [`Projection`].
-    pub(crate) fn linears(&self) -> [LinearShape; 7] {
+    pub(crate) fn linears(&self) -> [LinearShape; Projection::COUNT] {
         let (queries, keys) = (self.heads * self.head_size, self.kv_heads * self.head_size);
         [
             ("self_attn.q_proj", queries, self.hidden, self.qkv_bias),
@@ -127,6 +132,10 @@ pub(crate) enum Projection {
     Gate,
     Up,
     Down,
+}
+
+impl Projection {
+    pub(crate) const COUNT: usize = Self::Down as usize + 1;
 }
 
 pub(crate) struct LinearShape {

@@ -1,56 +1,100 @@
-//! Draws one token from one row of logits.
+//! Draws tokens from rows of logits on the host.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use rayon::prelude::*;
 use rollbook_core::Sampling;
+use rollbook_kernels::{sum, to_odds};
 
-use crate::cpu::{exp, largest};
+pub(crate) const NOT_FINITE: &str = "the model gave logits that are not finite numbers";
+/// A run of this many tokens is drawn first, and then one of those, since a running sum does not vectorise.
+const RUN: usize = 256;
+
+/// One token to be drawn.
+pub(crate) struct Draw {
+    /// The row of logits.
+    pub row: usize,
+    pub sampling: Sampling,
+    /// From `[0, 1)`.
+    pub uniform: f64,
+}
+
+pub(crate) struct Drawn {
+    pub token: u32,
+    pub logprob: f32,
+    /// The tokens that top-p and top-k left, in rising order; `None` if all were left.
+    pub kept_ids: Option<Vec<u32>>,
+}
+
+impl Draw {
+    /// Greedy choices report the log-probabilities of temperature 1, since their own are all 0.
+    pub(crate) fn temperature(&self) -> f32 {
+        if self.sampling.temperature == 0.0 { 1.0 } else { self.sampling.temperature as f32 }
+    }
+}
+
+/// Draws of one row under one setting share their work.
+pub(crate) fn draw_on_host(logits: &[f32], vocabulary: usize, draws: &[Draw]) -> Vec<Result<Drawn>> {
+    let first_alike =
+        |draw: &Draw| draws.iter().position(|seen| (seen.row, seen.sampling) == (draw.row, draw.sampling));
+    let choices = draws.par_iter().enumerate().map(|(index, draw)| {
+        (first_alike(draw) == Some(index))
+            .then(|| Choices::new(&logits[draw.row * vocabulary..][..vocabulary], draw).ok())?
+    });
+    let choices: Vec<_> = choices.collect();
+    let choices_of = |draw| choices[first_alike(draw)?].as_ref();
+    draws
+        .iter()
+        .map(|draw| choices_of(draw).map(|own| own.pick(draw.uniform)).ok_or_else(|| anyhow!(NOT_FINITE)))
+        .collect()
+}
 
 /// The distribution that tokens are really drawn from: after temperature, top-k and top-p.
-pub(crate) struct Choices {
-    /// The tokens that remain, in rising order; `None` if all do.
-    pub kept_ids: Option<Vec<u32>>,
+struct Choices {
+    kept_ids: Option<Vec<u32>>,
     /// The unnormalised probability of each token that remains.
     odds: Vec<f32>,
-    total: f64,
+    /// Their sum in each run.
+    runs: Vec<f64>,
     /// At temperature 0, the token that is always taken.
     greedy: Option<usize>,
 }
 
 impl Choices {
-    /// Greedy choices report the log-probabilities of temperature 1, since their own are all 0.
-    pub(crate) fn new(logits: &[f32], sampling: Sampling) -> Result<Self> {
-        let largest = largest(logits);
-        let is_greedy = sampling.temperature == 0.0;
-        let temperature = if is_greedy { 1.0 } else { sampling.temperature as f32 };
-        let mut odds: Vec<f32> = logits.iter().map(|logit| exp((logit - largest) / temperature)).collect();
-        let mut total = sum(&odds);
-        ensure!(total.is_finite(), "the model gave logits that are not finite numbers");
+    fn new(logits: &[f32], draw @ Draw { sampling, .. }: &Draw) -> Result<Self> {
+        let (mut odds, is_greedy) = (logits.to_vec(), sampling.temperature == 0.0);
+        let largest = to_odds(&mut odds, draw.temperature());
+        let total = sum(&odds);
+        ensure!(total.is_finite(), NOT_FINITE);
 
-        let kept_ids = (sampling.truncates() && !is_greedy).then(|| keep(&odds, total, sampling));
+        let kept_ids = (sampling.truncates() && !is_greedy).then(|| keep(&odds, total, *sampling));
         if let Some(kept) = &kept_ids {
             odds = kept.iter().map(|&id| odds[id as usize]).collect();
-            total = sum(&odds);
         }
         let greedy = is_greedy.then(|| logits.iter().position(|&logit| logit == largest)).flatten();
-        Ok(Self { kept_ids, odds, total, greedy })
+        Ok(Self { kept_ids, runs: odds.chunks(RUN).map(sum).collect(), odds, greedy })
     }
 
-    /// The token that a uniform draw from `[0, 1)` selects, and its log-probability.
-    pub(crate) fn pick(&self, uniform: f64) -> (u32, f32) {
-        let mut reached = 0.0;
-        let passes = |&odds: &f32| {
-            reached += f64::from(odds);
-            reached > uniform * self.total
-        };
-        // `total` was summed in this order, so the last possible token always passes.
-        let index = self.greedy.or_else(|| self.odds.iter().position(passes)).unwrap_or(0);
+    fn pick(&self, uniform: f64) -> Drawn {
+        let total: f64 = self.runs.iter().sum();
+        let index = self.greedy.unwrap_or_else(|| {
+            let (run, rest) = reach(self.runs.iter().copied(), uniform * total);
+            run * RUN + reach(self.odds[run * RUN..].iter().take(RUN).map(|&odds| odds.into()), rest).0
+        });
         let token = self.kept_ids.as_ref().map_or(index as u32, |kept| kept[index]);
-        (token, (f64::from(self.odds[index]) / self.total).ln() as f32)
+        Drawn { token, logprob: (f64::from(self.odds[index]) / total).ln() as f32, kept_ids: self.kept_ids.clone() }
     }
 }
 
-fn sum(odds: &[f32]) -> f64 {
-    odds.iter().copied().map(f64::from).sum()
+/// The last index with any odds that starts at or before `goal`, and how far into it the goal is.
+fn reach(odds: impl Iterator<Item = f64>, mut goal: f64) -> (usize, f64) {
+    let mut reached = (0, goal);
+    for (index, odds) in odds.enumerate() {
+        if odds > 0.0 && goal >= 0.0 {
+            reached = (index, goal);
+        }
+        goal -= odds;
+    }
+    reached
 }
 
 fn keep(odds: &[f32], mut total: f64, sampling: Sampling) -> Vec<u32> {
@@ -79,8 +123,12 @@ fn keep(odds: &[f32], mut total: f64, sampling: Sampling) -> Vec<u32> {
 mod tests {
     use super::*;
 
+    fn draw(temperature: f64, top_p: f64, top_k: usize) -> Draw {
+        Draw { row: 0, sampling: Sampling { temperature, top_p, top_k }, uniform: 0.0 }
+    }
+
     fn choices(temperature: f64, top_p: f64, top_k: usize) -> Choices {
-        Choices::new(&[0.15f32, 0.5, 0.05, 0.3].map(f32::ln), Sampling { temperature, top_p, top_k }).unwrap()
+        Choices::new(&[0.15f32, 0.5, 0.05, 0.3].map(f32::ln), &draw(temperature, top_p, top_k)).unwrap()
     }
 
     #[test]
@@ -95,7 +143,7 @@ mod tests {
         ] {
             let mut shares = [0.0f32; 4];
             for draw in 0..1000 {
-                let (token, logprob) = choices.pick(f64::from(draw) / 1000.0);
+                let Drawn { token, logprob, .. } = choices.pick(f64::from(draw) / 1000.0);
                 assert!((logprob.exp() - expected[token as usize]).abs() < 1e-6);
                 shares[token as usize] += 0.001;
             }
@@ -105,13 +153,12 @@ mod tests {
 
     #[test]
     fn greedy_takes_the_likeliest_token() {
-        assert_eq!(choices(0.0, 0.5, 0).pick(0.99).0, 1);
+        assert_eq!(choices(0.0, 0.5, 0).pick(0.99).token, 1);
     }
 
     #[test]
     fn broken_logits_are_an_error() {
-        let sampling = Sampling { temperature: 1.0, top_p: 1.0, top_k: 0 };
-        assert!(Choices::new(&[0.0, f32::NAN], sampling).is_err());
-        assert!(Choices::new(&[0.0, f32::INFINITY], sampling).is_err());
+        assert!(Choices::new(&[0.0, f32::NAN], &draw(1.0, 1.0, 0)).is_err());
+        assert!(Choices::new(&[0.0, f32::INFINITY], &draw(1.0, 1.0, 0)).is_err());
     }
 }

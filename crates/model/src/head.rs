@@ -1,124 +1,95 @@
-//! Differentiable log-probabilities of the trained tokens, without ever holding their logits.
+//! Log-probabilities and their gradient at the output head, with the logits of one chunk of rows at a time.
 //!
-//! With `h` a hidden state over the temperature and `W` the output head, `log p(y) = h·W[y] − lse(h)`,
-//! where `lse` is the log of the sum of the exponentials of the logits. The gradient of `lse` is the
-//! mean row of `W` under `p`. Both are computed outside autodiff, a chunk of positions at a time, and
-//! `lse` enters the graph as its tangent at `h`, which has the same value and gradient there.
+//! With `h` a hidden state, `W` the head and `T` the temperature, the gradient of `log p(y)` by `h` is
+//! `(W[y] − p·W) / T`. The part `p·W` does not depend on the loss, so it is computed while the logits exist. What is
+//! kept is the slope `(p − first)·W`, where `first` marks a token that was drawn: a probability close to 1 would
+//! round to 1 in bf16, and its distance from 1 does not.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
-use anyhow::{Result, ensure};
-use burn::backend::Autodiff;
+use anyhow::Result;
 use burn::prelude::*;
-use rollbook_core::Sequence;
+use burn::tensor::IndexingUpdateOp;
 
-use crate::adapter::Adapter;
-use crate::attention::Plan;
-use crate::backend::{Kernels, differentiable_attention};
-use crate::tensors::indices;
+use crate::kernels::{Kernels, Matrix, padded};
+use crate::tensors::{column, indices, to_floats};
 use crate::transformer::Model;
-use crate::tree::PrefixTree;
 
-/// The most positions whose logits exist at once.
-const CHUNK: usize = 128;
+/// The most rows whose logits exist at once.
+pub(crate) const CHUNK: usize = 128;
 
-/// A sequence and the temperature that it was sampled at.
-pub type Tempered<'a> = (&'a Sequence, f64);
-
-/// One value per target, in the order of the sequences and of their targets.
-pub struct Scored<B: Backend> {
-    /// Differentiable with respect to the adapter.
-    pub logprobs: Tensor<Autodiff<B>, 1>,
-    /// The entropy of the distribution that each target was drawn from, in nats.
-    pub entropies: Tensor<B, 1>,
-    /// The nodes that were computed.
-    pub computed_tokens: usize,
+/// The next-token distribution at a node, and the distinct tokens that were drawn from it.
+pub(crate) struct Distribution<'a> {
+    pub node: usize,
+    pub temperature: f32,
+    pub kept_ids: Option<&'a [u32]>,
+    pub tokens: Vec<usize>,
 }
 
-/// A next-token distribution. Targets that share all three parts share its logits.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Distribution<'a> {
-    node: usize,
-    temperature_bits: u64,
-    kept_ids: Option<&'a [u32]>,
+/// The head's results for some distributions.
+pub(crate) struct Head<'a, K: Kernels> {
+    distributions: Vec<Distribution<'a>>,
+    /// For each distribution, one for each of its tokens.
+    pub logprobs: Vec<Vec<f32>>,
+    /// One for each distribution.
+    pub entropies: Vec<f32>,
+    /// A matrix for each chunk.
+    slopes: Vec<Matrix<K>>,
+    hidden_shape: [usize; 2],
 }
 
-impl<B: Kernels> Model<B> {
-    /// The log-probability of every target, computing each shared prefix once.
-    pub fn logprobs(&self, adapter: &Adapter<Autodiff<B>>, sequences: &[Tempered<'_>]) -> Result<Scored<B>> {
-        let mut tree = PrefixTree::default();
-        let (mut distributions, mut numbers) = (Vec::new(), HashMap::new());
-        let (mut drawn_from, mut tokens) = (Vec::new(), Vec::new());
-        for (sequence, temperature) in sequences {
-            self.check(&sequence.ids)?;
-            let nodes = tree.insert(sequence.inputs());
-            for target in &sequence.targets {
-                let (token, kept_ids) = (sequence.ids[target.position], target.kept_ids.as_deref());
-                let is_possible = |kept: &[u32]| {
-                    kept.contains(&token) && kept.iter().all(|&id| (id as usize) < self.config.vocab_size)
-                };
-                ensure!(kept_ids.is_none_or(is_possible), "token {token} cannot have been drawn from its stored set");
-                let distribution = Distribution {
-                    node: nodes[target.position - 1],
-                    temperature_bits: temperature.to_bits(),
-                    kept_ids,
-                };
-                drawn_from.push(*numbers.entry(distribution).or_insert_with(|| {
-                    distributions.push(distribution);
-                    distributions.len() - 1
-                }));
-                tokens.push(token as usize);
-            }
+fn nodes<K: Kernels>(chunk: &[Distribution<'_>], device: &Device<K::Backend>) -> Tensor<K::Backend, 1, Int> {
+    indices(&padded::<K>(chunk.iter().map(|own| own.node)), device)
+}
+
+impl<'a, K: Kernels> Head<'a, K> {
+    pub(crate) fn new(model: &Model<K>, hidden: Matrix<K>, distributions: Vec<Distribution<'a>>) -> Result<Self> {
+        let (mut logprobs, mut entropies, mut slopes) = (Vec::new(), Vec::new(), Vec::new());
+        let transposed = K::transposed(model.weights.head());
+        for chunk in distributions.chunks(CHUNK) {
+            let logits = model.logits(&hidden.clone().select(0, nodes::<K>(chunk, &model.device)));
+            let [own_logprobs, own_entropies, residuals] = K::score(logits, chunk);
+            logprobs.push(own_logprobs);
+            entropies.push(own_entropies);
+            slopes.push(K::product(None, &[(&K::operand(&residuals, model.precision), &transposed)]));
         }
-        ensure!(!tokens.is_empty(), "no token carries loss");
-
-        let (device, model, all) = (&self.device, self.frozen(), 0..tree.size());
-        let plan = Arc::new(Plan::new(&tree, all.clone(), &self.config, device));
-        let hidden = model.forward(Some(adapter), &tree, all, |_, inputs| differentiable_attention(&plan, inputs));
-
-        let temperatures: Vec<f32> = distributions.iter().map(|d| f64::from_bits(d.temperature_bits) as f32).collect();
-        let hidden = hidden.select(0, indices(distributions.iter().map(|d| d.node), device))
-            / Tensor::<Autodiff<B>, 1>::from_data(temperatures.as_slice(), device).unsqueeze_dim(1);
-        let point = hidden.clone().inner();
-        let [lse, mean_row] = self.normalisers(&point, &distributions);
-        let entropies = lse.clone() - (point.clone() * mean_row.clone()).sum_dim(1);
-        let offset = hidden.clone() - Tensor::from_inner(point);
-        let lse = (offset * Tensor::from_inner(mean_row)).sum_dim(1) + Tensor::from_inner(lse);
-
-        let rows = indices::<Autodiff<B>>(drawn_from, device);
-        let logits =
-            (hidden.select(0, rows.clone()) * model.weights.head.select(0, indices(tokens, device))).sum_dim(1);
-        Ok(Scored {
-            logprobs: (logits - lse.select(0, rows.clone())).squeeze_dim(1),
-            entropies: entropies.select(0, rows.inner()).squeeze_dim(1),
-            computed_tokens: tree.size(),
+        let mut all = to_floats(Tensor::cat(logprobs, 0))?.into_iter();
+        Ok(Self {
+            logprobs: distributions.iter().map(|own| all.by_ref().take(own.tokens.len()).collect()).collect(),
+            entropies: to_floats(Tensor::cat(entropies, 0))?,
+            hidden_shape: hidden.dims(),
+            distributions,
+            slopes,
         })
     }
 
-    /// For each row of `hidden`: `lse` as `[rows, 1]`, and its gradient as `[rows, hidden]`.
-    fn normalisers(&self, hidden: &Tensor<B, 2>, distributions: &[Distribution<'_>]) -> [Tensor<B, 2>; 2] {
-        let (mut lse, mut mean_row) = (Vec::new(), Vec::new());
-        for (index, chunk) in distributions.chunks(CHUNK).enumerate() {
-            let logits = self.logits(hidden.clone().narrow(0, index * CHUNK, chunk.len()));
-            let is_truncated = chunk.iter().any(|distribution| distribution.kept_ids.is_some());
-            let [probabilities, own_lse] = B::row_softmax(logits, is_truncated.then(|| self.truncation_mask(chunk)));
-            mean_row.push(probabilities.matmul(self.weights.head.clone()));
-            lse.push(own_lse);
+    /// The gradient of the hidden states, from that of [`Self::logprobs`].
+    pub(crate) fn backward(self, model: &Model<K>, d_logprobs: &[Vec<f32>]) -> Matrix<K> {
+        let (device, mut d_hidden) = (&model.device, Tensor::zeros(self.hidden_shape, &model.device));
+        let weights = |values: Vec<f32>| {
+            column::<K::Backend>(
+                (0..K::bucket(values.len())).map(|row| values.get(row).map_or(0.0, |&value| value)),
+                device,
+            )
+        };
+        let chunks = self.distributions.chunks(CHUNK).zip(d_logprobs.chunks(CHUNK));
+        for ((chunk, d_logprobs), slopes) in chunks.zip(self.slopes) {
+            let totals = chunk.iter().zip(d_logprobs).map(|(own, d_own)| -d_own.iter().sum::<f32>() / own.temperature);
+            let rows = slopes * weights(totals.collect());
+            d_hidden = d_hidden.select_assign(0, nodes::<K>(chunk, device), rows, IndexingUpdateOp::Add);
         }
-        [Tensor::cat(lse, 0), Tensor::cat(mean_row, 0)]
-    }
 
-    /// −∞ for the tokens that the sampler's top-p or top-k dropped, and 0 elsewhere.
-    fn truncation_mask(&self, chunk: &[Distribution<'_>]) -> Tensor<B, 2> {
-        let vocabulary = self.config.vocab_size;
-        let mut mask = vec![0.0; chunk.len() * vocabulary];
-        for (row, distribution) in mask.chunks_mut(vocabulary).zip(chunk) {
-            if let Some(kept) = distribution.kept_ids {
-                row.fill(f32::NEG_INFINITY);
-                kept.iter().for_each(|&id| row[id as usize] = 0.0);
+        // Each further token of a distribution adds its own row of the head, less that of the first.
+        let (mut places, mut tokens, mut scales) = (Vec::new(), Vec::new(), Vec::new());
+        for (own, d_own) in self.distributions.iter().zip(d_logprobs) {
+            for (&token, d_logprob) in own.tokens.iter().zip(d_own).skip(1) {
+                places.extend([own.node; 2]);
+                tokens.extend([token, own.tokens[0]]);
+                scales.extend([d_logprob, &-d_logprob].map(|scale| scale / own.temperature));
             }
         }
-        Tensor::from_data(TensorData::new(mask, [chunk.len(), vocabulary]), &self.device)
+        if tokens.is_empty() {
+            return d_hidden;
+        }
+        let rows = K::select(model.weights.head(), &padded::<K>(tokens)) * weights(scales);
+        d_hidden.select_assign(0, indices(&padded::<K>(places), device), rows, IndexingUpdateOp::Add)
     }
 }

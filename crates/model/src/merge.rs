@@ -9,9 +9,9 @@ use safetensors::SafeTensors;
 use serde_json::Value;
 
 use crate::adapter::{Adapter, AdapterFiles};
-use crate::cpu::Cpu;
 use crate::files::{CONFIG, INDEX, ModelFiles};
-use crate::tensors::{serialize, to_floats, widen};
+use crate::kernels::Cpu;
+use crate::tensors::{Saved, serialize, to_floats};
 use crate::weights::map;
 
 impl ModelFiles {
@@ -31,7 +31,7 @@ impl ModelFiles {
             let bytes = map(path).blame(path.display())?;
             let shard = SafeTensors::deserialize(&bytes).blame(path.display())?;
             let tensors = shard.iter().map(|(name, view)| {
-                let mut values = widen(name, &view)?;
+                let mut values = Saved::find(&shard, name, view.shape())?.values();
                 if let Some((b, a)) = factors.remove(name) {
                     values.iter_mut().zip(to_floats(b.matmul(a))?).for_each(|(value, change)| *value += change);
                 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::adapter::{Adapter, AdapterFiles, Lora};
 use crate::config::Config;
-use crate::cpu::Cpu;
+use crate::kernels::Cpu;
 use crate::tensors;
 
 /// Options under which PEFT computes something other than plain LoRA.

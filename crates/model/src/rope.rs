@@ -44,39 +44,12 @@ impl Rope {
         Ok(Self(frequencies.collect()))
     }
 
-    /// The rotation of `heads` heads at each of `positions`.
-    pub(crate) fn at<B: Backend>(&self, positions: &[usize], heads: usize, device: &B::Device) -> Rotation<B> {
-        let size = 2 * self.0.len();
-        let (mut cos, mut sin) = (Vec::new(), Vec::new());
-        for &position in positions {
-            let angles = || self.0.iter().map(|frequency| position as f32 * frequency);
-            let head_cos: Vec<f32> = angles().chain(angles()).map(f32::cos).collect();
-            let head_sin: Vec<f32> = angles().map(|angle| -angle.sin()).chain(angles().map(f32::sin)).collect();
-            cos.extend(head_cos.repeat(heads));
-            sin.extend(head_sin.repeat(heads));
-        }
-        let table = |values| Tensor::from_data(TensorData::new(values, [positions.len() * heads, size]), device);
-        let swap: Vec<f32> =
-            (0..size * size).map(|cell| f32::from(cell % size == (cell / size + size / 2) % size)).collect();
-        Rotation {
-            cos: table(cos),
-            sin: table(sin),
-            swap: Tensor::from_data(TensorData::new(swap, [size, size]), device),
-        }
-    }
-}
-
-/// Tables with one row per token and head, made once and used by every layer.
-pub(crate) struct Rotation<B: Backend> {
-    cos: Tensor<B, 2>,
-    sin: Tensor<B, 2>,
-    /// Swaps the halves of a head. A product is cheaper than slicing and joining, above all backwards.
-    swap: Tensor<B, 2>,
-}
-
-impl<B: Backend> Rotation<B> {
-    /// Rotates `[tokens × heads, head size]`.
-    pub(crate) fn apply(&self, heads: Tensor<B, 2>) -> Tensor<B, 2> {
-        heads.clone().matmul(self.swap.clone()) * self.sin.clone() + heads * self.cos.clone()
+    /// For each of `positions`, the cosines of its angles and then their sines.
+    pub(crate) fn angles<B: Backend>(&self, positions: &[usize], device: &B::Device) -> Tensor<B, 2> {
+        let rows = positions.iter().flat_map(|&position| {
+            let angles = self.0.iter().map(move |frequency| position as f32 * frequency);
+            angles.clone().map(f32::cos).chain(angles.map(f32::sin))
+        });
+        Tensor::from_data(TensorData::new(rows.collect(), [positions.len(), 2 * self.0.len()]), device)
     }
 }

@@ -3,16 +3,14 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rayon::prelude::*;
 use rollbook_core::{Completion, Finish, Request, Rng, Sampler};
 
 use crate::adapter::Adapter;
-use crate::attention::Plan;
-use crate::backend::Kernels;
 use crate::cache::NodeTable;
-use crate::draw::Choices;
-use crate::tensors::{indices, to_floats};
-use crate::transformer::Model;
+use crate::draw::{Draw, Drawn};
+use crate::kernels::{Kernels, padded};
+use crate::tensors::indices;
+use crate::transformer::{Model, Pass, Policy};
 use crate::tree::PrefixTree;
 
 /// The most new nodes in one forward pass, which bounds the memory that long prompts take.
@@ -20,16 +18,20 @@ const MAX_PASS: usize = 1024;
 
 /// Computes each distinct prefix once: across requests, across turns, and for requests that have so
 /// far drawn the same tokens. It holds one policy for life, so its cache cannot outlive the weights,
-/// and it keeps every node until it is dropped.
-pub struct TreeSampler<B: Kernels> {
-    model: Model<B>,
-    adapter: Option<Adapter<B>>,
+/// and it keeps every node that the model's budget has room for.
+pub struct TreeSampler<K: Kernels> {
+    policy: Policy<K>,
+    cache: Cache<K>,
+    computed_tokens: usize,
+}
+
+struct Cache<K: Kernels> {
     tree: PrefixTree,
     /// The nodes before this one are in the tables.
     computed: usize,
     /// Each layer's keys and values.
-    layers: Vec<[NodeTable<B>; 2]>,
-    hidden: NodeTable<B>,
+    layers: Vec<[NodeTable<K>; 2]>,
+    hidden: NodeTable<K>,
 }
 
 /// A request that is being answered.
@@ -42,27 +44,33 @@ struct Stream<'a> {
     completion: Completion,
 }
 
-impl<B: Kernels> TreeSampler<B> {
-    /// A sampler for `model` under `adapter`, with an empty cache.
-    pub fn new(model: Model<B>, adapter: Option<Adapter<B>>) -> Self {
-        let layers = (0..model.config.layers).map(|_| [NodeTable::new(), NodeTable::new()]).collect();
-        Self { model, adapter, tree: PrefixTree::default(), computed: 0, layers, hidden: NodeTable::new() }
+impl<K: Kernels> Cache<K> {
+    fn new(layers: usize) -> Self {
+        let layers = (0..layers).map(|_| [NodeTable::new(), NodeTable::new()]).collect();
+        Self { tree: PrefixTree::default(), computed: 0, layers, hidden: NodeTable::new() }
     }
 
-    /// How many tokens have been through the model.
-    pub fn computed_tokens(&self) -> usize {
-        self.computed
+    /// The most nodes that answering `request` can add.
+    fn needed(&self, request: &Request<'_>) -> usize {
+        self.tree.missing(request.context).saturating_add(request.max_tokens)
+    }
+}
+
+impl<K: Kernels> TreeSampler<K> {
+    /// A sampler for `model` under `adapter`, with an empty cache.
+    pub fn new(model: &Model<K>, adapter: &Adapter<K::Backend>) -> Self {
+        Self { policy: model.under(adapter), cache: Cache::new(model.config.layers), computed_tokens: 0 }
     }
 
     fn open<'a>(&mut self, index: usize, request: &'a Request<'a>) -> Result<Stream<'a>> {
-        self.model.check(request.context)?;
+        self.policy.model.check(request.context)?;
         let room = self.context_length() - request.context.len();
         ensure!(
             (1..=room).contains(&request.max_tokens),
             "{} tokens were asked for, with room for {room}",
             request.max_tokens
         );
-        let node = self.tree.insert(request.context).pop().context("the context is empty")?;
+        let node = self.cache.tree.insert(request.context).pop().context("the context is empty")?;
         let kept_ids = (request.sampling.truncates() && request.sampling.temperature > 0.0).then(Vec::new);
         let completion = Completion { ids: Vec::new(), logprobs: Vec::new(), kept_ids, finish: Finish::Deadline };
         Ok(Stream { index, request, node, rng: Rng::new(request.seed, "tokens"), completion })
@@ -70,43 +78,69 @@ impl<B: Kernels> TreeSampler<B> {
 
     /// Runs the next nodes that are not yet in the tables through the model.
     fn compute(&mut self) {
-        let nodes = self.computed..self.tree.size().min(self.computed + MAX_PASS);
-        self.computed = nodes.end;
-        let plan = Plan::new(&self.tree, nodes.clone(), &self.model.config, &self.model.device);
-        let hidden = self.model.forward(self.adapter.as_ref(), &self.tree, nodes, |layer, [q, k, v]| {
-            let [keys, values] = &mut self.layers[layer];
-            plan.forward(&q, &keys.append(k), &values.append(v))
-        });
-        self.hidden.append(hidden);
+        let Cache { tree, computed, layers, hidden } = &mut self.cache;
+        let (start, end) = (*computed, tree.size().min(*computed + MAX_PASS));
+        let pass = Pass::new(self.policy.clone(), tree, start..end);
+        hidden.write(
+            start,
+            pass.forward(|layer, [k, v]| [layers[layer][0].write(start, k), layers[layer][1].write(start, v)]),
+        );
+        *computed = end;
+        self.computed_tokens += end - start;
     }
 
-    /// The distribution of each stream's next token, as an index into the distinct ones.
-    fn choices(&self, streams: &[Stream<'_>]) -> Result<(Vec<usize>, Vec<Result<Choices>>)> {
-        let mut distinct = Vec::new();
-        let numbers = streams.iter().map(|stream| {
-            let key = (stream.node, stream.request.sampling);
-            distinct.iter().position(|seen| *seen == key).unwrap_or_else(|| {
-                distinct.push(key);
-                distinct.len() - 1
-            })
+    /// The next token of each stream. Those at one node share their logits.
+    fn draw(&self, streams: &mut [Stream<'_>]) -> Vec<Result<Drawn>> {
+        let (model, mut nodes) = (&self.policy.model, Vec::from_iter(streams.iter().map(|stream| stream.node)));
+        nodes.sort_unstable();
+        nodes.dedup();
+        let draws = streams.iter_mut().map(|stream| Draw {
+            row: nodes.partition_point(|&node| node < stream.node),
+            sampling: stream.request.sampling,
+            uniform: stream.rng.uniform(),
         });
-        let numbers = numbers.collect();
-        let nodes = indices(distinct.iter().map(|(node, _)| *node), &self.model.device);
-        let logits = to_floats(self.model.logits(self.hidden.rows().context("nothing is computed")?.select(0, nodes)))?;
-        let rows = logits.par_chunks(self.model.config.vocab_size).zip(distinct);
-        Ok((numbers, rows.map(|(row, (_, sampling))| Choices::new(row, sampling)).collect()))
+        let draws: Vec<_> = draws.collect();
+        match self.cache.hidden.rows() {
+            Some(all) => K::draw(model.logits(&all.select(0, indices(&padded::<K>(nodes), &model.device))), &draws),
+            None => draws.iter().map(|_| Err(anyhow!("nothing is computed"))).collect(),
+        }
+    }
+
+    fn finish(&mut self, mut streams: Vec<Stream<'_>>, answers: &mut Vec<(usize, Result<Completion>)>) {
+        loop {
+            let now = Instant::now();
+            let late = streams.extract_if(.., |stream| stream.request.deadline <= now);
+            answers.extend(late.map(|stream| (stream.index, Ok(stream.completion))));
+            if streams.is_empty() {
+                return;
+            }
+            if self.cache.computed < self.cache.tree.size() {
+                self.compute();
+                continue;
+            }
+            let drawn = self.draw(&mut streams);
+            for (mut stream, drawn) in std::mem::take(&mut streams).into_iter().zip(drawn) {
+                match drawn.map(|drawn| stream.take(drawn)) {
+                    Ok(Some(token)) => {
+                        stream.node = self.cache.tree.child(Some(stream.node), token);
+                        streams.push(stream);
+                    }
+                    Ok(None) => answers.push((stream.index, Ok(stream.completion))),
+                    Err(error) => answers.push((stream.index, Err(error))),
+                }
+            }
+        }
     }
 }
 
 impl Stream<'_> {
-    /// Draws a token, and returns it unless it ends the turn.
-    fn draw(&mut self, choices: &Choices) -> Option<u32> {
-        let (token, logprob) = choices.pick(self.rng.uniform());
+    /// Returns the token, unless it ends the turn.
+    fn take(&mut self, Drawn { token, logprob, kept_ids }: Drawn) -> Option<u32> {
         let completion = &mut self.completion;
         completion.ids.push(token);
         completion.logprobs.push(logprob);
         if let Some(sets) = &mut completion.kept_ids {
-            sets.extend(choices.kept_ids.clone());
+            sets.extend(kept_ids);
         }
         if self.request.stop_ids.contains(&token) {
             completion.finish = Finish::Stop;
@@ -119,42 +153,40 @@ impl Stream<'_> {
     }
 }
 
-impl<B: Kernels> Sampler for TreeSampler<B> {
+impl<K: Kernels> Sampler for TreeSampler<K> {
     fn context_length(&self) -> usize {
-        self.model.config.context_length
+        self.policy.model.config.context_length
     }
 
+    fn computed_tokens(&self) -> usize {
+        self.computed_tokens
+    }
+
+    /// Requests go in waves that fit the cache, which is emptied when those that are left might not.
     fn sample(&mut self, requests: &[Request<'_>]) -> Vec<Result<Completion>> {
-        let (mut streams, mut answers) = (Vec::new(), Vec::new());
-        for (index, request) in requests.iter().enumerate() {
-            match self.open(index, request) {
-                Ok(stream) => streams.push(stream),
-                Err(error) => answers.push((index, Err(error))),
+        let (capacity, mut next, mut answers) = (self.policy.model.budget.cached_tokens, 0, Vec::new());
+        while next < requests.len() {
+            let needed = requests[next..].iter().map(|request| self.cache.needed(request));
+            if needed.fold(self.cache.tree.size(), usize::saturating_add) > capacity {
+                self.cache = Cache::new(self.cache.layers.len());
             }
-        }
-        loop {
-            let now = Instant::now();
-            let late = streams.extract_if(.., |stream| stream.request.deadline <= now);
-            answers.extend(late.map(|stream| (stream.index, Ok(stream.completion))));
-            if streams.is_empty() {
-                break;
-            }
-            if self.computed < self.tree.size() {
-                self.compute();
-                continue;
-            }
-            let (numbers, choices) =
-                self.choices(&streams).unwrap_or_else(|error| (vec![0; streams.len()], vec![Err(error)]));
-            for (mut stream, number) in std::mem::take(&mut streams).into_iter().zip(numbers) {
-                match choices[number].as_ref().map(|choices| stream.draw(choices)) {
-                    Ok(Some(token)) => {
-                        stream.node = self.tree.child(Some(stream.node), token);
+            let (mut streams, mut reserved) = (Vec::new(), 0);
+            while let Some(request) = requests.get(next) {
+                if !streams.is_empty()
+                    && self.cache.needed(request).saturating_add(self.cache.tree.size() + reserved) > capacity
+                {
+                    break;
+                }
+                match self.open(next, request) {
+                    Ok(stream) => {
+                        reserved += request.max_tokens;
                         streams.push(stream);
                     }
-                    Ok(None) => answers.push((stream.index, Ok(stream.completion))),
-                    Err(error) => answers.push((stream.index, Err(anyhow!("{error:#}")))),
+                    Err(error) => answers.push((next, Err(error))),
                 }
+                next += 1;
             }
+            self.finish(streams, &mut answers);
         }
         answers.sort_by_key(|(index, _)| *index);
         answers.into_iter().map(|(_, answer)| answer).collect()

@@ -4,13 +4,30 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::prelude::*;
+use burn::tensor::DType;
 use half::{bf16, f16};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-pub(crate) fn indices<B: Backend>(values: impl IntoIterator<Item = usize>, device: &B::Device) -> Tensor<B, 1, Int> {
-    let values: Vec<i32> = values.into_iter().map(|value| value as i32).collect();
+use crate::kernels::Precision;
+
+pub(crate) fn indices<B: Backend>(values: &[usize], device: &B::Device) -> Tensor<B, 1, Int> {
+    let values: Vec<i32> = values.iter().map(|&value| value as i32).collect();
     Tensor::from_data(values.as_slice(), device)
+}
+
+pub(crate) fn column<B: Backend>(values: impl Iterator<Item = f32>, device: &B::Device) -> Tensor<B, 2> {
+    Tensor::<B, 1>::from_data(Vec::from_iter(values).as_slice(), device).unsqueeze_dim(1)
+}
+
+pub(crate) fn rounded<B: Backend>(rows: Tensor<B, 2>, precision: Precision) -> Tensor<B, 2> {
+    rows.cast(if precision == Precision::Bf16 { DType::BF16 } else { DType::F32 })
+}
+
+/// Lays a view out row by row, which is what later operations are quick on.
+pub(crate) fn contiguous<B: Backend>(view: Tensor<B, 2>) -> Tensor<B, 2> {
+    let shape = view.dims();
+    view.flatten::<1>(0, 1).reshape(shape)
 }
 
 /// A tensor's elements on the host, in row-major order.
@@ -26,19 +43,40 @@ pub(crate) fn read<B: Backend, const D: usize>(
     shape: [usize; D],
     device: &B::Device,
 ) -> Result<Tensor<B, D>> {
-    let view = file.tensor(name).ok().with_context(|| format!("the tensor `{name}` is missing"))?;
-    ensure!(view.shape() == shape, "the tensor `{name}` has shape {:?}, where {shape:?} is expected", view.shape());
-    Ok(Tensor::from_data(TensorData::new(widen(name, &view)?, shape), device))
+    Ok(Tensor::from_data(TensorData::new(Saved::find(file, name, &shape)?.values(), shape), device))
 }
 
-pub(crate) fn widen(name: &str, view: &TensorView<'_>) -> Result<Vec<f32>> {
-    let pairs = view.data().as_chunks().0.iter().copied();
-    Ok(match view.dtype() {
-        Dtype::F32 => view.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect(),
-        Dtype::BF16 => pairs.map(|bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
-        Dtype::F16 => pairs.map(|bytes| f16::from_le_bytes(bytes).to_f32()).collect(),
-        other => bail!("the tensor `{name}` holds {other:?}; only F32, BF16 and F16 are supported"),
-    })
+/// A tensor in a file, in a format that can be widened to f32.
+pub(crate) struct Saved<'a>(TensorView<'a>);
+
+impl<'a> Saved<'a> {
+    pub(crate) fn find(file: &SafeTensors<'a>, name: &str, shape: &[usize]) -> Result<Self> {
+        let view = file.tensor(name).ok().with_context(|| format!("the tensor `{name}` is missing"))?;
+        ensure!(view.shape() == shape, "the tensor `{name}` has shape {:?}, where {shape:?} is expected", view.shape());
+        match view.dtype() {
+            Dtype::F32 | Dtype::BF16 | Dtype::F16 => Ok(Self(view)),
+            other => bail!("the tensor `{name}` holds {other:?}; only F32, BF16 and F16 are supported"),
+        }
+    }
+
+    /// Fills `values` with its elements from `start` on.
+    pub(crate) fn widen(&self, start: usize, values: &mut [f32]) {
+        fn fill<const N: usize>(values: &mut [f32], saved: &[[u8; N]], widen: impl Fn([u8; N]) -> f32) {
+            values.iter_mut().zip(saved).for_each(|(value, &bytes)| *value = widen(bytes));
+        }
+        let data = self.0.data();
+        match self.0.dtype() {
+            Dtype::BF16 => fill(values, &data.as_chunks().0[start..], |bytes| bf16::from_le_bytes(bytes).to_f32()),
+            Dtype::F16 => fill(values, &data.as_chunks().0[start..], |bytes| f16::from_le_bytes(bytes).to_f32()),
+            _ => fill(values, &data.as_chunks().0[start..], f32::from_le_bytes),
+        }
+    }
+
+    pub(crate) fn values(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.0.shape().iter().product()];
+        self.widen(0, &mut values);
+        values
+    }
 }
 
 /// Reads a safetensors file that must hold exactly the matrices in `shapes`, in that order.
@@ -63,7 +101,7 @@ pub(crate) fn serialize(tensors: impl Iterator<Item = Result<(String, Vec<usize>
     let mut raw = Vec::new();
     for tensor in tensors {
         let (name, shape, values) = tensor?;
-        raw.push((name, shape, values.into_iter().flat_map(f32::to_le_bytes).collect::<Vec<u8>>()));
+        raw.push((name, shape, Vec::from_iter(values.into_iter().map(f32::to_le_bytes)).into_flattened()));
     }
     let views = raw.iter().map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F32, shape.clone(), bytes)?)));
     let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);

@@ -1,40 +1,63 @@
-//! The transformer's forward pass over the nodes of a prefix tree.
+//! The transformer's passes over the nodes of a prefix tree.
 
 use std::ops::Range;
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use burn::backend::Autodiff;
 use burn::prelude::*;
-use burn::tensor::activation::silu;
 
 use crate::adapter::Adapter;
 use crate::config::{Config, Projection};
-use crate::tensors::indices;
+use crate::files::ModelFiles;
+use crate::kernels::{Kernels, Matrix, Precision, padded};
+use crate::layer::{Activations, Factors, Layer};
+use crate::memory::Budget;
 use crate::tree::PrefixTree;
 use crate::weights::Weights;
 
-/// Up to this many rows, rearranging a weight matrix for a product costs about as much as the product.
-const FEW_ROWS: usize = 128;
-
 /// A base model on a device. Clones share their memory.
 #[derive(Clone)]
-pub struct Model<B: Backend> {
+pub struct Model<K: Kernels> {
     /// Its shape.
     pub config: Config,
     /// Where its weights are.
-    pub device: B::Device,
-    pub(crate) weights: Weights<B>,
+    pub device: Device<K::Backend>,
+    /// The memory that it may use to save work. No result depends on it.
+    pub budget: Budget,
+    pub(crate) precision: Precision,
+    pub(crate) weights: Arc<Weights<K>>,
 }
 
-impl<B: Backend> Model<B> {
-    /// Reads the weights from their safetensors files.
-    pub fn read(config: Config, shards: &[PathBuf], device: B::Device) -> Result<Self> {
-        Ok(Self { weights: Weights::read(shards, &config, &device)?, config, device })
-    }
+/// A model under an adapter. Clones share their memory.
+#[derive(Clone)]
+pub(crate) struct Policy<K: Kernels> {
+    pub model: Model<K>,
+    factors: Arc<Vec<Factors<K>>>,
+    scale: f64,
+}
 
-    pub(crate) fn frozen(&self) -> Model<Autodiff<B>> {
-        Model { config: self.config.clone(), device: self.device.clone(), weights: self.weights.frozen() }
+/// Some nodes on their way through the model, followed by padding.
+pub(crate) struct Pass<K: Kernels> {
+    policy: Policy<K>,
+    tokens: Vec<usize>,
+    angles: Matrix<K>,
+    plan: K::Plan,
+}
+
+/// What a pass left for the way back.
+pub(crate) struct Tape<K: Kernels> {
+    pass: Pass<K>,
+    /// Each layer's input, and its activations if the budget had room for them.
+    layers: Vec<(Matrix<K>, Option<Activations<K>>)>,
+    last_output: Matrix<K>,
+}
+
+impl<K: Kernels> Model<K> {
+    /// Reads the weights, with no limit on the memory that it then uses.
+    pub fn read(files: &ModelFiles, precision: Precision) -> Result<Self> {
+        let (config, device) = (files.config.clone(), Default::default());
+        let weights = Arc::new(Weights::read(&files.shards, &config, precision, &device)?);
+        Ok(Self { config, device, budget: Budget::UNLIMITED, precision, weights })
     }
 
     /// Checks that the model can read `ids`, as a mismatched tokenizer would otherwise crash a kernel.
@@ -46,79 +69,82 @@ impl<B: Backend> Model<B> {
         Ok(())
     }
 
-    /// The final hidden state of each of `nodes`, as `[nodes, hidden]`.
-    ///
-    /// `attend` takes a layer's index and the nodes' queries, keys and values. It is the only part that
-    /// differs between training and sampling, where earlier nodes' keys come from a cache.
-    pub(crate) fn forward(
-        &self,
-        adapter: Option<&Adapter<B>>,
-        tree: &PrefixTree,
-        nodes: Range<usize>,
-        mut attend: impl FnMut(usize, [Tensor<B, 2>; 3]) -> Tensor<B, 2>,
-    ) -> Tensor<B, 2> {
-        let Self { config, device, weights } = self;
-        let positions = tree.positions(nodes.clone());
-        let query_rotation = config.rope.at(&positions, config.heads, device);
-        let key_rotation = config.rope.at(&positions, config.kv_heads, device);
-
-        let mut hidden = weights.embedding.clone().select(0, indices(tree.tokens(nodes), device));
-        for (index, layer) in weights.layers.iter().enumerate() {
-            let project = |projection: Projection, input: &Tensor<B, 2>| {
-                let linear = &layer.linears[projection as usize];
-                let mut output = product(input.clone(), &linear.weight);
-                if let Some(bias) = &linear.bias {
-                    output = output + bias.clone();
-                }
-                match adapter {
-                    Some(adapter) => output + adapter.delta(index, projection, input.clone()),
-                    None => output,
-                }
-            };
-
-            let input = self.normalise(hidden.clone(), &layer.attention_norm);
-            let [q, k] = [
-                (Projection::Query, &layer.query_norm, &query_rotation),
-                (Projection::Key, &layer.key_norm, &key_rotation),
-            ]
-            .map(|(projection, norm, rotation)| {
-                let output = project(projection, &input);
-                let [tokens, width] = output.dims();
-                let mut heads = output.reshape([tokens * width / config.head_size, config.head_size]);
-                if let Some(norm) = norm {
-                    heads = self.normalise(heads, norm);
-                }
-                rotation.apply(heads).reshape([tokens, width])
-            });
-            let attended = attend(index, [q, k, project(Projection::Value, &input)]);
-            hidden = project(Projection::Output, &attended) + hidden;
-
-            let input = self.normalise(hidden.clone(), &layer.mlp_norm);
-            let gated = silu(project(Projection::Gate, &input)) * project(Projection::Up, &input);
-            hidden = project(Projection::Down, &gated) + hidden;
-        }
-        self.normalise(hidden, &weights.norm)
-    }
-
-    /// RMS normalisation of each row.
-    fn normalise(&self, rows: Tensor<B, 2>, weight: &Tensor<B, 2>) -> Tensor<B, 2> {
-        let scale = ((rows.clone() * rows.clone()).mean_dim(1) + self.config.norm_eps).sqrt().recip();
-        rows * scale * weight.clone()
+    pub(crate) fn under(&self, adapter: &Adapter<K::Backend>) -> Policy<K> {
+        let scale = adapter.lora.scale();
+        let factors = K::map(adapter.parameters.chunks(2).collect(), |pair| Factors {
+            a: K::freeze(pair[0].clone(), self.precision),
+            b: K::freeze(pair[1].clone() * scale, self.precision),
+        });
+        Policy { model: self.clone(), factors: Arc::new(factors), scale }
     }
 
     /// `[rows, vocabulary]` from final hidden states.
-    pub(crate) fn logits(&self, hidden: Tensor<B, 2>) -> Tensor<B, 2> {
-        product(hidden, &self.weights.head)
+    pub(crate) fn logits(&self, hidden: &Matrix<K>) -> Matrix<K> {
+        K::product(None, &[(&K::operand(hidden, self.precision), self.weights.head())])
     }
 }
 
-/// `input · weightᵀ`. The CPU's matrix product rearranges its right side on every call, so for few rows
-/// the input goes there, and the weights are only read.
-fn product<B: Backend>(input: Tensor<B, 2>, weight: &Tensor<B, 2>) -> Tensor<B, 2> {
-    let ([rows, _], [outputs, _]) = (input.dims(), weight.dims());
-    if rows > FEW_ROWS {
-        return input.matmul(weight.clone().transpose());
+impl<K: Kernels> Pass<K> {
+    pub(crate) fn new(policy: Policy<K>, tree: &PrefixTree, nodes: Range<usize>) -> Self {
+        let (Model { config, device, .. }, rows) = (&policy.model, K::bucket(nodes.len()));
+        let heads = config.attention_heads();
+        Self {
+            tokens: padded::<K>(tree.tokens(nodes.clone())),
+            angles: config.rope.angles(&padded::<K>(tree.positions(nodes.clone())), device),
+            plan: K::plan(tree.blocks(nodes, K::blocking(heads)), rows, heads, device),
+            policy,
+        }
     }
-    // Flattening lays the transpose out row by row, which is what later operations are quick on.
-    weight.clone().matmul(input.transpose()).transpose().reshape([rows * outputs]).reshape([rows, outputs])
+
+    fn layer(&self, index: usize) -> Layer<'_, K> {
+        let (Policy { model, factors, .. }, angles) = (&self.policy, &self.angles);
+        let (weights, factors) = (&model.weights.layers[index], &factors[index * Projection::COUNT..]);
+        Layer { weights, factors, angles, precision: model.precision, epsilon: model.config.norm_eps }
+    }
+
+    /// The final hidden states. `extend` takes a layer's index and the nodes' keys and values, and gives those
+    /// of all nodes.
+    pub(crate) fn forward(&self, mut extend: impl FnMut(usize, [Matrix<K>; 2]) -> [Matrix<K>; 2]) -> Matrix<K> {
+        let Model { config, weights, .. } = &self.policy.model;
+        let mut hidden = K::select(&weights.embedding, &self.tokens);
+        for index in 0..config.layers {
+            let layer = self.layer(index);
+            hidden = layer.output(&layer.activations(&hidden, |[q, k, v]| {
+                let [k, v] = extend(index, [k.clone(), v.clone()]);
+                K::attend(&self.plan, &[q.clone(), k, v])
+            }));
+        }
+        K::normalise(&hidden, &weights.norm, config.norm_eps)
+    }
+
+    /// The final hidden states of a whole tree, and the means to differentiate them.
+    pub(crate) fn record(self) -> (Matrix<K>, Tape<K>) {
+        let Model { config, weights, budget, .. } = &self.policy.model;
+        let kept = budget.activations / (self.tokens.len() * config.activation_bytes());
+        let (mut hidden, mut layers) = (K::select(&weights.embedding, &self.tokens), Vec::new());
+        for index in 0..config.layers {
+            let activations = self.layer(index).activations(&hidden, |qkv| K::attend(&self.plan, qkv));
+            let output = self.layer(index).output(&activations);
+            // The last layers are kept, as they are the first to be freed.
+            layers
+                .push((std::mem::replace(&mut hidden, output), (config.layers - index <= kept).then_some(activations)));
+        }
+        (K::normalise(&hidden, &weights.norm, config.norm_eps), Tape { pass: self, layers, last_output: hidden })
+    }
+}
+
+impl<K: Kernels> Tape<K> {
+    /// From the gradient of the final hidden states, that of each of the adapter's parameters.
+    pub(crate) fn backward(self, d_hidden: Matrix<K>) -> Vec<Matrix<K>> {
+        let (Self { pass, layers, last_output }, mut gradients) = (self, Vec::new());
+        let Policy { model: Model { config, weights, .. }, scale, .. } = &pass.policy;
+        let mut d_output = K::normalise_backward(d_hidden, &last_output, &weights.norm, config.norm_eps, None);
+        for (index, (input, kept)) in layers.into_iter().enumerate().rev() {
+            let (layer, mut found) = (pass.layer(index), Default::default());
+            let activations = kept.unwrap_or_else(|| layer.activations(&input, |qkv| K::attend(&pass.plan, qkv)));
+            d_output = layer.backward(d_output, &input, activations, &pass.plan, &mut found);
+            gradients.push(found);
+        }
+        gradients.into_iter().rev().flatten().flatten().flat_map(|[d_a, d_b]| [d_a, d_b * *scale]).collect()
+    }
 }

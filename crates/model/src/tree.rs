@@ -1,14 +1,20 @@
 //! A tree of tokens in which sequences share the nodes of their common prefix.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
 
-/// The most queries that attend together.
-const MAX_BLOCK: usize = 128;
-/// A block may score this many times the query-key pairs that its queries can see...
-const MAX_WASTE: f64 = 1.3;
-/// ...plus this many, since very small blocks cost more in overhead than they save.
+use rollbook_kernels::Block;
+
+/// Very small blocks cost more in overhead than they save, so this many query-key pairs are never waste.
 const FREE_PAIRS: f64 = 512.0;
+
+/// How to cut a tree into the runs of nodes that attend together.
+#[derive(Clone, Copy)]
+pub(crate) struct Blocking {
+    pub max_queries: usize,
+    /// A block may score this many times the query-key pairs that its queries can see.
+    pub max_waste: f64,
+}
 
 /// Nodes are numbered in the order of insertion, so a parent always precedes its children.
 #[derive(Debug, Default)]
@@ -24,19 +30,6 @@ struct Node {
     depth: usize,
 }
 
-/// A run of consecutive nodes that attend together, and the only keys that any of them can see.
-#[derive(Debug)]
-pub(crate) struct Block {
-    /// Counted from the first node that was planned.
-    pub queries: Range<usize>,
-    /// First the nodes that every query sees, then the rest.
-    pub keys: Vec<usize>,
-    /// How many keys every query sees.
-    pub shared: usize,
-    /// For each query, whether it sees each of the remaining keys.
-    pub visible: Vec<Vec<bool>>,
-}
-
 impl PrefixTree {
     /// The number of nodes, which is the number of tokens to compute.
     pub fn size(&self) -> usize {
@@ -47,6 +40,13 @@ impl PrefixTree {
     pub fn insert(&mut self, tokens: &[u32]) -> Vec<usize> {
         let mut parent = None;
         tokens.iter().map(|&token| *parent.insert(self.child(parent, token))).collect()
+    }
+
+    /// How many nodes [`Self::insert`] would add.
+    pub(crate) fn missing(&self, tokens: &[u32]) -> usize {
+        let mut parent = None;
+        tokens.len()
+            - tokens.iter().map_while(|&token| Some(*parent.insert(*self.children.get(&(parent, token))?))).count()
     }
 
     /// The node for `token` after `parent`, which is added if it is new.
@@ -74,30 +74,31 @@ impl PrefixTree {
 
     /// Cuts `nodes` into blocks whose queries have most of their ancestors in common. Attention then
     /// costs about what the visible pairs cost, where one mask over the tree would be quadratic in it.
-    pub(crate) fn blocks(&self, nodes: Range<usize>) -> Vec<Block> {
-        let mut blocks = Vec::new();
+    pub(crate) fn blocks(&self, nodes: Range<usize>, Blocking { max_queries, max_waste }: Blocking) -> Vec<Block> {
+        let (mut blocks, mut is_key) = (Vec::new(), vec![false; nodes.end]);
         let mut start = nodes.start;
         while start < nodes.end {
-            let mut keys: HashSet<usize> = HashSet::new();
-            let (mut end, mut visible_pairs) = (start, 0);
-            while end < nodes.end.min(start + MAX_BLOCK) {
-                let new: Vec<_> = self.lineage(end).take_while(|node| !keys.contains(node)).collect();
+            let (mut keys, mut end, mut visible_pairs) = (Vec::new(), start, 0);
+            while end < nodes.end.min(start + max_queries) {
+                let new: Vec<_> = self.lineage(end).take_while(|&node| !is_key[node]).collect();
                 visible_pairs += self.nodes[end].depth + 1;
                 let scored_pairs = (keys.len() + new.len()) * (end + 1 - start);
-                if scored_pairs as f64 > MAX_WASTE * visible_pairs as f64 + FREE_PAIRS {
+                if scored_pairs as f64 > max_waste * visible_pairs as f64 + FREE_PAIRS {
                     break;
                 }
-                keys.extend(new);
+                new.iter().for_each(|&node| is_key[node] = true);
+                keys.extend(new.into_iter().rev());
                 end += 1;
             }
+            keys.iter().for_each(|&node| is_key[node] = false);
             blocks.push(self.block(start..end, nodes.start, keys));
             start = end;
         }
         blocks
     }
 
-    fn block(&self, queries: Range<usize>, first_planned: usize, keys: HashSet<usize>) -> Block {
-        let mut keys: Vec<usize> = keys.into_iter().collect();
+    /// Its queries are counted from `first_planned`.
+    fn block(&self, queries: Range<usize>, first_planned: usize, mut keys: Vec<usize>) -> Block {
         keys.sort_unstable();
         // The queries' common ancestors precede every other key, since those descend from them.
         let common = queries.clone().map(Some).reduce(|a, b| self.common_ancestor(a, b)).flatten();
@@ -111,6 +112,7 @@ impl PrefixTree {
                 row
             })
             .collect();
+        let keys = keys.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len()).collect();
         Block { queries: queries.start - first_planned..queries.end - first_planned, keys, shared, visible }
     }
 
@@ -128,12 +130,19 @@ mod tests {
     use super::*;
     use rollbook_core::Rng;
 
+    const BLOCKING: Blocking = Blocking { max_queries: 128, max_waste: 1.3 };
+
+    fn keys(block: &Block) -> Vec<usize> {
+        block.keys.iter().cloned().flatten().collect()
+    }
+
     #[test]
     fn equal_prefixes_share_nodes_and_equal_suffixes_do_not() {
         let mut tree = PrefixTree::default();
         assert_eq!(tree.insert(&[5, 6, 7]), [0, 1, 2]);
         assert_eq!(tree.insert(&[5, 8, 7]), [0, 3, 4]);
         assert_eq!(tree.insert(&[5, 6]), [0, 1]);
+        assert_eq!(tree.missing(&[5, 8, 9, 7]), 2);
         assert_eq!(tree.positions(0..5), [0, 1, 2, 1, 2]);
     }
 
@@ -148,12 +157,12 @@ mod tests {
             }
             let first = rng.below(tree.size());
             let mut query = first;
-            for block in tree.blocks(first..tree.size()) {
+            for block in tree.blocks(first..tree.size(), BLOCKING) {
                 assert_eq!(block.queries.start + first, query);
                 for row in &block.visible {
-                    let keys = block.keys.iter().enumerate().rev();
+                    let keys = keys(&block).into_iter().enumerate().rev();
                     let seen = keys.filter(|(index, _)| *index < block.shared || row[index - block.shared]);
-                    assert!(seen.map(|(_, &key)| key).eq(tree.lineage(query)));
+                    assert!(seen.map(|(_, key)| key).eq(tree.lineage(query)));
                     query += 1;
                 }
             }
@@ -168,7 +177,10 @@ mod tests {
             for branch in 0..branches {
                 tree.insert(&[vec![0; 50], vec![branch + 1; 30]].concat());
             }
-            tree.blocks(0..tree.size()).iter().map(|block| block.queries.len() * block.keys.len()).sum::<usize>()
+            tree.blocks(0..tree.size(), BLOCKING)
+                .iter()
+                .map(|block| block.queries.len() * keys(block).len())
+                .sum::<usize>()
         };
         assert!(pairs(200) < 11 * pairs(20));
     }

@@ -1,57 +1,90 @@
 //! The frozen weights of a model, and reading them from one safetensors file or several.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use burn::backend::Autodiff;
 use burn::prelude::*;
 use memmap2::Mmap;
 use rollbook_core::BlameInput;
-use safetensors::SafeTensors;
+use safetensors::{Dtype, SafeTensors};
 
 use crate::config::Config;
-use crate::tensors;
+use crate::files::ModelFiles;
+use crate::kernels::{Kernels, Matrix, Precision};
+use crate::tensors::{self, Saved};
 
-/// Vectors are kept as one-row matrices, ready to broadcast.
-#[derive(Clone)]
-pub(crate) struct Weights<B: Backend> {
+pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
+
+/// Vectors are kept as one-row matrices in f32.
+pub(crate) struct Weights<K: Kernels> {
     /// `[vocabulary, hidden]`.
-    pub embedding: Tensor<B, 2>,
-    pub layers: Vec<Layer<B>>,
-    pub norm: Tensor<B, 2>,
-    /// `[vocabulary, hidden]`; the same memory as `embedding` in a tied model.
-    pub head: Tensor<B, 2>,
+    pub embedding: K::Frozen,
+    pub layers: Vec<LayerWeights<K>>,
+    pub norm: Matrix<K>,
+    /// `None` if it is the embedding.
+    head: Option<K::Frozen>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Layer<B: Backend> {
-    pub attention_norm: Tensor<B, 2>,
-    pub mlp_norm: Tensor<B, 2>,
-    pub query_norm: Option<Tensor<B, 2>>,
-    pub key_norm: Option<Tensor<B, 2>>,
+pub(crate) struct LayerWeights<K: Kernels> {
+    pub attention_norm: Matrix<K>,
+    pub mlp_norm: Matrix<K>,
+    /// Of queries and of keys.
+    pub head_norms: [Option<Matrix<K>>; 2],
     /// Indexed by `Projection`.
-    pub linears: Vec<Linear<B>>,
+    pub linears: Vec<Linear<K>>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Linear<B: Backend> {
-    /// `[outputs, inputs]`.
-    pub weight: Tensor<B, 2>,
-    pub bias: Option<Tensor<B, 2>>,
+pub(crate) struct Linear<K: Kernels> {
+    pub weight: K::Frozen,
+    pub bias: Option<Matrix<K>>,
 }
 
-impl<B: Backend> Weights<B> {
-    pub(crate) fn read(paths: &[PathBuf], config: &Config, device: &B::Device) -> Result<Self> {
-        let maps = paths.iter().map(|path| map(path).blame(path.display())).collect::<Result<Vec<_>>>()?;
-        let shards = paths.iter().zip(&maps).map(|(path, map)| SafeTensors::deserialize(map).blame(path.display()));
-        let shards = shards.collect::<Result<Vec<_>>>()?;
-        let shard = |name: &str| {
-            let holder = shards.iter().find(|shard| shard.tensor(name).is_ok());
-            holder.with_context(|| format!("the tensor `{name}` is missing"))
+/// The file that holds each tensor.
+struct Shards<'a>(HashMap<String, &'a Path>);
+
+impl<'a> Shards<'a> {
+    fn new(paths: &'a [PathBuf]) -> Result<Self> {
+        let mut holders = HashMap::new();
+        for path in paths {
+            let (_, header) = SafeTensors::read_metadata(&map(path).blame(path.display())?).blame(path.display())?;
+            holders.extend(header.offset_keys().into_iter().map(|name| (name, path.as_path())));
+        }
+        Ok(Self(holders))
+    }
+
+    /// The file is mapped anew for each tensor, so that what has been read does not stay in the process's memory.
+    fn open<T>(&self, name: &str, read: impl FnOnce(&SafeTensors<'_>) -> Result<T>) -> Result<T> {
+        let path = self.0.get(name).with_context(|| format!("the tensor `{name}` is missing"))?;
+        read(&SafeTensors::deserialize(&map(path).blame(path.display())?).blame(path.display())?)
+    }
+}
+
+impl ModelFiles {
+    /// bf16 if the weights were saved so, and otherwise f32: the least that changes none of them.
+    pub fn saved_precision(&self) -> Result<Precision> {
+        let format = Shards::new(&self.shards)?.open(EMBEDDING, |file| Ok(file.tensor(EMBEDDING)?.dtype()))?;
+        Ok(if format == Dtype::BF16 { Precision::Bf16 } else { Precision::F32 })
+    }
+}
+
+impl<K: Kernels> Weights<K> {
+    pub(crate) fn read(
+        paths: &[PathBuf],
+        config: &Config,
+        precision: Precision,
+        device: &Device<K::Backend>,
+    ) -> Result<Self> {
+        let shards = Shards::new(paths)?;
+        let matrix = |name: &str, shape: [usize; 2]| {
+            shards.open(name, |file| {
+                let saved = Saved::find(file, name, &shape)?;
+                Ok(K::load(shape, &|row, values| saved.widen(row * shape[1], values), precision, device))
+            })
         };
-        let matrix = |name: &str, shape: [usize; 2]| tensors::read::<B, 2>(shard(name)?, name, shape, device);
-        let row = |name: &str, size| anyhow::Ok(tensors::read::<B, 1>(shard(name)?, name, [size], device)?.unsqueeze());
+        let row =
+            |name: &str, size| shards.open(name, |file| Ok(tensors::read(file, name, [size], device)?.unsqueeze()));
 
         let layer = |index| {
             let name = |suffix: &str| format!("model.layers.{index}.{suffix}");
@@ -63,41 +96,25 @@ impl<B: Backend> Weights<B> {
                     bias: shape.has_bias.then(|| row(&format!("{name}.bias"), shape.outputs)).transpose()?,
                 })
             });
-            Ok(Layer {
+            Ok(LayerWeights {
                 attention_norm: row(&name("input_layernorm.weight"), config.hidden)?,
                 mlp_norm: row(&name("post_attention_layernorm.weight"), config.hidden)?,
-                query_norm: head_norm("self_attn.q_norm.weight")?,
-                key_norm: head_norm("self_attn.k_norm.weight")?,
+                head_norms: [head_norm("self_attn.q_norm.weight")?, head_norm("self_attn.k_norm.weight")?],
                 linears: linears.collect::<Result<_>>()?,
             })
         };
         let table = [config.vocab_size, config.hidden];
-        let embedding = matrix("model.embed_tokens.weight", table)?;
         Ok(Self {
+            embedding: matrix(EMBEDDING, table)?,
+            head: (!config.tied_head).then(|| matrix("lm_head.weight", table)).transpose()?,
             layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
             norm: row("model.norm.weight", config.hidden)?,
-            head: if config.tied_head { embedding.clone() } else { matrix("lm_head.weight", table)? },
-            embedding,
         })
     }
 
-    /// The same memory, as constants in a differentiable computation.
-    pub(crate) fn frozen(&self) -> Weights<Autodiff<B>> {
-        let lift = |tensor: &Tensor<B, 2>| Tensor::from_inner(tensor.clone());
-        let linear = |linear: &Linear<B>| Linear { weight: lift(&linear.weight), bias: linear.bias.as_ref().map(lift) };
-        let layers = self.layers.iter().map(|layer| Layer {
-            attention_norm: lift(&layer.attention_norm),
-            mlp_norm: lift(&layer.mlp_norm),
-            query_norm: layer.query_norm.as_ref().map(lift),
-            key_norm: layer.key_norm.as_ref().map(lift),
-            linears: layer.linears.iter().map(linear).collect(),
-        });
-        Weights {
-            embedding: lift(&self.embedding),
-            layers: layers.collect(),
-            norm: lift(&self.norm),
-            head: lift(&self.head),
-        }
+    /// `[vocabulary, hidden]`.
+    pub(crate) fn head(&self) -> &K::Frozen {
+        self.head.as_ref().unwrap_or(&self.embedding)
     }
 }
 

@@ -8,22 +8,38 @@ mod support;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use burn::prelude::*;
 use rollbook_chat::Chat;
 use rollbook_core::{Finish, Message, Record, Request, Sampler, Sampling, Sequence, Target};
 use rollbook_model::{
-    Adapter, AdapterFiles, Config, Cpu, Lora, Model, ModelFiles, TreeSampler, from_safetensors, to_floats,
+    Adapter, AdapterFiles, Config, Cpu, Kernels, Lora, Model, ModelFiles, Native, Portable, Precision, TreeSampler,
+    from_safetensors, to_floats,
 };
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 use support::*;
 
-fn load(files: &ModelFiles) -> Model<Cpu> {
-    Model::read(files.config.clone(), &files.shards, Default::default()).unwrap()
+fn load<K: Kernels>(files: &ModelFiles, precision: Precision) -> Model<K> {
+    Model::read(files, precision).unwrap()
 }
 
-fn tiny(folder: &Path) -> Model<Cpu> {
-    load(&ModelFiles::in_folder(folder).unwrap())
+fn tiny(folder: &Path) -> Model<Native> {
+    load(&ModelFiles::in_folder(folder).unwrap(), Precision::F32)
+}
+
+/// Runs a check under the CPU's kernels and under those that a GPU uses.
+macro_rules! with_both_kernels {
+    ($check:ident($($argument:expr),*)) => {
+        $check::<Native>($($argument),*);
+        $check::<Portable<Cpu>>($($argument),*);
+    };
+}
+
+fn neutral<K: Kernels>(model: &Model<K>) -> Adapter<K::Backend> {
+    Adapter::new(&model.config, Lora { rank: 1, alpha: 1.0 }, 0, &model.device)
+}
+
+fn sampler<K: Kernels>(model: &Model<K>) -> TreeSampler<K> {
+    TreeSampler::new(model, &neutral(model))
 }
 
 /// Every token but the first is a target.
@@ -32,11 +48,10 @@ fn whole(list: &Value) -> Sequence {
     Sequence { ids: ids(list), targets: targets.collect() }
 }
 
-fn base_logprobs(model: &Model<Cpu>, lists: &[Value]) -> Vec<f32> {
-    let neutral = Adapter::new(&model.config, Lora { rank: 1, alpha: 1.0 }, 0, &model.device);
+fn base_logprobs<K: Kernels>(model: &Model<K>, lists: &[Value]) -> Vec<f32> {
     let sequences: Vec<_> = lists.iter().map(whole).collect();
     let tempered: Vec<_> = sequences.iter().map(|sequence| (sequence, 1.0)).collect();
-    to_floats(model.logprobs(&neutral, &tempered).unwrap().logprobs).unwrap()
+    model.logprobs(&neutral(model), &tempered).unwrap().logprobs
 }
 
 fn request(context: &[u32], temperature: f64, seed: u64) -> Request<'_> {
@@ -45,9 +60,9 @@ fn request(context: &[u32], temperature: f64, seed: u64) -> Request<'_> {
     Request { context, max_tokens: 16, stop_ids: &[], sampling, seed, deadline }
 }
 
-fn check_greedy(model: &Model<Cpu>, prompt: &[u32], expected: &Value, tolerance: f64) {
+fn check_greedy<K: Kernels>(model: &Model<K>, prompt: &[u32], expected: &Value, tolerance: f64) {
     let request = Request { max_tokens: items(&expected["token_ids"]).len(), ..request(prompt, 0.0, 0) };
-    let completion = TreeSampler::new(model.clone(), None).sample(&[request]).remove(0).unwrap();
+    let completion = sampler(model).sample(&[request]).remove(0).unwrap();
     assert_eq!(completion.ids, ids(&expected["token_ids"]));
     assert_close(&completion.logprobs, &numbers(&expected["logprobs"]), [tolerance, 0.0], "greedy");
 }
@@ -61,7 +76,7 @@ fn reference_logprobs_under_both_spellings_of_the_config() {
                 config: Config::read(&folder.join(name)).unwrap(),
                 ..ModelFiles::in_folder(&folder).unwrap()
             };
-            let got = base_logprobs(&load(&files), items(&expected["input_ids"]));
+            let got = base_logprobs(&load::<Native>(&files, Precision::F32), items(&expected["input_ids"]));
             assert_close(&got, &numbers(&expected["logprobs"]), [1e-4, 0.0], &folder.join(name).to_string_lossy());
         }
     }
@@ -69,52 +84,56 @@ fn reference_logprobs_under_both_spellings_of_the_config() {
 
 #[test]
 fn reference_greedy_output() {
-    for folder in tiny_models() {
+    fn check<K: Kernels>(folder: &Path) {
         let expected = &read_json(folder.join("expected.json"))["greedy"];
-        check_greedy(&tiny(&folder), &ids(&expected["prompt_ids"]), expected, 1e-4);
+        let model = load::<K>(&ModelFiles::in_folder(folder).unwrap(), Precision::F32);
+        check_greedy(&model, &ids(&expected["prompt_ids"]), expected, 1e-4);
     }
+    for folder in tiny_models() {
+        with_both_kernels!(check(&folder));
+    }
+}
+
+/// The first tolerance is in nats, and the second is a share of each gradient's largest element.
+fn check_lora<K: Kernels>(folder: &Path, precision: Precision, [nats, share]: [f64; 2]) {
+    let mut model = load::<K>(&ModelFiles::in_folder(folder).unwrap(), precision);
+    let (expected, read) =
+        (read_json(folder.join("expected.json")), |name: &str| std::fs::read(folder.join(name)).unwrap());
+    let files = AdapterFiles {
+        config: read("adapter/adapter_config.json"),
+        weights: read("adapter/adapter_model.safetensors"),
+    };
+    let adapter = Adapter::from_peft(&files, &model.config, &model.device).unwrap();
+    let sequences: Vec<_> = items(&expected["input_ids"]).iter().map(whole).collect();
+    let mask = Vec::from_iter(numbers(&expected["mask"]).into_iter().map(|weight| weight as f32));
+    let differentiate = |model: &Model<K>| {
+        let scored =
+            model.logprobs(&adapter, &Vec::from_iter(sequences.iter().map(|sequence| (sequence, 1.0)))).unwrap();
+        assert_close(&scored.logprobs, &numbers(&expected["lora"]["logprobs"]), [nats, 0.0], "logprobs");
+        Vec::from_iter(scored.backward(&mask).into_iter().map(|gradient| to_floats(gradient).unwrap()))
+    };
+
+    let (gradients, shapes) = (differentiate(&model), adapter.lora.shapes(&model.config));
+    let wanted = from_safetensors::<Cpu>(&read("adapter_grads.safetensors"), &shapes, &Default::default()).unwrap();
+    assert_eq!(gradients.len(), wanted.len());
+    for ((got, wanted), (name, _)) in gradients.iter().zip(wanted).zip(shapes) {
+        assert_gradient_within(got, &to_floats(wanted).unwrap(), share, &name);
+    }
+    model.budget.activations = 0;
+    assert!(differentiate(&model) == gradients, "computing the layers again changed the gradient");
 }
 
 #[test]
 fn reference_lora_logprobs_and_gradients() {
     for folder in tiny_models() {
-        let (model, expected) = (tiny(&folder), read_json(folder.join("expected.json")));
-        let read = |name: &str| std::fs::read(folder.join(name)).unwrap();
-        let files = AdapterFiles {
-            config: read("adapter/adapter_config.json"),
-            weights: read("adapter/adapter_model.safetensors"),
-        };
-        let mut adapter = Adapter::from_peft(&files, &model.config, &model.device).unwrap();
-        adapter.parameters = adapter.parameters.into_iter().map(Tensor::require_grad).collect();
+        with_both_kernels!(check_lora(&folder, Precision::F32, [1e-4, 1e-4]));
+    }
+}
 
-        let sequences: Vec<_> = items(&expected["input_ids"]).iter().map(whole).collect();
-        let logprobs = model
-            .logprobs(&adapter, &sequences.iter().map(|sequence| (sequence, 1.0)).collect::<Vec<_>>())
-            .unwrap()
-            .logprobs;
-        assert_close(
-            &to_floats(logprobs.clone()).unwrap(),
-            &numbers(&expected["lora"]["logprobs"]),
-            [1e-4, 0.0],
-            "logprobs",
-        );
-        let objective = (logprobs * Tensor::from_data(numbers(&expected["mask"]).as_slice(), &model.device)).sum();
-        assert_close(
-            &to_floats(objective.clone()).unwrap(),
-            &numbers(&expected["lora"]["objective"]),
-            [1e-3, 0.0],
-            "objective",
-        );
-
-        let (gradients, shapes) = (objective.backward(), adapter.lora.shapes(&model.config));
-        let wanted = from_safetensors::<Cpu>(&read("adapter_grads.safetensors"), &shapes, &model.device).unwrap();
-        for ((parameter, wanted), (name, _)) in adapter.parameters.iter().zip(wanted).zip(shapes) {
-            assert_same_gradient(
-                &to_floats(parameter.grad(&gradients).unwrap()).unwrap(),
-                &to_floats(wanted).unwrap(),
-                &name,
-            );
-        }
+#[test]
+fn reference_lora_logprobs_and_gradients_in_bf16() {
+    for folder in tiny_models() {
+        with_both_kernels!(check_lora(&folder, Precision::Bf16, [0.1, 0.1]));
     }
 }
 
@@ -124,7 +143,9 @@ fn reference_smollm2_rendering_logprobs_and_greedy_output() {
     let expected = read_json(vectors().join("smollm2.json"));
     let [name, revision] = ["model", "revision"].map(|key| expected[key].as_str().unwrap());
     let files = ModelFiles::from_hub(name, revision, &|_, _, _| {}).unwrap();
-    let (model, chat) = (load(&files), Chat::read(&files.folder, &[], &Record::new()).unwrap());
+    let (model, chat) =
+        (load::<Native>(&files, Precision::F32), Chat::read(&files.folder, &[], &Record::new()).unwrap());
+    let in_bf16 = load::<Native>(&files, files.saved_precision().unwrap());
     assert!(!items(&expected["conversations"]).is_empty());
     for case in items(&expected["conversations"]) {
         let message = |saved: &Value| {
@@ -141,6 +162,10 @@ fn reference_smollm2_rendering_logprobs_and_greedy_output() {
             "logprobs",
         );
         check_greedy(&model, &tokens, &case["greedy"], 1e-3);
+        let (rounded, exact) = (base_logprobs(&in_bf16, &[case["token_ids"].clone()]), numbers(&case["logprobs"]));
+        assert_close(&rounded, &exact, [0.25, 0.0], "logprobs in bf16");
+        let mean = rounded.iter().zip(&exact).map(|(&a, b)| (f64::from(a) - b).abs()).sum::<f64>() / exact.len() as f64;
+        assert!((1e-4..0.03).contains(&mean), "bf16 is off by {mean} on average");
 
         // Built turn by turn, the conversation has the same tokens, and the same ones carry loss.
         messages.push(Message::new(rollbook_core::Role::Assistant, "Done."));
@@ -177,22 +202,36 @@ fn a_shared_cache_changes_no_sample_and_computes_each_prefix_once() {
     let model = tiny(&tiny_models()[0]);
     let prompts: Vec<Vec<u32>> = (0..3).map(|task| (0..40).chain([100 + task]).collect()).collect();
     let requests: Vec<_> = (0..12).map(|seed| request(&prompts[seed % 3], 0.5, seed as u64)).collect();
-    let mut sampler = TreeSampler::new(model.clone(), None);
+    let mut shared = sampler(&model);
     let mut tree = rollbook_model::PrefixTree::default();
-    for (request, together) in requests.iter().zip(sampler.sample(&requests)) {
-        let alone = TreeSampler::new(model.clone(), None).sample(std::slice::from_ref(request)).remove(0).unwrap();
+    for (request, together) in requests.iter().zip(shared.sample(&requests)) {
+        let alone = sampler(&model).sample(std::slice::from_ref(request)).remove(0).unwrap();
         let together = together.unwrap();
         assert_eq!(together.ids, alone.ids);
-        assert_close(&together.logprobs, &alone.logprobs, [1e-4, 0.0], "logprobs");
+        assert_eq!(together.logprobs, alone.logprobs);
         tree.insert(&[request.context, &together.ids[..15]].concat());
     }
-    assert_eq!(sampler.computed_tokens(), tree.size());
+    assert_eq!(shared.computed_tokens(), tree.size());
     assert!(tree.size() > 43 + 3 * 15, "the rollouts of a task must have their own random streams");
 }
 
 #[test]
+fn a_small_cache_changes_no_sample_and_only_costs_work() {
+    let mut model = tiny(&tiny_models()[0]);
+    let prompts: Vec<Vec<u32>> = (0..6).map(|task| (0..40).chain([100 + task]).collect()).collect();
+    let requests = Vec::from_iter(prompts.iter().zip(0..).map(|(prompt, seed)| request(prompt, 1.0, seed)));
+    let runs = [usize::MAX, 100, 1].map(|tokens| {
+        model.budget.cached_tokens = tokens;
+        let mut sampler = sampler(&model);
+        (Vec::from_iter(sampler.sample(&requests).into_iter().map(Result::unwrap)), sampler.computed_tokens())
+    });
+    assert!(runs.iter().all(|(completions, _)| *completions == runs[0].0));
+    assert_eq!(runs.map(|(_, computed)| computed), [1, 2, 6].map(|waves| 40 * waves + 6 * 16));
+}
+
+#[test]
 fn a_bad_or_late_request_leaves_the_others_alone() {
-    let mut sampler = TreeSampler::new(tiny(&tiny_models()[0]), None);
+    let mut sampler = sampler(&tiny(&tiny_models()[0]));
     let (good, long) = (request(&[1, 2], 0.0, 0), vec![1; sampler.context_length() - 3]);
     let first = sampler.sample(std::slice::from_ref(&good)).remove(0).unwrap();
     let requests = [

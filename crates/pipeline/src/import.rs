@@ -2,7 +2,7 @@
 
 mod parts;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -98,18 +98,25 @@ impl Import {
     }
 
     fn read_all(&self, files: &[LogFile], parts: &mut Parts<'_>, progress: &dyn Progress) -> Result<()> {
-        let (mut first_foreign, mut conflicts) = (None, HashSet::new());
+        let mut first_foreign = None;
         for (index, file) in files.iter().enumerate() {
             progress.advance("files", index as u64, files.len() as u64);
-            let foreign = self.read(file, parts, &mut conflicts, progress)?;
+            let foreign = self.read(file, parts, progress)?;
             if let Some(error) = foreign {
                 progress.note(&format!("passed over {error:#}"));
                 first_foreign.get_or_insert(error);
             }
         }
         progress.advance("files", 1, 1);
-        if let Some(id) = conflicts.iter().min() {
-            let count = conflicts.len();
+        if let Some(id) = parts.muddled.first() {
+            progress.note(&format!(
+                "warning: {} task ids, such as `{id}`, stand for different inputs or answers within one file. Their groups \
+                 may compare unlike tasks, and have no expected answer; --task-id-at can name a better id",
+                parts.muddled.len()
+            ));
+        }
+        if let Some(id) = parts.renamed.first() {
+            let count = parts.renamed.len();
             progress.note(&format!("{count} tasks share an id with a different task, and got a suffix, as in `{id}`"));
         }
         match parts.counts.rollouts + parts.counts.known {
@@ -120,13 +127,7 @@ impl Import {
     }
 
     /// Gives the reason if the file was only found beside logs, and is none itself.
-    fn read(
-        &self,
-        file: &LogFile,
-        parts: &mut Parts<'_>,
-        conflicts: &mut HashSet<String>,
-        progress: &dyn Progress,
-    ) -> Result<Option<anyhow::Error>> {
+    fn read(&self, file: &LogFile, parts: &mut Parts<'_>, progress: &dyn Progress) -> Result<Option<anyhow::Error>> {
         let (name, before) = (file.path.display().to_string(), parts.counts.clone());
         let (mut format, mut foreign, mut copies) = (None, None, HashMap::<String, usize>::new());
         let envelope = file.read(&self.layout, &mut |entry| match entry {
@@ -137,8 +138,7 @@ impl Import {
                 format.get_or_insert(record.format);
                 // Equal records in one file are separate rollouts, as when a policy repeats itself.
                 let copy = copies.entry(record.fingerprint.clone()).and_modify(|copy| *copy += 1).or_default();
-                conflicts.extend(parts.add(record, *copy, &name)?);
-                Ok(())
+                parts.add(record, *copy, &name)
             }
             Err(Unreadable { error, is_foreign: true }) if file.is_found && format.is_none() => {
                 foreign.get_or_insert((error, 0)).1 += 1;

@@ -3,6 +3,7 @@
 //! A stage reads the store, does whatever is pending, commits and returns. [`Run::run`] only calls
 //! stages, and holds no state that the store does not, so running it again resumes.
 
+mod bench;
 mod event;
 mod export;
 mod file;
@@ -22,6 +23,7 @@ mod stages;
 mod status;
 mod validate;
 
+pub use bench::{Bench, Subject, Timing, Work};
 pub use event::Success;
 pub use export::{export_policy, export_rollouts};
 pub use file::{DEFAULT_STORE, Pipeline, parse_params};
@@ -29,6 +31,7 @@ pub use import::{Import, ImportCounts};
 pub use progress::Progress;
 pub use rescore::{Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, Summary};
 pub use rollbook_ingest::{Format, Layout};
+pub use rollbook_train::Gap;
 pub use run::{Run, Stage};
 pub use selection::Selection;
 pub use status::{Milestone, Status};

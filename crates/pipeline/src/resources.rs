@@ -1,6 +1,6 @@
 //! What stages need that is slow to load. Each is loaded once, and checked against the run's pins.
 
-use std::cell::{OnceCell, RefCell, RefMut};
+use std::cell::{Cell, OnceCell, RefCell, RefMut};
 
 use anyhow::{Context, Result};
 use rollbook_chat::Chat;
@@ -8,13 +8,14 @@ use rollbook_env::{Environment, SqliteEnvironment};
 use rollbook_ingest::read_records;
 use rollbook_model::{Lora, ModelFiles};
 use rollbook_store::rows::TaskRow;
-use rollbook_train::{Checkpoint, Learner};
+use rollbook_train::{Checkpoint, Job, Learner, Placement};
 
 use crate::event::Pins;
 use crate::policy::OPTIMIZER;
 use crate::progress::Progress;
 use crate::round::Point;
 use crate::run::Run;
+use crate::settings::Settings;
 
 pub(crate) const FROM_PIN: &str = "what the run starts from";
 pub(crate) const TASKS_PIN: &str = "the tasks or their prompts";
@@ -28,6 +29,18 @@ pub(crate) struct Resources {
     chat: OnceCell<Chat>,
     tasks: OnceCell<Vec<TaskRow>>,
     learner: OnceCell<RefCell<Box<dyn Learner>>>,
+    /// The committed policy that the learner holds unchanged, and whether with its optimizer.
+    pub held: Cell<Option<(Point, bool)>>,
+    pub effort: RefCell<Effort>,
+}
+
+/// What RL has had the model do.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Effort {
+    pub seconds: f64,
+    pub rollout_tokens: usize,
+    pub sampled_tokens: usize,
+    pub computed_tokens: usize,
 }
 
 fn once<T>(cell: &OnceCell<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
@@ -127,19 +140,48 @@ impl Run<'_> {
         Ok(once(&self.resources.tasks, || self.store.rows(&self.ledger.prepared_files()))?)
     }
 
-    /// The model under `policy`. Its state is read from the store every time, so that nothing is ever
-    /// sampled from, or built on, an update that was not committed.
-    pub(crate) fn learner(&self, policy: Point, with_optimizer: bool) -> Result<RefMut<'_, Box<dyn Learner>>> {
-        let model = &self.settings().model;
-        let mut learner =
-            once(&self.resources.learner, || Ok(RefCell::new(model.device.load(self.model_files()?)?)))?.borrow_mut();
+    pub(crate) fn job(&self) -> Result<Job> {
+        let Settings { model, rollout, optimizer, .. } = self.settings();
+        let episode = rollout.max_tokens_per_episode.min(self.model_files()?.config.context_length);
+        let step = episode * rollout.tasks_per_step * rollout.group_size;
+        Ok(Job {
+            precision: model.precision,
+            rank: model.lora_rank,
+            tokens: episode.max(optimizer.micro_batch_tokens.min(step)),
+        })
+    }
+
+    fn load_learner(&self) -> Result<RefCell<Box<dyn Learner>>> {
+        let learner = self.settings().model.device.load(self.model_files()?, self.job()?)?;
+        let Placement { device, precision, bytes } = learner.placement();
+        self.progress.note(&format!(
+            "model: on {device}, in {precision}; training takes up to about {:.1} GB",
+            *bytes as f64 / 1e9
+        ));
+        Ok(RefCell::new(learner))
+    }
+
+    /// The model under `policy`, to sample from or, with its optimizer, to update. Unless it is known to hold
+    /// just what was committed, its state is read from the store, so that nothing builds on an update that was lost.
+    pub(crate) fn learner(&self, policy: Point, is_for_update: bool) -> Result<RefMut<'_, Box<dyn Learner>>> {
+        let mut learner = once(&self.resources.learner, || self.load_learner())?.borrow_mut();
+        let mut held = self.resources.held.take();
+        if !held.is_some_and(|(point, has_optimizer)| point == policy && (has_optimizer || !is_for_update)) {
+            self.restore(&mut **learner, policy, is_for_update).with_context(|| format!("the policy {policy}"))?;
+            held = Some((policy, is_for_update));
+        }
+        self.resources.held.set(held.filter(|_| !is_for_update));
+        Ok(learner)
+    }
+
+    fn restore(&self, learner: &mut dyn Learner, policy: Point, with_optimizer: bool) -> Result<()> {
+        let Settings { model, seed, .. } = self.settings();
         let Some(adapter) = self.ledger.adapter(policy)? else {
-            learner.reset(Lora { rank: model.lora_rank, alpha: model.lora_alpha }, self.settings().seed);
-            return Ok(learner);
+            learner.reset(Lora { rank: model.lora_rank, alpha: model.lora_alpha }, *seed);
+            return Ok(());
         };
         let is_declined = self.ledger.origin().is_some_and(|origin| origin.policy == policy && !origin.has_optimizer);
         let optimizer = if with_optimizer && !is_declined { self.ledger.policy_file(policy, OPTIMIZER)? } else { None };
-        learner.restore(&Checkpoint { adapter, optimizer }).with_context(|| format!("the policy {policy}"))?;
-        Ok(learner)
+        learner.restore(&Checkpoint { adapter, optimizer })
     }
 }

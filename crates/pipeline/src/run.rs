@@ -78,15 +78,18 @@ impl<'a> Run<'a> {
         while self.ledger.trained_steps() < steps {
             let trained = self.ledger.trained_steps();
             self.progress.advance("RL steps", trained as u64, steps as u64);
-            self.check_reward()?;
-            // On one machine, sampling ahead of the trainer would gain nothing and add staleness.
-            self.rollout(0)?;
-            for stage in [Stage::Score, Stage::Advantage, Stage::Train, Stage::Eval] {
-                self.stage(stage)?;
-            }
+            self.step()?;
+            self.stage(Stage::Eval)?;
         }
         self.progress.advance("RL steps", steps as u64, steps as u64);
         Ok(())
+    }
+
+    pub(crate) fn step(&mut self) -> Result<()> {
+        self.check_reward()?;
+        // On one machine, sampling ahead of the trainer would gain nothing and add staleness.
+        self.rollout(0)?;
+        [Stage::Score, Stage::Advantage, Stage::Train].into_iter().try_for_each(|stage| self.stage(stage).map(drop))
     }
 
     /// Where the run stands; `None` before `prepare`.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use rollbook_core::{Record, StopReason};
 use rollbook_env::EnvironmentSettings;
 use rollbook_ingest::TaskSettings;
+use rollbook_model::Precision;
 use rollbook_train::Device;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -69,6 +70,8 @@ sections! {
         revision: String = "main".into(),
         /// `auto`, `cpu` or `cuda`.
         device: Device = Device::Auto,
+        /// `bf16` or `f32`. By default `bf16` on a GPU, and on a CPU for weights that were saved so.
+        precision: Option<Precision> = None,
         /// The rank of the adapter on every linear layer.
         lora_rank: usize = 16,
         /// The adapter is scaled by `lora_alpha / lora_rank`.

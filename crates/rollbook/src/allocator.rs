@@ -14,3 +14,14 @@ pub(crate) fn keep_freed_memory() {
     // SAFETY: the option exists, and no other thread is reading it.
     unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, A_MINUTE_IN_MS) }
 }
+
+/// The most bytes that the process has had in memory so far.
+#[allow(unsafe_code)]
+pub(crate) fn peak_memory() -> usize {
+    let (mut peak, unasked) = (0, std::ptr::null_mut());
+    // SAFETY: it writes only through the pointers that are not null.
+    unsafe {
+        libmimalloc_sys::mi_process_info(unasked, unasked, unasked, unasked, &mut peak, unasked, unasked, unasked)
+    }
+    peak
+}

@@ -8,6 +8,7 @@ use clap::{Parser, Subcommand, ValueEnum};
 use rollbook_pipeline::{DEFAULT_STORE, Selection};
 use rollbook_store::Store;
 
+use crate::bench::BenchArgs;
 use crate::export::ExportArgs;
 use crate::import::ImportArgs;
 use crate::rescore::RescoreArgs;
@@ -64,6 +65,8 @@ pub(crate) enum Command {
     Rescore(RescoreArgs),
     /// Write rollouts as OpenAI chat JSONL, or a policy as an adapter or a model
     Export(ExportArgs),
+    /// Measure sampling, training and whole steps, or check a device's arithmetic
+    Bench(BenchArgs),
     /// Say where each run stands
     Status {
         #[command(flatten)]
@@ -107,11 +110,16 @@ impl PipelineArgs {
                 true => ("from.adapter", std::path::absolute(from)?.display().to_string()),
                 false => ("from.policy", from.clone()),
             };
-            overrides.push(format!("{key}={}", serde_json::Value::from(value)));
+            overrides.push(text_override(key, &value));
         }
         overrides.extend(self.fresh_optimizer.then(|| "from.optimizer=false".to_owned()));
         Ok(overrides)
     }
+}
+
+/// Quoted, so that the value stays text.
+pub(crate) fn text_override(key: &str, value: &str) -> String {
+    format!("{key}={}", serde_json::Value::from(value))
 }
 
 #[derive(clap::Args)]
@@ -169,4 +177,10 @@ pub(crate) enum Format {
     Csv,
     Json,
     Parquet,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum ReportFormat {
+    Table,
+    Json,
 }

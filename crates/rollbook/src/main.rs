@@ -2,6 +2,7 @@
 
 mod allocator;
 mod args;
+mod bench;
 mod export;
 mod import;
 mod progress;
@@ -61,6 +62,7 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
         }
         Command::Rescore(args) => rescore::run(args, console, out),
         Command::Export(args) => export::run(args, console, out),
+        Command::Bench(args) => bench::run(args, console, out),
         Command::Status { store } => summary::statuses(&Status::of_store(&store.open()?)?, out),
         Command::Show { store, rollout_id } => show::print(&store.open()?, rollout_id.as_deref(), out),
     }

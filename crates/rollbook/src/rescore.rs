@@ -3,11 +3,10 @@
 use std::io::Write;
 
 use anyhow::Result;
-use clap::ValueEnum;
 use rollbook_core::StopReason;
 use rollbook_pipeline::{Progress, Rescore, parse_params};
 
-use crate::args::{SelectionArgs, StoreArg};
+use crate::args::{ReportFormat, SelectionArgs, StoreArg};
 use crate::report;
 use crate::text::printable;
 
@@ -42,14 +41,8 @@ pub(crate) struct RescoreArgs {
     #[arg(long)]
     dry_run: bool,
     /// How to print the report
-    #[arg(long, value_enum, default_value_t = Format::Table)]
-    format: Format,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Table,
-    Json,
+    #[arg(long, value_enum, default_value_t = ReportFormat::Table)]
+    format: ReportFormat,
 }
 
 fn stop_reason(word: &str) -> serde_json::Result<StopReason> {
@@ -84,7 +77,7 @@ pub(crate) fn run(args: RescoreArgs, progress: &dyn Progress, out: &mut impl Wri
     };
     let found = rescore.run(&store.open()?, progress)?;
     Ok(match format {
-        Format::Table => write!(out, "{}", printable(&report::text(&found)?)),
-        Format::Json => writeln!(out, "{}", serde_json::to_string(&[found])?),
+        ReportFormat::Table => write!(out, "{}", printable(&report::text(&found)?)),
+        ReportFormat::Json => writeln!(out, "{}", serde_json::to_string(&[found])?),
     }?)
 }

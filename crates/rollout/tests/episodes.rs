@@ -43,6 +43,10 @@ impl<F: FnMut(&Request<'_>) -> Result<Vec<u32>>> Sampler for Scripted<F> {
         self.context_length
     }
 
+    fn computed_tokens(&self) -> usize {
+        0
+    }
+
     fn sample(&mut self, requests: &[Request<'_>]) -> Vec<Result<Completion>> {
         let answers = requests.iter().map(|request| {
             assert!(request.max_tokens > 0 && request.context.len() + request.max_tokens <= self.context_length);

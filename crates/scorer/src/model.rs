@@ -147,7 +147,7 @@ impl Model {
                 let asked = response.headers().get("retry-after").and_then(|wait| wait.to_str().ok()?.parse().ok());
                 Err(Failure::Passing(anyhow!(cause), asked.map(Duration::from_secs)))
             }
-            300..400 | 401..=405 => Err(Failure::Lasting(BadInput(cause).into())),
+            300..=399 | 401..=405 => Err(Failure::Lasting(BadInput(cause).into())),
             _ => Err(Failure::Lasting(anyhow!(cause))),
         }
     }

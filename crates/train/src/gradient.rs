@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use burn::backend::Autodiff;
 use burn::prelude::*;
 use rollbook_core::Sequence;
-use rollbook_model::{Adapter, Kernels, Model, to_floats};
+use rollbook_model::{Adapter, Cpu, Kernels, Model, to_floats};
 
 use crate::loss::{Clip, ppo};
 
@@ -57,13 +57,13 @@ pub struct Gradient<B: Backend> {
 
 /// Differentiates `objective` over `examples`. Every micro-batch is divided by the whole batch's
 /// number of targets, so `token_budget` changes memory and time but not the result.
-pub fn gradient<B: Kernels>(
-    model: &Model<B>,
-    adapter: &Adapter<B>,
+pub fn gradient<K: Kernels>(
+    model: &Model<K>,
+    adapter: &Adapter<K::Backend>,
     examples: &[Example],
     objective: Objective,
     token_budget: usize,
-) -> Result<Gradient<B>> {
+) -> Result<Gradient<K::Backend>> {
     // Sorting puts sequences that share a prefix side by side, and so in the same tree.
     let mut order: Vec<usize> =
         (0..examples.len()).filter(|&index| !examples[index].sequence.targets.is_empty()).collect();
@@ -79,26 +79,23 @@ pub fn gradient<B: Kernels>(
     };
     for range in micro_batches(&inputs, token_budget) {
         let members: Vec<&Example> = order[range.clone()].iter().map(|&index| &examples[index]).collect();
-        let parameters = adapter.parameters.iter().map(|tensor| Tensor::from_inner(tensor.clone()).require_grad());
-        let tracked = Adapter::<Autodiff<B>> { lora: adapter.lora, parameters: parameters.collect() };
-
         let sequences: Vec<_> = members.iter().map(|example| (&example.sequence, example.temperature)).collect();
-        let scored = model.logprobs(&tracked, &sequences)?;
-        let (losses, clipped) = token_losses(objective, scored.logprobs.clone(), &members)?;
-        let mut gradients = (losses.clone().sum() / target_count as f64).backward();
-        for (sum, parameter) in total.tensors.iter_mut().zip(&tracked.parameters) {
-            *sum = parameter.grad_remove(&mut gradients).context("a parameter has no gradient")? + sum.clone();
-        }
+        let scored = model.logprobs(adapter, &sequences)?;
 
-        let (logprobs, entropies) = (to_floats(scored.logprobs.inner())?, to_floats(scored.entropies)?);
+        // The loss has one number for each target, so autodiff on the host costs nothing.
+        let logprobs =
+            Tensor::<Autodiff<Cpu>, 1>::from_data(scored.logprobs.as_slice(), &Default::default()).require_grad();
+        let (losses, clipped) = token_losses(objective, logprobs.clone(), &members)?;
+        let d_logprobs = logprobs.grad(&(losses.clone().sum() / target_count as f64).backward());
+        let d_logprobs = to_floats(d_logprobs.context("the loss has no gradient")?)?;
         let (losses, clipped) = (to_floats(losses.inner())?, to_floats(clipped)?);
         let mut start = 0;
         for &index in &order[range] {
             let own = start..start + examples[index].sequence.targets.len();
             let sum = |values: &[f32]| values[own.clone()].iter().copied().map(f64::from).sum::<f64>();
             total.measured[index] = Measured {
-                logprobs: logprobs[own.clone()].to_vec(),
-                entropy: sum(&entropies),
+                logprobs: scored.logprobs[own.clone()].to_vec(),
+                entropy: sum(&scored.entropies),
                 loss: sum(&losses),
                 clipped: sum(&clipped) as usize,
             };
@@ -106,6 +103,8 @@ pub fn gradient<B: Kernels>(
         }
         total.computed_tokens += scored.computed_tokens;
         total.micro_batches += 1;
+        let sums = std::mem::take(&mut total.tensors).into_iter().zip(scored.backward(&d_logprobs));
+        total.tensors = K::map(sums.collect(), |(sum, part)| sum + part);
     }
     Ok(total)
 }

@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result};
 use rollbook_core::Sampler;
-use rollbook_model::{Adapter, AdapterFiles, Kernels, Lora, Model, TreeSampler};
+use rollbook_model::{Adapter, AdapterFiles, Kernels, Lora, Model, TreeSampler, to_floats};
 
 use crate::adamw::{AdamW, AdamWSettings};
+use crate::device::Placement;
 use crate::gradient::{Example, Measured, Objective, gradient};
 
 /// The state of a policy, as it is stored.
@@ -30,6 +31,9 @@ pub struct Update {
 /// Samples from and trains one base model. It is a trait object so that burn's generic code is
 /// compiled in this crate alone.
 pub trait Learner {
+    /// Where and how it runs.
+    fn placement(&self) -> &Placement;
+
     /// Returns to the base model, with a seeded adapter that changes nothing yet.
     fn reset(&mut self, lora: Lora, seed: u64);
 
@@ -40,7 +44,10 @@ pub trait Learner {
     fn checkpoint(&self, base_model: &str, revision: Option<&str>) -> Result<Checkpoint>;
 
     /// A sampler of the current policy, with an empty cache. Later updates do not reach it.
-    fn sampler(&self) -> Box<dyn Sampler>;
+    fn sampler(&self) -> Result<Box<dyn Sampler>>;
+
+    /// The log-probability of each target and the gradient of their cross-entropy, in one pass and with no update.
+    fn differentiate(&self, examples: &[Example]) -> Result<[Vec<f32>; 2]>;
 
     /// The number of updates that the current optimizer has made.
     fn updates(&self) -> usize;
@@ -55,19 +62,30 @@ pub trait Learner {
     ) -> Result<Update>;
 }
 
-pub(crate) struct BurnLearner<B: Kernels> {
-    model: Model<B>,
+type State<B> = (Adapter<B>, AdamW<B>);
+
+pub(crate) struct BurnLearner<K: Kernels> {
+    model: Model<K>,
+    placement: Placement,
     /// `None` until a policy is chosen.
-    state: Option<(Adapter<B>, AdamW<B>)>,
+    state: Option<State<K::Backend>>,
 }
 
-impl<B: Kernels> BurnLearner<B> {
-    pub(crate) fn new(model: Model<B>) -> Self {
-        Self { model, state: None }
+impl<K: Kernels> BurnLearner<K> {
+    pub(crate) fn new(model: Model<K>, placement: Placement) -> Self {
+        Self { model, placement, state: None }
+    }
+
+    fn state(&self) -> Result<&State<K::Backend>> {
+        self.state.as_ref().context("no policy has been chosen")
     }
 }
 
-impl<B: Kernels> Learner for BurnLearner<B> {
+impl<K: Kernels> Learner for BurnLearner<K> {
+    fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
     fn reset(&mut self, lora: Lora, seed: u64) {
         let adapter = Adapter::new(&self.model.config, lora, seed, &self.model.device);
         let optimizer = AdamW::new(&adapter.parameters);
@@ -87,15 +105,21 @@ impl<B: Kernels> Learner for BurnLearner<B> {
 
     fn checkpoint(&self, base_model: &str, revision: Option<&str>) -> Result<Checkpoint> {
         let Model { config, device, .. } = &self.model;
-        let (adapter, optimizer) = self.state.as_ref().context("there is no adapter to save")?;
+        let (adapter, optimizer) = self.state()?;
         Ok(Checkpoint {
             adapter: adapter.to_peft(config, base_model, revision)?,
             optimizer: Some(optimizer.write(adapter.lora.shapes(config), device)?),
         })
     }
 
-    fn sampler(&self) -> Box<dyn Sampler> {
-        Box::new(TreeSampler::new(self.model.clone(), self.state.as_ref().map(|(adapter, _)| adapter.clone())))
+    fn sampler(&self) -> Result<Box<dyn Sampler>> {
+        Ok(Box::new(TreeSampler::new(&self.model, &self.state()?.0)))
+    }
+
+    fn differentiate(&self, examples: &[Example]) -> Result<[Vec<f32>; 2]> {
+        let found = gradient(&self.model, &self.state()?.0, examples, Objective::CrossEntropy, usize::MAX)?;
+        let tensors = found.tensors.into_iter().map(to_floats).collect::<Result<Vec<_>>>()?;
+        Ok([found.measured.into_iter().flat_map(|measured| measured.logprobs).collect(), tensors.concat()])
     }
 
     fn updates(&self) -> usize {
@@ -111,7 +135,7 @@ impl<B: Kernels> Learner for BurnLearner<B> {
     ) -> Result<Update> {
         let (adapter, optimizer) = self.state.as_mut().context("there is no adapter to train")?;
         let gradient = gradient(&self.model, adapter, examples, objective, token_budget)?;
-        let grad_norm = optimizer.step(&mut adapter.parameters, gradient.tensors, settings)?;
+        let grad_norm = optimizer.step::<K>(&mut adapter.parameters, gradient.tensors, settings)?;
         Ok(Update { measured: gradient.measured, grad_norm, computed_tokens: gradient.computed_tokens })
     }
 }

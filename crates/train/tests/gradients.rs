@@ -10,18 +10,24 @@ use std::time::{Duration, Instant};
 use burn::backend::Autodiff;
 use burn::prelude::*;
 use rollbook_core::{Request, Rng, Sampler, Sampling, Sequence, Target, Turn};
-use rollbook_model::{Adapter, AdapterFiles, Cpu, Model, ModelFiles, TreeSampler, to_floats};
+use rollbook_model::{
+    Adapter, AdapterFiles, Cpu, Kernels, Model, ModelFiles, Native, Portable, Precision, TreeSampler, to_floats,
+};
 use rollbook_train::{Clip, Example, Gradient, Objective, gradient, ppo};
 use support::*;
 
 const PPO: Objective = Objective::Ppo(Clip { low: 0.8, high: 1.2 });
 
 /// Each tiny model, with an adapter that is far from zero.
-fn policies() -> impl Iterator<Item = (Model<Cpu>, Adapter<Cpu>)> {
-    tiny_models().into_iter().map(|folder| {
+fn policies() -> impl Iterator<Item = (Model<Native>, Adapter<Cpu>)> {
+    policies_in(Precision::F32)
+}
+
+fn policies_in<K: Kernels>(precision: Precision) -> impl Iterator<Item = (Model<K>, Adapter<K::Backend>)> {
+    tiny_models().into_iter().map(move |folder| {
         let mut files = ModelFiles::in_folder(&folder).unwrap();
         files.config.context_length = 1024;
-        let model = Model::read(files.config, &files.shards, Default::default()).unwrap();
+        let model = Model::read(&files, precision).unwrap();
         let [config, weights] = ["adapter_config.json", "adapter_model.safetensors"]
             .map(|name| std::fs::read(folder.join("adapter").join(name)).unwrap());
         let adapter = Adapter::from_peft(&AdapterFiles { config, weights }, &model.config, &model.device).unwrap();
@@ -39,7 +45,7 @@ fn example(ids: Vec<u32>, positions: impl IntoIterator<Item = usize>, advantage:
 }
 
 /// Stores the log-probabilities that give each target the ratio `ratio()`.
-fn set_ratios(model: &Model<Cpu>, adapter: &Adapter<Cpu>, examples: &mut [Example], mut ratio: impl FnMut() -> f64) {
+fn set_ratios(model: &Model<Native>, adapter: &Adapter<Cpu>, examples: &mut [Example], mut ratio: impl FnMut() -> f64) {
     let measured = gradient(model, adapter, examples, Objective::CrossEntropy, usize::MAX).unwrap().measured;
     for (example, measured) in examples.iter_mut().zip(measured) {
         for (target, logprob) in example.sequence.targets.iter_mut().zip(measured.logprobs) {
@@ -49,7 +55,7 @@ fn set_ratios(model: &Model<Cpu>, adapter: &Adapter<Cpu>, examples: &mut [Exampl
 }
 
 /// The gradient of each example on its own, weighted by its share of the targets.
-fn separately(model: &Model<Cpu>, adapter: &Adapter<Cpu>, examples: &[Example], objective: Objective) -> Vec<f32> {
+fn separately(model: &Model<Native>, adapter: &Adapter<Cpu>, examples: &[Example], objective: Objective) -> Vec<f32> {
     let total: usize = examples.iter().map(|example| example.sequence.targets.len()).sum();
     let parts = examples.iter().map(|example| {
         let share = example.sequence.targets.len() as f32 / total as f32;
@@ -199,7 +205,7 @@ fn ppo_refuses_tokens_without_the_samplers_logprobs() {
 }
 
 /// Two turns, so that the second is sampled from a warm cache, after tokens that were not sampled.
-fn play(sampler: &mut TreeSampler<Cpu>, sampling: Sampling) -> Vec<Example> {
+fn play(sampler: &mut dyn Sampler, sampling: Sampling) -> Vec<Example> {
     let mut episodes: Vec<(Vec<u32>, Vec<Turn>)> = vec![Default::default(); 6];
     for (turn, added) in [vec![3, 1, 4, 1, 5], vec![9, 2, 6]].into_iter().enumerate() {
         episodes.iter_mut().for_each(|(context, _)| context.extend(&added));
@@ -229,13 +235,21 @@ fn play(sampler: &mut TreeSampler<Cpu>, sampling: Sampling) -> Vec<Example> {
     sequences.map(|sequence| Example { sequence, temperature: sampling.temperature, advantage: 1.0 }).collect()
 }
 
+/// On a CPU it holds in bf16 too, since sampler and trainer round the same numbers.
 #[test]
 fn unchanged_weights_give_a_ratio_of_one_under_every_sampling_setting() {
-    for (model, adapter) in policies() {
+    check_ratios::<Native>(Precision::F32, 1e-5);
+    check_ratios::<Native>(Precision::Bf16, 1e-5);
+    check_ratios::<Portable<Cpu>>(Precision::F32, 1e-3);
+    check_ratios::<Portable<Cpu>>(Precision::Bf16, 0.1);
+}
+
+fn check_ratios<K: Kernels>(precision: Precision, tolerance: f64) {
+    for (model, adapter) in policies_in::<K>(precision) {
         for temperature in [0.6, 1.0, 1.3] {
             for (top_p, top_k) in [(1.0, 0), (0.9, 0), (1.0, 20)] {
                 let sampling = Sampling { temperature, top_p, top_k };
-                let examples = play(&mut TreeSampler::new(model.clone(), Some(adapter.clone())), sampling);
+                let examples = play(&mut TreeSampler::new(&model, &adapter), sampling);
                 let measured = gradient(&model, &adapter, &examples, PPO, 64).unwrap().measured;
                 let stored = examples
                     .iter()
@@ -243,7 +257,7 @@ fn unchanged_weights_give_a_ratio_of_one_under_every_sampling_setting() {
                     .map(|target| target.sampler_logprob.unwrap());
                 let trainer = measured.iter().flat_map(|measured| &measured.logprobs);
                 let ratios: Vec<f32> = trainer.zip(stored).map(|(trainer, stored)| (trainer - stored).exp()).collect();
-                assert_close(&ratios, &[1.0; 6 * 24], [1e-3, 0.0], &format!("{sampling:?}"));
+                assert_close(&ratios, &[1.0; 6 * 24], [tolerance, 0.0], &format!("{sampling:?}"));
             }
         }
     }
@@ -253,10 +267,7 @@ fn unchanged_weights_give_a_ratio_of_one_under_every_sampling_setting() {
 #[test]
 fn the_gradient_under_temperature_and_top_p_is_the_slope_of_the_loss() {
     let (model, adapter) = policies().next().unwrap();
-    let examples = play(
-        &mut TreeSampler::new(model.clone(), Some(adapter.clone())),
-        Sampling { temperature: 0.6, top_p: 0.9, top_k: 0 },
-    );
+    let examples = play(&mut TreeSampler::new(&model, &adapter), Sampling { temperature: 0.6, top_p: 0.9, top_k: 0 });
     let at_start = gradient(&model, &adapter, &examples, Objective::CrossEntropy, 1000).unwrap();
     let norm = flat(&at_start).iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
     let loss_at = |distance: f64| {

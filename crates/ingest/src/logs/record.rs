@@ -89,7 +89,7 @@ impl Imported {
         let split = record["split"].as_str().and_then(|name| named_split(name).ok());
 
         let Value::Object(mut metadata) = record else { refuse!("the record is not a JSON object") };
-        metadata.retain(|key, _| !["task_id", "reward", "expected"].contains(&key.as_str()));
+        metadata.retain(|key, _| !["task_id", "reward"].contains(&key.as_str()));
         let (score, input, metadata) = (Score::of(reward), without_secrets(input), without_secrets(metadata));
         Ok(Self { fingerprint, line, format, episode, task_id, input, expected, split, score, metadata })
     }

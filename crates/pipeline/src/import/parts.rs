@@ -1,6 +1,6 @@
 //! The rows of one import, written out in parts so that a large log is never held whole.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use anyhow::Result;
 use rollbook_core::{Role, content_hash, fingerprint};
@@ -25,6 +25,10 @@ type Identity = [Option<String>; 2];
 pub(super) struct Parts<'a> {
     pub number: usize,
     pub counts: ImportCounts,
+    /// The ids that were given to tasks whose own id another file had taken.
+    pub renamed: BTreeSet<String>,
+    /// The ids that one file gives to tasks which differ.
+    pub muddled: BTreeSet<String>,
     ledger: &'a Ledger,
     draft: Draft,
     reward: Reward,
@@ -38,6 +42,8 @@ pub(super) struct Parts<'a> {
 struct Part {
     episodes: EpisodeRows,
     tasks: BTreeMap<String, TaskRow>,
+    /// Those of the tasks that the file being read was the first to name.
+    tasks_of_file: HashSet<String>,
     rewards: Vec<RewardRow>,
     files: Vec<ImportRow>,
     bytes: usize,
@@ -58,21 +64,33 @@ impl<'a> Parts<'a> {
             );
         }
         let draft = Event::Import { number, rollouts: 0, with_logprobs: 0 }.draft(None)?;
-        let (counts, groups, part) = Default::default();
-        Ok(Self { number, counts, ledger, draft, reward: Reward::imported(), rollout_ids, identities, groups, part })
+        let (counts, renamed, muddled, groups, part) = Default::default();
+        Ok(Self {
+            number,
+            counts,
+            renamed,
+            muddled,
+            ledger,
+            draft,
+            reward: Reward::imported(),
+            rollout_ids,
+            identities,
+            groups,
+            part,
+        })
     }
 
-    /// `copy` counts the equal records before it in its file. Gives the task's id if that had to be changed.
-    pub(super) fn add(&mut self, record: Imported, copy: usize, file: &str) -> Result<Option<String>> {
+    /// `copy` counts the equal records before it in its file.
+    pub(super) fn add(&mut self, record: Imported, copy: usize, file: &str) -> Result<()> {
         let run = self.ledger.run();
         let rollout_id =
             format!("{run}/{}{}", record.fingerprint, if copy > 0 { format!("-{copy}") } else { String::new() });
         if !self.rollout_ids.insert(rollout_id.clone()) {
             self.counts.known += 1;
-            return Ok(None);
+            return Ok(());
         }
         let task_id = self.add_task(&record);
-        let Imported { line, episode, task_id: given_id, split, score, metadata, .. } = record;
+        let Imported { line, episode, split, score, metadata, .. } = record;
         let group_id = format!("{run}/{}/{task_id}", Lot::Import(self.number));
         let counts = &mut self.counts;
         counts.rollouts += 1;
@@ -109,10 +127,11 @@ impl<'a> Parts<'a> {
             self.add_part_to_draft()?;
             self.ledger.log().write_part(&mut self.draft)?;
         }
-        Ok((task_id != given_id).then_some(task_id))
+        Ok(())
     }
 
-    /// Benchmarks number their tasks from 0, so one id can mean two tasks. Those must not share a group or an answer.
+    /// Benchmarks number their tasks from 0, so two files can mean two tasks by one id. Those must not share a group.
+    /// Within a file its grouping stands, as its own figures rest on that, but no rollout may get another's answer.
     fn add_task(&mut self, record: &Imported) -> String {
         let (episode, prompt) = (&record.episode, record.episode.prompt().unwrap_or_default());
         let mut task = TaskRow {
@@ -136,10 +155,17 @@ impl<'a> Parts<'a> {
             own.is_some() && known != own && (known.is_some() || !is_open)
         };
         if self.identities.get(&task.task_id).is_some_and(|known| known.iter().zip(&own).any(clashes)) {
-            task.task_id = format!("{}~{}", task.task_id, &fingerprint(json!(own))[..6]);
+            if self.part.tasks_of_file.contains(&task.task_id) {
+                self.muddled.insert(task.task_id.clone());
+            } else {
+                task.task_id = format!("{}~{}", task.task_id, &fingerprint(json!(own))[..6]);
+                self.renamed.insert(task.task_id.clone());
+            }
         }
         let task_id = task.task_id.clone();
-        if let Some(open) = self.part.tasks.get_mut(&task_id) {
+        if let Some(open) = self.part.tasks.get_mut(&task_id).filter(|_| self.muddled.contains(&task_id)) {
+            (open.expected, open.split) = (None, open.split.max(task.split));
+        } else if let Some(open) = self.part.tasks.get_mut(&task_id) {
             // An episode that failed early may say less of its task than the next one does.
             (open.expected, open.split) = (open.expected.take().or(task.expected), open.split.max(task.split));
             if own[0].is_some() {
@@ -149,6 +175,7 @@ impl<'a> Parts<'a> {
         } else if !self.identities.contains_key(&task_id) {
             self.identities.insert(task_id.clone(), own);
             self.part.bytes += task.input.len() + task.prompt.len() + task.system.as_ref().map_or(0, String::len);
+            self.part.tasks_of_file.insert(task_id.clone());
             self.part.tasks.insert(task_id.clone(), task);
         }
         task_id
@@ -156,6 +183,7 @@ impl<'a> Parts<'a> {
 
     pub(super) fn add_file(&mut self, row: ImportRow) {
         self.part.files.push(row);
+        self.part.tasks_of_file.clear();
     }
 
     fn add_part_to_draft(&mut self) -> Result<()> {

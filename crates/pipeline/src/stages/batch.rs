@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
-use rollbook_core::{Sequence, Split, staleness};
-use rollbook_store::rows::{AdvantageRow, BatchRow, RewardRow};
-use rollbook_store::{EpisodeRows, File};
+use rollbook_core::{Episode, Sequence, Split, staleness};
+use rollbook_query::{Script, Snapshot};
+use rollbook_store::rows::{AdvantageRow, BatchRow, RewardRow, RolloutRow};
+use rollbook_store::{EpisodeRows, File, Store};
 use rollbook_train::{Example, Update};
 
 use super::admission::Offer;
@@ -23,64 +24,83 @@ pub(super) struct Batch {
     owners: Vec<usize>,
 }
 
-impl Run<'_> {
+/// All that the store has for a step. None of it depends on the policy, so it can be read ahead.
+pub(super) struct StoredStep {
+    pub metrics: Metrics,
+    episodes: Vec<(RolloutRow, Episode)>,
+    rewards: HashMap<String, Option<f64>>,
+    advantages: HashMap<String, AdvantageRow>,
+    /// The filter's reason for each rollout that it leaves out.
+    filtered: HashMap<String, String>,
+}
+
+impl StoredStep {
     /// `files` hold the step's rollouts, with one version of their rewards and advantages.
-    pub(super) fn batch(&self, step: usize, files: &[File], filtered: &HashMap<String, String>) -> Result<Batch> {
-        let rewards: HashMap<_, _> =
-            self.store.rows::<RewardRow>(files)?.into_iter().map(|row| (row.rollout_id, row.reward)).collect();
-        let advantages: HashMap<_, _> =
-            self.store.rows::<AdvantageRow>(files)?.into_iter().map(|row| (row.rollout_id.clone(), row)).collect();
+    pub(super) fn read(store: &Store, files: Vec<File>, metrics: &Script, filter: &Script) -> Result<Self> {
+        let mut episodes = Vec::new();
+        let keep = |rollout, episode| {
+            episodes.push((rollout, episode));
+            Ok(())
+        };
+        EpisodeRows::visit(store, &files, |_| true, keep)?;
+        let rewards = store.rows::<RewardRow>(&files)?.into_iter().map(|row| (row.rollout_id, row.reward)).collect();
+        let advantages =
+            store.rows::<AdvantageRow>(&files)?.into_iter().map(|row| (row.rollout_id.clone(), row)).collect();
+        let snapshot = Snapshot::for_stage(store, files);
+        Ok(Self {
+            metrics: snapshot.metrics(metrics, &[])?,
+            filtered: snapshot.exclusions(filter)?,
+            episodes,
+            rewards,
+            advantages,
+        })
+    }
+}
+
+impl Run<'_> {
+    pub(super) fn batch(&self, step: usize, stored: StoredStep) -> Result<Batch> {
+        let StoredStep { episodes, rewards, advantages, filtered, .. } = stored;
         let latest = self.ledger.latest_policy();
         let (parents, trainer) = (self.ledger.descent(latest), self.ledger.version(latest));
         let trainable: HashSet<_> =
             self.tasks()?.iter().filter(|task| task.split == Some(Split::Train)).map(|task| &task.task_id).collect();
 
         let mut batch = Batch::default();
-        EpisodeRows::visit(
-            &self.store,
-            files,
-            |_| true,
-            |rollout, episode| {
-                let id = &rollout.rollout_id;
-                let sequences =
-                    Sequence::from_turns(&episode.turns).with_context(|| format!("the rollout {id} is damaged"))?;
-                let compared =
-                    advantages.get(id).with_context(|| format!("the rollout {id} has no row in advantages"))?;
-                let offer = Offer {
-                    is_held_out: rollout.split != Some(Split::Train) || !trainable.contains(&rollout.task_id),
-                    staleness: rollout
-                        .policy_version
-                        .as_ref()
-                        .and_then(|sampler| staleness(&parents, &trainer, sampler)),
-                    reward: rewards.get(id).copied().flatten(),
-                    advantage: compared.advantage,
-                    has_tokens: !sequences.is_empty(),
-                    filtered: filtered.get(id).map(String::as_str),
-                };
-                let verdict = offer.admit(self.settings().train.max_steps_off_policy);
-                if let Ok(advantage) = verdict {
-                    let temperature =
-                        rollout.temperature.with_context(|| format!("the rollout {id} has no temperature"))?;
-                    batch.examples.extend(sequences.into_iter().map(|sequence| Example {
-                        sequence,
-                        temperature,
-                        advantage,
-                    }));
-                    batch.owners.resize(batch.examples.len(), batch.rows.len());
-                }
-                batch.rows.push(BatchRow {
-                    reward_name: Some(compared.reward_name.clone()),
-                    reward_version: Some(compared.reward_version.clone()),
-                    method: Some(compared.method.clone()),
-                    method_version: Some(compared.method_version.clone()),
-                    excluded_reason: verdict.err().map(str::to_owned),
-                    staleness: offer.staleness,
-                    ..self.batch_row(step, id)
-                });
-                batch.groups.push(rollout.group_id);
-                Ok(())
-            },
-        )?;
+        for (rollout, episode) in episodes {
+            let id = &rollout.rollout_id;
+            let sequences =
+                Sequence::from_turns(&episode.turns).with_context(|| format!("the rollout {id} is damaged"))?;
+            let compared = advantages.get(id).with_context(|| format!("the rollout {id} has no row in advantages"))?;
+            let offer = Offer {
+                is_held_out: rollout.split != Some(Split::Train) || !trainable.contains(&rollout.task_id),
+                staleness: rollout.policy_version.as_ref().and_then(|sampler| staleness(&parents, &trainer, sampler)),
+                reward: rewards.get(id).copied().flatten(),
+                advantage: compared.advantage,
+                has_tokens: !sequences.is_empty(),
+                filtered: filtered.get(id).map(String::as_str),
+            };
+            let verdict = offer.admit(self.settings().train.max_steps_off_policy);
+            if let Ok(advantage) = verdict {
+                let temperature =
+                    rollout.temperature.with_context(|| format!("the rollout {id} has no temperature"))?;
+                batch.examples.extend(sequences.into_iter().map(|sequence| Example {
+                    sequence,
+                    temperature,
+                    advantage,
+                }));
+                batch.owners.resize(batch.examples.len(), batch.rows.len());
+            }
+            batch.rows.push(BatchRow {
+                reward_name: Some(compared.reward_name.clone()),
+                reward_version: Some(compared.reward_version.clone()),
+                method: Some(compared.method.clone()),
+                method_version: Some(compared.method_version.clone()),
+                excluded_reason: verdict.err().map(str::to_owned),
+                staleness: offer.staleness,
+                ..self.batch_row(step, id)
+            });
+            batch.groups.push(rollout.group_id);
+        }
         // With no gradient, momentum alone would still move the weights.
         if batch.examples.iter().all(|example| example.advantage == 0.0) {
             batch.examples.clear();

@@ -12,7 +12,7 @@ use crate::round::Point;
 use crate::run::Run;
 
 impl Run<'_> {
-    pub(super) fn adamw(&self, learning_rate: f64) -> AdamWSettings {
+    pub(crate) fn adamw(&self, learning_rate: f64) -> AdamWSettings {
         let optimizer = &self.settings().optimizer;
         AdamWSettings {
             learning_rate,

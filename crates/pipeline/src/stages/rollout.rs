@@ -1,6 +1,6 @@
 //! `rollout`: samples the groups of one RL step. `eval` samples its rounds the same way.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use rollbook_core::{Rng, Sampling, Split, Task};
@@ -86,8 +86,15 @@ impl Run<'_> {
         let members: Vec<_> =
             groups.iter().flat_map(|&group| (0..plan.group_size).map(move |sample| (group, sample))).collect();
         let starts: Vec<_> = members.iter().map(|&(group, sample)| (&plan.tasks[group], seed(group, sample))).collect();
-        let mut sampler = self.learner(plan.policy, false)?.sampler();
-        let episodes = harness.play(sampler.as_mut(), &starts);
+        let learner = self.learner(plan.policy, false)?;
+        let (started, mut sampler) = (Instant::now(), learner.sampler()?);
+        let (episodes, mut effort) = (harness.play(sampler.as_mut(), &starts), self.resources.effort.borrow_mut());
+        effort.seconds += started.elapsed().as_secs_f64();
+        effort.computed_tokens += sampler.computed_tokens();
+        for turn in episodes.iter().flat_map(|episode| &episode.turns) {
+            effort.rollout_tokens += turn.context_ids.len() + turn.sampled_ids.len();
+            effort.sampled_tokens += turn.sampled_ids.len();
+        }
         if episodes.iter().all(|episode| episode.stop_reason.is_failure()) {
             let cause = episodes.iter().find_map(|episode| episode.error.as_deref()).unwrap_or_default();
             bail!(

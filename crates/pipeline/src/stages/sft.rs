@@ -44,7 +44,7 @@ impl Run<'_> {
         let sft = &self.settings().sft;
         let schedule = Schedule { peak: sft.learning_rate, warmup: sft.warmup_steps, total: Some(sft.steps) };
         let mut order = Rng::epochs(self.settings().seed, "demonstrations", usable.len(), 0);
-        let mut learner = self.learner(Point::BASE, false)?;
+        let mut learner = self.learner(Point::BASE, true)?;
         let (mut metrics, context_length) = (Vec::new(), self.model_files()?.config.context_length);
         for step in 1..=sft.steps {
             self.progress.advance("warm-up steps", step as u64 - 1, sft.steps as u64);

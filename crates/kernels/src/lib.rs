@@ -1,0 +1,20 @@
+//! The transformer's arithmetic on a CPU, over plain row-major slices, on every core.
+//!
+//! In each forward kernel, a row's result is the same to the last bit whatever rows are computed beside it:
+//! every sum runs in an order that only the row decides. So a sampler and a trainer on one kind of CPU
+//! agree exactly, even in bf16, where any difference would be magnified by the next rounding.
+
+mod attention;
+mod exponential;
+mod packed;
+mod product;
+mod rows;
+mod simd;
+mod tile;
+
+pub use attention::{Attention, Block, Heads};
+pub use exponential::{Softmax, largest, softmax, sum, to_odds};
+pub use packed::{Packed, to_bf16};
+pub use product::{outer, product};
+pub use rows::{normalise, normalise_backward, rotate, swiglu, swiglu_backward, zeros};
+pub use simd::instruction_set;

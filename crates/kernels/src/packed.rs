@@ -1,0 +1,161 @@
+//! The two sides of a product, laid out for the inner loop.
+//!
+//! Both are made of words: an f32, or in its bits a pair of bf16 that are neighbours along the summed dimension.
+
+use rayon::prelude::*;
+
+use crate::rows::{in_parts, zeros};
+use crate::simd::{LANES, vectorised};
+
+/// The outputs of one panel: four of the widest vectors.
+const PANEL: usize = 4 * LANES;
+
+/// A matrix `[outputs, inputs]` that many rows will be multiplied by.
+///
+/// Its outputs are cut into panels. A panel is a run of lines, and a line has one word for each of its outputs.
+pub struct Packed {
+    pub(crate) outputs: usize,
+    pub(crate) is_bf16: bool,
+    /// The words in a line.
+    pub(crate) width: usize,
+    /// The lines in a panel.
+    pub(crate) depth: usize,
+    inputs: usize,
+    words: Vec<f32>,
+    /// The first word that starts a cache line.
+    start: usize,
+}
+
+#[inline(always)]
+pub(crate) fn half(pair: f32, is_second: bool) -> f32 {
+    f32::from_bits(if is_second { pair.to_bits() & 0xffff_0000 } else { pair.to_bits() << 16 })
+}
+
+/// Rounds both to the nearest bf16, with ties to even.
+#[inline(always)]
+fn pair(first: f32, second: f32) -> f32 {
+    let round = |value: f32| match value.to_bits() {
+        _ if value.is_nan() => 0x7fc0,
+        bits => (bits + 0x7fff + (bits >> 16 & 1)) >> 16,
+    };
+    f32::from_bits(round(first) | round(second) << 16)
+}
+
+#[inline(always)]
+fn to_pairs(values: &[f32], words: &mut [f32]) {
+    let (pairs, rest) = values.as_chunks();
+    for (word, &[first, second]) in words.iter_mut().zip(pairs) {
+        *word = pair(first, second);
+    }
+    if let [last] = rest {
+        words[pairs.len()] = pair(*last, 0.0);
+    }
+}
+
+/// Rounds rows of `width` values into rows of words, for the left side of products in bf16.
+pub fn to_bf16(values: &[f32], width: usize) -> Vec<f32> {
+    let mut words = zeros(values.len() / width * width.div_ceil(2));
+    in_parts(
+        &mut words,
+        width.div_ceil(2),
+        #[inline(always)]
+        |row, words| to_pairs(&values[row * width..][..width], words),
+    );
+    words
+}
+
+impl Packed {
+    /// `read(output, row)` fills one row, so that the matrix never exists in any other layout.
+    pub fn new(shape: [usize; 2], is_bf16: bool, read: &(dyn Fn(usize, &mut [f32]) + Sync)) -> Self {
+        let [outputs, inputs] = shape;
+        Self::from_panels(shape, is_bf16, |first, width, panel| {
+            let (mut values, mut pairs) = (vec![0.0; inputs], vec![0.0; inputs.div_ceil(2)]);
+            for output in first..outputs.min(first + width) {
+                read(output, &mut values);
+                if is_bf16 {
+                    vectorised(
+                        #[inline(always)]
+                        || to_pairs(&values, &mut pairs),
+                    );
+                }
+                let words = if is_bf16 { &pairs } else { &values };
+                panel.chunks_exact_mut(width).zip(words).for_each(|(line, &word)| line[output - first] = word);
+            }
+        })
+    }
+
+    /// `fill` is given a panel's first output, its width, and its words.
+    fn from_panels(
+        [outputs, inputs]: [usize; 2],
+        is_bf16: bool,
+        fill: impl Fn(usize, usize, &mut [f32]) + Sync,
+    ) -> Self {
+        let (width, depth) = (outputs.next_multiple_of(LANES).min(PANEL), inputs.div_ceil(1 + usize::from(is_bf16)));
+        let mut words = vec![0.0; outputs.next_multiple_of(width) * depth + LANES];
+        let start = words.as_ptr().align_offset(4 * LANES);
+        let panels = words[start..][..outputs.next_multiple_of(width) * depth].par_chunks_mut(width * depth);
+        panels.enumerate().for_each(|(index, panel)| fill(index * width, width, panel));
+        Self { outputs, is_bf16, width, depth, inputs, words, start }
+    }
+
+    /// `[outputs, inputs]`.
+    pub fn shape(&self) -> [usize; 2] {
+        [self.outputs, self.inputs]
+    }
+
+    pub(crate) fn panel(&self, index: usize) -> &[f32] {
+        &self.words[self.start + index * self.width * self.depth..][..self.width * self.depth]
+    }
+
+    /// Its rows for `outputs`, one after another.
+    pub fn select(&self, outputs: &[usize]) -> Vec<f32> {
+        let mut rows = zeros(outputs.len() * self.inputs);
+        in_parts(&mut rows, self.inputs, |row, values| {
+            let words = self.panel(outputs[row] / self.width)[outputs[row] % self.width..].iter().step_by(self.width);
+            for (values, &word) in values.chunks_mut(1 + usize::from(self.is_bf16)).zip(words) {
+                for (index, value) in values.iter_mut().enumerate() {
+                    *value = if self.is_bf16 { half(word, index == 1) } else { word };
+                }
+            }
+        });
+        rows
+    }
+
+    /// For a backward pass. Making it anew costs about what 50 rows of a product do, and saves keeping the weights twice.
+    pub fn transposed(&self) -> Self {
+        Self::from_panels([self.inputs, self.outputs], self.is_bf16, |first, width, panel| {
+            let per_word = 1 + usize::from(self.is_bf16);
+            for (index, lines) in panel.chunks_mut(width * self.width / per_word).enumerate() {
+                let source = &self.panel(index)[first / per_word * self.width..];
+                for (at, line) in lines.chunks_exact_mut(width).enumerate() {
+                    let sources = source.chunks_exact(self.width);
+                    if !self.is_bf16 {
+                        line.iter_mut().zip(sources).for_each(|(word, source)| *word = source[at]);
+                        continue;
+                    }
+                    // Two neighbouring words are a 2 × 2 block, which is transposed as it moves.
+                    for (words, source) in line.as_chunks_mut().0.iter_mut().zip(sources) {
+                        let [a, b] = source.as_chunks().0[at].map(f32::to_bits);
+                        *words = [a & 0xffff | b << 16, a >> 16 | b & 0xffff_0000].map(f32::from_bits);
+                    }
+                }
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rounding_is_to_the_nearest_and_ties_go_to_even() {
+        let step = 2f32.powi(-7);
+        for (value, rounded) in [(0.49, 0.0), (0.5, 0.0), (0.51, 1.0), (1.5, 2.0)] {
+            let word = pair(1.0 + value * step, -1.0 - value * step);
+            assert_eq!([half(word, false), -half(word, true)], [1.0 + rounded * step; 2]);
+        }
+        let word = pair(f32::from_bits(u32::MAX), f32::NEG_INFINITY);
+        assert!(half(word, false).is_nan() && half(word, true) == f32::NEG_INFINITY);
+    }
+}

@@ -1,0 +1,198 @@
+//! The kernels of `rollbook-kernels`, on the tensors of burn's CPU backend.
+
+use anyhow::Result;
+use burn::prelude::*;
+use burn::tensor::TensorPrimitive;
+use burn_flex::FlexTensor;
+use rayon::prelude::*;
+use rollbook_kernels::{self as cpu, Attention, Block, Heads, Packed, Softmax};
+
+use super::{Cpu, Kernels, Precision, ReadRow};
+use crate::draw::{Draw, Drawn, draw_on_host};
+use crate::head::Distribution;
+use crate::tree::Blocking;
+
+type Matrix = Tensor<Cpu, 2>;
+
+/// rollbook's own kernels for CPUs.
+#[derive(Clone)]
+pub struct Native;
+
+impl Native {
+    /// The instructions that they use on this CPU.
+    pub fn instruction_set() -> &'static str {
+        cpu::instruction_set()
+    }
+}
+
+/// A tensor's elements, row by row. They are copied only if it is a view.
+struct Dense(FlexTensor);
+
+impl std::ops::Deref for Dense {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        self.0.storage()
+    }
+}
+
+fn dense(matrix: &Matrix) -> Dense {
+    Dense(matrix.clone().into_primitive().tensor().to_contiguous())
+}
+
+fn matrix(values: Vec<f32>, rows: usize) -> Matrix {
+    let shape = [rows, values.len() / rows];
+    Tensor::from_primitive(TensorPrimitive::Float(FlexTensor::from_data(TensorData::new(values, shape))))
+}
+
+/// The elements are copied only if another tensor shares them.
+fn in_place(matrix: Matrix, change: impl FnOnce(&mut [f32])) -> Matrix {
+    let mut tensor = matrix.into_primitive().tensor().to_contiguous();
+    change(tensor.storage_mut());
+    Tensor::from_primitive(TensorPrimitive::Float(tensor))
+}
+
+impl Kernels for Native {
+    type Backend = Cpu;
+    type Frozen = Packed;
+    /// Rows of words.
+    type Operand = Matrix;
+    type Plan = Attention;
+
+    /// A block's heads fill four vectors at most.
+    fn blocking(heads: Heads) -> Blocking {
+        Blocking { max_queries: (64 / heads.group).max(1), max_waste: 1.3 }
+    }
+
+    fn bucket(rows: usize) -> usize {
+        rows
+    }
+
+    fn map<T: Send, U: Send>(items: Vec<T>, compute: impl Fn(T) -> U + Sync + Send) -> Vec<U> {
+        items.into_par_iter().map(compute).collect()
+    }
+
+    fn load(shape: [usize; 2], read: ReadRow<'_>, precision: Precision, _: &Device<Cpu>) -> Packed {
+        Packed::new(shape, precision == Precision::Bf16, read)
+    }
+
+    fn freeze(matrix: Matrix, precision: Precision) -> Packed {
+        let (shape @ [_, width], values) = (matrix.dims(), dense(&matrix));
+        let read = |row: usize, into: &mut [f32]| into.copy_from_slice(&values[row * width..][..width]);
+        Self::load(shape, &read, precision, &matrix.device())
+    }
+
+    fn transposed(matrix: &Packed) -> Packed {
+        matrix.transposed()
+    }
+
+    fn select(packed: &Packed, rows: &[usize]) -> Matrix {
+        matrix(packed.select(rows), rows.len())
+    }
+
+    fn operand(rows: &Matrix, precision: Precision) -> Matrix {
+        let [count, width] = rows.dims();
+        if precision == Precision::Bf16 { matrix(cpu::to_bf16(&dense(rows), width), count) } else { rows.clone() }
+    }
+
+    fn product(onto: Option<Matrix>, terms: &[(&Matrix, &Packed)]) -> Matrix {
+        let ([rows, _], [outputs, _]) = (terms[0].0.dims(), terms[0].1.shape());
+        let words = Vec::from_iter(terms.iter().map(|(words, _)| dense(words)));
+        let terms = Vec::from_iter(words.iter().zip(terms).map(|(words, (_, packed))| (&**words, *packed)));
+        in_place(onto.unwrap_or_else(|| matrix(cpu::zeros(rows * outputs), rows)), |sums| cpu::product(sums, &terms))
+    }
+
+    fn outer(narrow: &Matrix, wide: &Matrix) -> Matrix {
+        let [rows, rank] = narrow.dims();
+        matrix(cpu::outer(&dense(narrow), &dense(wide), rows), rank)
+    }
+
+    fn normalise(input: &Matrix, weight: &Matrix, epsilon: f32) -> Matrix {
+        matrix(cpu::normalise(&dense(input), &dense(weight), epsilon), input.dims()[0])
+    }
+
+    fn normalise_backward(
+        gradient: Matrix,
+        input: &Matrix,
+        weight: &Matrix,
+        epsilon: f32,
+        beside: Option<&Matrix>,
+    ) -> Matrix {
+        let (input, weight, beside) = (dense(input), dense(weight), beside.map(dense));
+        in_place(gradient, |gradient| cpu::normalise_backward(gradient, &input, &weight, epsilon, beside.as_deref()))
+    }
+
+    fn rotate(rows: Matrix, angles: &Matrix, is_backward: bool) -> Matrix {
+        let ([_, width], [_, head_size]) = (rows.dims(), angles.dims());
+        in_place(rows, |values| cpu::rotate(values, width, &dense(angles), head_size, is_backward))
+    }
+
+    fn swiglu(gate: &Matrix, up: &Matrix) -> Matrix {
+        matrix(cpu::swiglu(&dense(gate), &dense(up)), gate.dims()[0])
+    }
+
+    fn swiglu_backward(gradient: &Matrix, [gate, up]: [Matrix; 2]) -> [Matrix; 2] {
+        let mut up = up.into_primitive().tensor().to_contiguous();
+        let gate = in_place(gate, |gate| cpu::swiglu_backward(gate, up.storage_mut(), &dense(gradient)));
+        [gate, Tensor::from_primitive(TensorPrimitive::Float(up))]
+    }
+
+    fn cache_precision(_: Precision) -> Precision {
+        Precision::F32
+    }
+
+    /// burn's `slice_assign` would copy the whole table, which here is the KV cache.
+    fn write_rows(table: Matrix, start: usize, rows: Matrix) -> Matrix {
+        let ([_, width], rows) = (rows.dims(), dense(&rows));
+        in_place(table, |table| table[start * width..][..rows.len()].copy_from_slice(&rows))
+    }
+
+    fn plan(blocks: Vec<Block>, _: usize, heads: Heads, _: &Device<Cpu>) -> Attention {
+        Attention::new(blocks, heads)
+    }
+
+    fn attend(plan: &Attention, inputs: &[Matrix; 3]) -> [Matrix; 2] {
+        let ([rows, _], [q, k, v]) = (inputs[0].dims(), inputs.each_ref().map(dense));
+        plan.forward([&q, &k, &v]).map(|values| matrix(values, rows))
+    }
+
+    fn attend_backward(
+        plan: &Attention,
+        gradient: &Matrix,
+        inputs: &[Matrix; 3],
+        attended: &[Matrix; 2],
+    ) -> [Matrix; 3] {
+        let ([q, k, v], [output, log_totals]) = (inputs.each_ref().map(dense), attended.each_ref().map(dense));
+        let gradients = plan.backward([&q, &k, &v], [&output, &log_totals], &dense(gradient));
+        gradients.map(|values| matrix(values, gradient.dims()[0]))
+    }
+
+    fn score(logits: Matrix, distributions: &[Distribution<'_>]) -> [Matrix; 3] {
+        let ([rows, vocabulary], mut scored) = (logits.dims(), (Vec::new(), Vec::new()));
+        let residuals = in_place(logits, |logits| {
+            scored = logits.par_chunks_mut(vocabulary).zip(distributions).map(|(row, own)| score_row(row, own)).unzip();
+        });
+        let (logprobs, entropies): (Vec<Vec<f32>>, _) = scored;
+        let count = logprobs.iter().map(Vec::len).sum();
+        [matrix(logprobs.concat(), count), matrix(entropies, rows), residuals]
+    }
+
+    fn draw(logits: Matrix, draws: &[Draw]) -> Vec<Result<Drawn>> {
+        draw_on_host(&dense(&logits), logits.dims()[1], draws)
+    }
+}
+
+fn score_row(
+    row: &mut [f32],
+    Distribution { temperature, kept_ids, tokens, .. }: &Distribution<'_>,
+) -> (Vec<f32>, f32) {
+    if let Some(kept) = kept_ids {
+        let logits: Vec<_> = kept.iter().map(|&id| row[id as usize]).collect();
+        row.fill(f32::NEG_INFINITY);
+        kept.iter().zip(logits).for_each(|(&id, logit)| row[id as usize] = logit);
+    }
+    let logits: Vec<_> = tokens.iter().map(|&token| row[token]).collect();
+    let Softmax { largest, log_total, entropy } = cpu::softmax(row, *temperature);
+    row[tokens[0]] -= 1.0;
+    (logits.into_iter().map(|logit| (logit - largest) / temperature - log_total).collect(), entropy)
+}

@@ -1,0 +1,159 @@
+//! Each of the CPU's kernels against the one in burn's own operations, on shapes that fill no vector or tile.
+
+use half::bf16;
+use rollbook_core::{Rng, Sampling};
+
+use super::*;
+use crate::tensors::to_floats;
+use crate::tree::PrefixTree;
+
+type Plain = Portable<Cpu>;
+type Rows = Tensor<Cpu, 2>;
+
+/// The same arguments go to both sets.
+macro_rules! both {
+    (|$kernels:ident| $call:expr) => {{
+        let ours = {
+            type $kernels = Native;
+            $call
+        };
+        type $kernels = Plain;
+        (ours, $call)
+    }};
+}
+
+fn random(shape @ [rows, width]: [usize; 2], seed: u64) -> Rows {
+    let mut rng = Rng::new(seed, "kernels");
+    let values: Vec<f32> = (0..rows * width).map(|_| 6.0 * rng.uniform() as f32 - 3.0).collect();
+    Tensor::from_data(TensorData::new(values, shape), &Default::default())
+}
+
+#[track_caller]
+fn assert_same<const N: usize>((ours, plain): ([Rows; N], [Rows; N])) {
+    for (ours, plain) in ours.into_iter().zip(plain) {
+        assert_eq!(ours.dims(), plain.dims());
+        let (ours, plain) = (to_floats(ours).unwrap(), to_floats(plain).unwrap());
+        let largest = plain.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
+        assert!(largest > 0.0 && ours.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 2e-5 * largest));
+    }
+}
+
+#[test]
+fn products_agree_in_both_precisions_and_both_directions() {
+    for [rows, outputs, inputs] in [[1, 1, 1], [5, 3, 7], [13, 70, 33], [150, 129, 1601], [300, 1601, 48]] {
+        let (x, d_y, weight) = (random([rows, inputs], 0), random([rows, outputs], 1), random([outputs, inputs], 2));
+        for precision in [Precision::F32, Precision::Bf16] {
+            let packed = Native::freeze(weight.clone(), precision);
+            let [forward, backward] = [&x, &d_y].map(|rows| Native::operand(rows, precision));
+            let ours = [
+                Native::product(Some(d_y.clone()), &[(&forward, &packed), (&forward, &packed)]),
+                Native::product(None, &[(&backward, &packed.transposed())]),
+                Native::select(&packed, &[outputs - 1, 0]),
+            ];
+            // burn would round the sums to bf16 too, so it is given rounded values in f32.
+            let [x, left, weight] = [&x, &d_y, &weight].map(|rows| {
+                let round = |value| if precision == Precision::Bf16 { bf16::from_f32(value).to_f32() } else { value };
+                let values = to_floats(rows.clone()).unwrap().into_iter().map(round).collect();
+                Rows::from_data(TensorData::new(values, rows.dims()), &rows.device())
+            });
+            let plain = [
+                Plain::product(Some(d_y.clone()), &[(&x, &weight), (&x, &weight)]),
+                Plain::product(None, &[(&left, &Plain::transposed(&weight))]),
+                Plain::select(&weight, &[outputs - 1, 0]),
+            ];
+            assert_same((ours, plain));
+        }
+        assert_same(both!(|K| [K::outer(&x, &d_y)]));
+    }
+}
+
+#[test]
+fn the_kernels_on_rows_agree() {
+    for [rows, width, head] in [[1, 6, 6], [700, 114, 38]] {
+        let [x, up, gradient] = [0, 1, 2].map(|seed| random([rows, width], seed));
+        let (weight, angles) = (random([1, head], 3), random([rows, head], 4));
+        assert_same(both!(|K| [
+            K::normalise(&x, &weight, 0.1),
+            K::normalise_backward(gradient.clone(), &x, &weight, 0.1, None),
+            K::normalise_backward(gradient.clone(), &x, &weight, 0.1, Some(&up)),
+            K::rotate(x.clone(), &angles, false),
+            K::rotate(x.clone(), &angles, true),
+            K::swiglu(&(x.clone() * 40.0), &up),
+            K::write_rows(x.clone(), rows / 2, random([1, width], 5)),
+        ]));
+        assert_same(both!(|K| K::swiglu_backward(&gradient, [x.clone(), up.clone()])));
+    }
+}
+
+#[test]
+fn attention_agrees_on_a_tree_that_needs_several_blocks_of_either_size() {
+    let (mut tree, mut rng) = (PrefixTree::default(), Rng::new(0, "tree"));
+    while tree.size() <= 1024 {
+        tree.insert(&Vec::from_iter((0..1 + rng.below(300)).map(|_| u32::from(rng.below(60) == 0))));
+    }
+    for heads @ Heads { kv, group, size } in [Heads { kv: 3, group: 3, size: 10 }, Heads { kv: 1, group: 1, size: 80 }]
+    {
+        let ([q, gradient], [k, v]) = (
+            [0, 1].map(|seed| random([tree.size(), kv * group * size], seed)),
+            [2, 3].map(|seed| random([tree.size(), kv * size], seed)),
+        );
+        assert_same(both!(|K| {
+            let rows = K::bucket(tree.size());
+            let pad =
+                |real: &Rows| K::write_rows(Tensor::zeros([rows, real.dims()[1]], &real.device()), 0, real.clone());
+            let plan = K::plan(tree.blocks(0..tree.size(), K::blocking(heads)), rows, heads, &q.device());
+            let inputs = [&q, &k, &v].map(pad);
+            let attended = K::attend(&plan, &inputs);
+            let ([d_q, d_k, d_v], [output, log_totals]) =
+                (K::attend_backward(&plan, &pad(&gradient), &inputs, &attended), attended);
+            [output, log_totals, d_q, d_k, d_v].map(|all| all.narrow(0, 0, tree.size()))
+        }));
+    }
+}
+
+#[test]
+fn scoring_agrees_under_temperature_and_truncation() {
+    let distribution = |temperature, kept_ids, tokens: &[usize]| Distribution {
+        node: 0,
+        temperature,
+        kept_ids,
+        tokens: tokens.to_vec(),
+    };
+    let distributions = [
+        distribution(1.0, None, &[5]),
+        distribution(0.6, Some(&[2, 9, 1100]), &[9, 2]),
+        distribution(1.3, None, &[1100, 0, 7]),
+    ];
+    assert_same(both!(|K| K::score(random([3, 1101], 0), &distributions)));
+}
+
+#[test]
+fn the_device_draws_what_the_host_draws() {
+    let (logits, mut rng) = (random([3, 700], 0) * 3.0, Rng::new(0, "draws"));
+    for top_p in [1.0, 0.9] {
+        let draws = (0..300).map(|index| {
+            let sampling = Sampling { temperature: [1.0, 0.0, 0.5, 0.01][index % 4], top_p, top_k: 0 };
+            Draw { row: index % 3, sampling, uniform: if index < 4 { 0.0 } else { rng.uniform() } }
+        });
+        let draws: Vec<_> = draws.filter(|draw| draw.uniform > 0.0 || draw.sampling.temperature != 0.01).collect();
+        let (ours, plain) = both!(|K| K::draw(logits.clone(), &draws));
+        assert_eq!([ours.len(), plain.len()], [draws.len(); 2]);
+        for (ours, plain) in ours.into_iter().map(Result::unwrap).zip(plain.into_iter().map(Result::unwrap)) {
+            assert!(
+                ours.token == plain.token
+                    && ours.kept_ids == plain.kept_ids
+                    && (ours.logprob - plain.logprob).abs() < 1e-4
+            );
+        }
+    }
+    let draws = [0, 1].map(|row| Draw {
+        row,
+        sampling: Sampling { temperature: 1.0, top_p: 1.0, top_k: 0 },
+        uniform: 1.0 - 1e-16,
+    });
+    let (ours, plain) =
+        both!(|K| K::draw(Tensor::from_data([[0.0, f32::NAN, 0.0], [0.0, 0.0, -200.0]], &logits.device()), &draws));
+    for drawn in [ours, plain] {
+        assert_eq!(Vec::from_iter(drawn.iter().map(|drawn| Some(drawn.as_ref().ok()?.token))), [None, Some(1)]);
+    }
+}

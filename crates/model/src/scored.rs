@@ -1,0 +1,85 @@
+//! The log-probabilities of the trained tokens of some sequences, and their gradient.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+use rollbook_core::Sequence;
+
+use crate::adapter::Adapter;
+use crate::head::{Distribution, Head};
+use crate::kernels::{Kernels, Matrix};
+use crate::transformer::{Model, Pass, Tape};
+use crate::tree::PrefixTree;
+
+/// A sequence and the temperature that it was sampled at.
+pub type Tempered<'a> = (&'a Sequence, f64);
+
+/// One value per target, in the order of the sequences and of their targets.
+pub struct Scored<'a, K: Kernels> {
+    /// Under the adapter.
+    pub logprobs: Vec<f32>,
+    /// The entropy of the distribution that each target was drawn from, in nats.
+    pub entropies: Vec<f32>,
+    /// The nodes that were computed.
+    pub computed_tokens: usize,
+    model: &'a Model<K>,
+    /// Each target's distribution, and its place among the tokens of that.
+    places: Vec<[usize; 2]>,
+    head: Head<'a, K>,
+    tape: Tape<K>,
+}
+
+impl<K: Kernels> Model<K> {
+    /// The log-probability of every target, computing each shared prefix once.
+    pub fn logprobs<'a>(&'a self, adapter: &Adapter<K::Backend>, sequences: &[Tempered<'a>]) -> Result<Scored<'a, K>> {
+        let (mut tree, mut numbers) = (PrefixTree::default(), HashMap::new());
+        let (mut distributions, mut places) = (Vec::new(), Vec::new());
+        for &(sequence, temperature) in sequences {
+            self.check(&sequence.ids)?;
+            let nodes = tree.insert(sequence.inputs());
+            for target in &sequence.targets {
+                let (token, kept_ids) = (sequence.ids[target.position], target.kept_ids.as_deref());
+                let is_possible = |kept: &[u32]| {
+                    kept.contains(&token) && kept.iter().all(|&id| (id as usize) < self.config.vocab_size)
+                };
+                ensure!(kept_ids.is_none_or(is_possible), "token {token} cannot have been drawn from its stored set");
+                let node = nodes[target.position - 1];
+                let number = *numbers.entry((node, temperature.to_bits(), kept_ids)).or_insert_with(|| {
+                    distributions.push(Distribution {
+                        node,
+                        temperature: temperature as f32,
+                        kept_ids,
+                        tokens: Vec::new(),
+                    });
+                    distributions.len() - 1
+                });
+                let tokens = &mut distributions[number].tokens;
+                let place = tokens.iter().position(|&seen| seen == token as usize).unwrap_or(tokens.len());
+                tokens.extend((place == tokens.len()).then_some(token as usize));
+                places.push([number, place]);
+            }
+        }
+        ensure!(!places.is_empty(), "no token carries loss");
+
+        let (hidden, tape) = Pass::new(self.under(adapter), &tree, 0..tree.size()).record();
+        let head = Head::new(self, hidden, distributions)?;
+        Ok(Scored {
+            logprobs: places.iter().map(|&[number, place]| head.logprobs[number][place]).collect(),
+            entropies: places.iter().map(|&[number, _]| head.entropies[number]).collect(),
+            computed_tokens: tree.size(),
+            model: self,
+            places,
+            head,
+            tape,
+        })
+    }
+}
+
+impl<K: Kernels> Scored<'_, K> {
+    /// From the gradient of a loss by [`Self::logprobs`], its gradient by each of the adapter's parameters.
+    pub fn backward(self, d_logprobs: &[f32]) -> Vec<Matrix<K>> {
+        let mut sums: Vec<_> = self.head.logprobs.iter().map(|own| vec![0.0; own.len()]).collect();
+        self.places.iter().zip(d_logprobs).for_each(|(&[number, place], part)| sums[number][place] += part);
+        self.tape.backward(self.head.backward(self.model, &sums))
+    }
+}

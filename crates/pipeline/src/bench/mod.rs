@@ -1,0 +1,149 @@
+//! `bench`: how fast a model samples, trains and takes whole steps, on a store of its own.
+
+mod synthetic;
+mod workload;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+use rollbook_model::Lora;
+use rollbook_train::{Clip, Gap, Job, Objective, Placement, verify};
+use serde::Serialize;
+
+use crate::file::Pipeline;
+use crate::progress::Progress;
+use crate::resources::Effort;
+use crate::run::{Run, Stage};
+
+/// Whose speed is measured.
+#[derive(Clone, Debug)]
+pub enum Subject {
+    /// A pipeline file.
+    Pipeline(PathBuf),
+    /// A model on the hub or in a folder, on made-up tasks.
+    Model(String),
+    /// Random weights of a named shape, on made-up tasks.
+    Shape(String),
+}
+
+/// What is timed.
+#[derive(Clone, Debug)]
+pub enum Work {
+    /// An update on this many sequences of this many tokens, which share nothing.
+    Train([usize; 2]),
+    /// An update on the episodes in a file.
+    Batch(PathBuf),
+    /// Sampling this many sequences of this many tokens, after short prompts that differ.
+    Decode([usize; 2]),
+    /// An RL step of the pipeline, through the store.
+    Step,
+}
+
+/// The repeat of one work that took the median time.
+#[derive(Clone, Debug, Serialize)]
+pub struct Timing {
+    /// The work, as the command line names it.
+    pub work: String,
+    /// The hardware.
+    pub device: String,
+    /// Of the weights.
+    pub precision: rollbook_model::Precision,
+    /// Its time.
+    pub seconds: f64,
+    /// The tokens of all its sequences, as if they shared nothing.
+    pub rollout_tokens: usize,
+    /// Those among them that were sampled.
+    pub sampled_tokens: usize,
+    /// The tokens that went through the model, in sampling and again in training.
+    pub computed_tokens: usize,
+    /// Of a step: the share of its time that was neither sampling nor the update.
+    pub store_share: Option<f64>,
+    /// What the longest training pass was expected to take.
+    pub estimated_bytes: usize,
+    /// In use on the GPU afterwards.
+    pub gpu_bytes: Option<usize>,
+}
+
+/// A pipeline on a temporary store.
+pub struct Bench<'a> {
+    run: Run<'a>,
+    _folder: tempfile::TempDir,
+}
+
+impl<'a> Bench<'a> {
+    /// `overrides` are as for [`Pipeline::read`].
+    pub fn new(subject: &Subject, overrides: &[String], progress: &'a dyn Progress) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let mut pipeline = Pipeline::read(&synthetic::pipeline_of(subject, folder.path())?, overrides)?;
+        let settings = &mut pipeline.settings;
+        settings.train.steps = usize::MAX;
+        if settings.from.adapter.is_some() {
+            (settings.sft.demonstrations, pipeline.scripts.sft) = (None, None);
+        }
+        Ok(Self { run: Run::open(pipeline, &folder.path().join("store"), progress)?, _folder: folder })
+    }
+
+    /// How far the device is from burn's own operations on the CPU, in f32.
+    pub fn verify(&self) -> Result<(Placement, [Gap; 3])> {
+        verify(self.run.settings().model.device, self.run.model_files()?, self.run.job()?)
+    }
+
+    /// Does `work` once to warm up, and then `repeats` times.
+    pub fn time(&mut self, work: &Work, repeats: usize) -> Result<Timing> {
+        let (progress, name) = (self.run.progress, work.name());
+        let repeat = |once: &mut dyn FnMut() -> Result<Effort>| {
+            let mut runs = Vec::new();
+            for done in 0..=repeats.max(1) {
+                progress.advance(&name, done as u64, repeats as u64 + 1);
+                let (started, effort) = (Instant::now(), once()?);
+                runs.extend((done > 0).then(|| (started.elapsed().as_secs_f64(), effort)));
+            }
+            progress.advance(&name, 1, 1);
+            runs.sort_by(|a, b| a.0.total_cmp(&b.0));
+            anyhow::Ok(runs[runs.len() / 2])
+        };
+        let (run, placement, (seconds, effort));
+        if let Work::Step = work {
+            self.run.stage(Stage::Prepare)?;
+            self.run.stage(Stage::Sft)?;
+            (seconds, effort) = repeat(&mut || self.run.step().map(|()| self.run.resources.effort.take()))?;
+            run = &self.run;
+            placement = run.learner(run.ledger.latest_policy(), false)?.placement().clone();
+        } else {
+            run = &self.run;
+            let (settings, files) = (run.settings(), run.model_files()?);
+            let (workload, budget) = (work.load(&files.config)?, settings.optimizer.micro_batch_tokens);
+            let mut learner =
+                settings.model.device.load(files, Job { tokens: workload.longest_pass(budget), ..run.job()? })?;
+            learner.reset(Lora { rank: settings.model.lora_rank, alpha: settings.model.lora_alpha }, settings.seed);
+            let objective = Objective::Ppo(Clip { low: settings.train.clip_low, high: settings.train.clip_high });
+            let adamw = run.adamw(settings.train.learning_rate);
+            (seconds, effort) = repeat(&mut || workload.run(&mut *learner, objective, budget, adamw))?;
+            placement = learner.placement().clone();
+        }
+        Ok(Timing {
+            work: name,
+            device: placement.device,
+            precision: placement.precision,
+            seconds,
+            rollout_tokens: effort.rollout_tokens,
+            sampled_tokens: effort.sampled_tokens,
+            computed_tokens: effort.computed_tokens,
+            store_share: matches!(work, Work::Step).then(|| 1.0 - effort.seconds / seconds),
+            estimated_bytes: placement.bytes,
+            gpu_bytes: run.settings().model.device.gpu_memory(),
+        })
+    }
+}
+
+impl Work {
+    fn name(&self) -> String {
+        match self {
+            Self::Train([sequences, tokens]) => format!("train {sequences}x{tokens}"),
+            Self::Batch(path) => format!("batch {}", path.file_stem().unwrap_or_default().display()),
+            Self::Decode([sequences, tokens]) => format!("decode {sequences}x{tokens}"),
+            Self::Step => "step".to_owned(),
+        }
+    }
+}
