@@ -60,7 +60,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             adapter, every_group = Path(folder, "adapter"), Path(folder, "every_group.sql")
             policy = f"refund-desk@{MID_RUN_STEP}"
-            subprocess.run([args.rollbook, "export", "--store", args.store, "--policy", policy, "-o", adapter], check=True)
+            subprocess.run(
+                [args.rollbook, "export", "--store", args.store, "--policy", policy, "-o", adapter], check=True
+            )
             # TRL trains on dead groups too.
             every_group.write_text("select rollout_id, null::text as excluded_reason from rollouts")
             flags = ["--repeats", args.repeats, "--from", adapter, "--set", f"train.filter={every_group}"]

@@ -173,7 +173,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=["train", "batch", "decode", "step"])
     parser.add_argument("size", help="a file for `batch`, CONTEXTxSAMPLED for `step`, and otherwise SEQUENCESxTOKENS")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or qwen3-0.6b, with random weights")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or qwen3-0.6b, with random weights"
+    )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--micro-batch", type=int, default=4, help="sequences in one forward pass")

@@ -5,12 +5,13 @@ with by_group as (
     select
         rollouts.run_id,
         current_rewards.reward_name,
+        current_rewards.kind,
         count(reward) as tries,
         count(*) filter (where reward >= 1 - 1e-6) as successes,
         min(reward) = max(reward) as is_dead
     from rollouts
     inner join current_rewards using (rollout_id)
-    group by rollouts.run_id, current_rewards.reward_name, current_rewards.reward_version, rollouts.group_id
+    group by rollouts.run_id, current_rewards.reward_name, current_rewards.kind, rollouts.group_id
 ),
 
 sizes as (
@@ -24,8 +25,9 @@ select
     round(avg(pass_power_k(tries, successes, k)), 3) as pass_power_k,
     round(avg(pass_at_k(tries, successes, k)), 3) as pass_at_k,
     count(*) filter (where is_dead) as dead_groups,
-    count(*) as groups
+    count(*) as groups,
+    kind
 from by_group
 inner join sizes on k <= tries
-group by run_id, reward_name, k
-order by run_id, reward_name, k
+group by run_id, reward_name, kind, k
+order by run_id, reward_name, kind, k

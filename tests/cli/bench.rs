@@ -24,7 +24,7 @@ fn rollout_tokens_and_computed_tokens_are_counted_apart() {
         json!([["train 3x20", 60, 57, 57], ["batch alike", 18, 9, 5], ["decode 5x7", 75, 35, 70]])
     );
     let number = |key: &str| rows[3][key].as_f64().unwrap();
-    assert_eq!(number("rollout_tokens") - number("sampled_tokens"), 64.0 * 163.0);
+    assert_eq!(number("rollout_tokens") - number("sampled_tokens"), 64.0 * 165.0);
     assert!(
         number("computed_tokens") > number("sampled_tokens") && number("computed_tokens") < number("rollout_tokens")
     );

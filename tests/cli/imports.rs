@@ -146,3 +146,21 @@ fn two_tasks_with_one_id_share_no_group_across_files_and_no_answer_within_one() 
                   join tasks using (run_id, task_id) group by group_id, expected order by 1";
     assert_eq!(folder.rows(groups), json!([["\"a\"", 2, 1], ["\"b\"", 1, 1], [null, 3, 2]]));
 }
+
+#[test]
+fn options_pass_over_other_files_in_a_folder_and_a_mistyped_one_commits_nothing() {
+    let folder = Folder::new();
+    folder
+        .write("logs/eval.json", json!({"results": [{"chat": episode("a", "1")["messages"], "score": 1}]}).to_string());
+    folder.write("logs/config.json", r#"{"seed": 1}"#);
+    let import = "import logs --run logs --from openai --records-at results --messages-at chat";
+    for flag in ["--reward-at", "--expected-at"] {
+        assert_says(&folder.fails(&format!("{import} {flag} scor"), 2), &[flag, "`scor`"]);
+    }
+    let (summary, notes) = folder.ok(&format!("{import} --reward-at score"));
+    assert_says(&(summary + &notes), &["Imported 1 ", "1 have a score", "passed over logs/config.json"]);
+
+    folder.write("cut.jsonl", format!("{{\"messages\": [\n{}\n{}\n", episode("a", "1"), episode("a", "2")));
+    let (summary, notes) = folder.ok("import cut.jsonl --run cut --skip-bad");
+    assert_says(&(summary + &notes), &["Imported 2 ", "cut.jsonl, line 1"]);
+}

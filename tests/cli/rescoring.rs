@@ -127,3 +127,36 @@ fn a_run_is_rescored_by_step_and_with_another_evaluation_and_needs_no_model() {
         0.0
     );
 }
+
+#[test]
+fn json_operators_bind_as_in_postgres_and_their_values_fit_every_format() {
+    let mut record = episode("a", "1");
+    record["note"] = json!({"by": "me", "n": 2});
+    let folder = imported([record, episode("b", "2")]);
+    let sql =
+        "select metadata->'note'->'n' as n, a.task_id, b.task_id from rollouts a join tasks b on a.task_id = b.task_id
+               where metadata->'note'->>'by' = 'me' and $tag = 'x' and metadata->>'other' is null and [1] = [1]";
+    let run = |format: &str, sql: &str, code| {
+        finish(folder.command(&format!("sql --param tag=x --format {format}")).arg(sql), code)
+    };
+    assert_eq!(run("json", sql, 0).0.trim(), r#"[{"n":"2","a.task_id":"a","b.task_id":"a"}]"#);
+    assert!(run("parquet", sql, 0).0.starts_with("PAR1"));
+    assert_says(&run("parquet", "select struct(metadata->'note') from rollouts", 2).1, &["use ->>"]);
+    assert_says(
+        &folder.fails("rescore --reward tool_order --param tools=look", 2),
+        &[r#"tools = "look""#, "a list with"],
+    );
+}
+
+#[test]
+fn going_back_to_an_earlier_version_is_noted_and_an_evaluation_of_the_same_name_counts_apart() {
+    let folder = counting(2);
+    folder.write("mine.sql", "select rollout_id, $value as reward from rollouts");
+    let notes = [1, 2, 1].map(|value| folder.ok(&format!("rescore --reward mine.sql --param value={value}")).1);
+    assert_eq!(notes.map(|note| note.contains("current_rewards still shows")), [false, false, true]);
+    folder.rescore("--evaluation mine.sql --param value=0");
+    let rates = folder.rows("pass_rates");
+    let at_one =
+        crate::support::items(&rates).iter().filter(|row| row[2] == 1).map(|row| json!([row[3], row[6], row[7]]));
+    assert_eq!(Value::from_iter(at_one), json!([[0.0, 1, "evaluation"], [1.0, 1, "training"]]));
+}

@@ -36,9 +36,21 @@ impl Task {
     }
 }
 
-/// Identifies a task by its prompt. Letter case and spacing are ignored, since a copy that differs
-/// only in those still leaks a held-out task.
+/// Identifies a task by its prompt. Letter case, spacing and the encoding of accents are ignored, since a copy that
+/// differs only in those still leaks a held-out task.
 pub fn content_hash(prompt: &str) -> String {
+    let prompt = icu_normalizer::ComposingNormalizerBorrowed::new_nfc().normalize(prompt);
     let words: Vec<_> = prompt.split_whitespace().collect();
     fingerprint(words.join(" ").to_lowercase().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_of_a_prompt_have_one_hash() {
+        assert_eq!(content_hash("Un  caf\u{e9}"), content_hash("un cafe\u{301}\n"));
+        assert_ne!(content_hash("un caf\u{e9}"), content_hash("un cafe"));
+    }
 }

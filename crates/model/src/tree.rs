@@ -14,6 +14,8 @@ pub(crate) struct Blocking {
     pub max_queries: usize,
     /// A block may score this many times the query-key pairs that its queries can see.
     pub max_waste: f64,
+    /// It takes in no further branch if it would then score more pairs than this.
+    pub max_pairs: usize,
 }
 
 /// Nodes are numbered in the order of insertion, so a parent always precedes its children.
@@ -74,7 +76,11 @@ impl PrefixTree {
 
     /// Cuts `nodes` into blocks whose queries have most of their ancestors in common. Attention then
     /// costs about what the visible pairs cost, where one mask over the tree would be quadratic in it.
-    pub(crate) fn blocks(&self, nodes: Range<usize>, Blocking { max_queries, max_waste }: Blocking) -> Vec<Block> {
+    pub(crate) fn blocks(
+        &self,
+        nodes: Range<usize>,
+        Blocking { max_queries, max_waste, max_pairs }: Blocking,
+    ) -> Vec<Block> {
         let (mut blocks, mut is_key) = (Vec::new(), vec![false; nodes.end]);
         let mut start = nodes.start;
         while start < nodes.end {
@@ -83,7 +89,8 @@ impl PrefixTree {
                 let new: Vec<_> = self.lineage(end).take_while(|&node| !is_key[node]).collect();
                 visible_pairs += self.nodes[end].depth + 1;
                 let scored_pairs = (keys.len() + new.len()) * (end + 1 - start);
-                if scored_pairs as f64 > max_waste * visible_pairs as f64 + FREE_PAIRS {
+                let is_too_large = end > start && new.len() > 1 && scored_pairs > max_pairs;
+                if is_too_large || scored_pairs as f64 > max_waste * visible_pairs as f64 + FREE_PAIRS {
                     break;
                 }
                 new.iter().for_each(|&node| is_key[node] = true);
@@ -130,7 +137,7 @@ mod tests {
     use super::*;
     use rollbook_core::Rng;
 
-    const BLOCKING: Blocking = Blocking { max_queries: 128, max_waste: 1.3 };
+    const BLOCKING: Blocking = Blocking { max_queries: 128, max_waste: 1.3, max_pairs: usize::MAX };
 
     fn keys(block: &Block) -> Vec<usize> {
         block.keys.iter().cloned().flatten().collect()
@@ -168,6 +175,19 @@ mod tests {
             }
             assert_eq!(query, tree.size());
         }
+    }
+
+    #[test]
+    fn turns_added_to_many_long_episodes_do_not_make_one_huge_block() {
+        let mut tree = PrefixTree::default();
+        for length in [500, 510] {
+            (0..8).for_each(|episode| drop(tree.insert(&vec![episode; length])));
+        }
+        let blocks = tree.blocks(4000..4080, Blocking { max_waste: f64::INFINITY, max_pairs: 25_000, ..BLOCKING });
+        assert_eq!(
+            Vec::from_iter(blocks.iter().map(|block| (block.queries.len(), keys(block).len()))),
+            [(20, 1020); 4]
+        );
     }
 
     #[test]

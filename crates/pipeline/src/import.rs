@@ -108,6 +108,14 @@ impl Import {
             }
         }
         progress.advance("files", 1, 1);
+        let Layout { reward_at, expected_at, .. } = &self.layout;
+        for (flag, path, is_found) in
+            [("--reward-at", reward_at, parts.counts.rewarded > 0), ("--expected-at", expected_at, parts.has_expected)]
+        {
+            if let Some(path) = path.as_ref().filter(|_| parts.counts.rollouts > 0 && !is_found) {
+                refuse!("{flag}: no new record has a value at `{path}`. Nothing was imported");
+            }
+        }
         if let Some(id) = parts.muddled.first() {
             progress.note(&format!(
                 "warning: {} task ids, such as `{id}`, stand for different inputs or answers within one file. Their groups \

@@ -17,7 +17,7 @@ use rollbook_store::rows::{AdvantageRow, RolloutRow};
 use crate::event::Event;
 use crate::ledger::Ledger;
 use crate::progress::Progress;
-use crate::reward::{Keep, Scores, Scoring};
+use crate::reward::{Keep, Reward, Scores, Scoring};
 use crate::round::Lot;
 use crate::selection::Selection;
 use choice::Choices;
@@ -93,6 +93,7 @@ impl Rescore {
                 scores.iter().try_for_each(|scores| scoring.keep_scores(scores))?;
                 scoring.keep_advantages(&choices.subject, &method, &advantages)?;
             }
+            ledgers.iter().try_for_each(|ledger| note_if_outdated(ledger, &choices.subject, progress))?;
         }
         Ok(report)
     }
@@ -173,6 +174,21 @@ impl Piece {
             advantages,
         })
     }
+}
+
+/// Going back to an earlier text stores no new version, so the view stays with the one that was given up.
+fn note_if_outdated(ledger: &Ledger, reward: &Reward, progress: &dyn Progress) -> Result<()> {
+    let mut versions = ledger.reward_versions()?;
+    versions.retain(|row| row.reward_name == reward.name && row.kind == reward.terms.kind);
+    if let Some((newest, earlier)) = versions.split_last()
+        && earlier.iter().any(|row| row.reward_version == reward.version)
+    {
+        progress.note(&format!(
+            "in the run `{}`, current_rewards still shows the later {}@{}; select these scores from `rewards` by their version",
+            ledger.run(), reward.name, newest.reward_version
+        ));
+    }
+    Ok(())
 }
 
 fn sides(scores: &Scores<'_>, advantages: &[AdvantageRow]) -> HashMap<String, Side> {

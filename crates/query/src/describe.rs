@@ -13,7 +13,10 @@ pub(crate) fn describe(sql: &str) -> Result<Option<Rows>> {
     let (sql, tables) = (sql.trim().trim_end_matches(';').to_lowercase(), Table::all()?);
     match sql.split_whitespace().take(3).collect::<Vec<_>>()[..] {
         ["describe" | "desc"] => {
-            let view = ["current_rewards", "One row of `rewards` whose version is the newest of its name in its run."];
+            let view = [
+                "current_rewards",
+                "One row of `rewards` whose version is the newest of its name and kind in its run.",
+            ];
             let rows =
                 tables.into_iter().map(|table| [table.name.to_owned(), table.row]).chain([view.map(String::from)]);
             text_rows(["table_name", "row"], rows.collect()).map(Some)

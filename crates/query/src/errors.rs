@@ -33,6 +33,7 @@ pub(crate) fn explain(error: anyhow::Error, script: &Script) -> anyhow::Error {
     let Some(Mistake { cause, at }) = of_engine.as_ref().or(error.downcast_ref()) else {
         return error.context(script.place.clone());
     };
+    let cause = format!("{cause}{}", parameter_hint(cause, script));
     let Some([line, column]) = at.map(|at| at.map(|number| number.max(1) as usize)) else {
         return BadInput(format!("{}: {cause}", script.place)).into();
     };
@@ -76,6 +77,17 @@ fn mistake(error: &DataFusionError, sql: &str) -> Option<Mistake> {
         cause = "a query can only read the store".to_owned();
     }
     Some(Mistake { cause, at })
+}
+
+/// A parameter of the wrong type shows only as a failed cast.
+fn parameter_hint(cause: &str, script: &Script) -> String {
+    if script.params.is_empty() || !["Cast error", "coerce"].iter().any(|word| cause.contains(word)) {
+        return String::new();
+    }
+    let values = Vec::from_iter(script.params.iter().map(|(name, value)| format!("{name} = {value}"))).join(", ");
+    format!(
+        "\nThe parameters are {values}. Write digits as text with --param 'id=\"7\"', and a list with --param 'tools=[\"a\"]'."
+    )
 }
 
 fn column_hint(name: &str, in_scope: &[datafusion::common::Column]) -> String {

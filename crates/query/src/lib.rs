@@ -1,6 +1,7 @@
 //! SQL over a store: the session, rollbook's functions, and the queries that are stages.
 
 mod answer;
+mod columns;
 mod describe;
 mod errors;
 mod functions;

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use datafusion::common::config::Dialect;
 use datafusion::prelude::SQLOptions;
 use rollbook_chat::Vocabulary;
 use rollbook_core::{Record, refuse};
@@ -12,6 +13,7 @@ use rollbook_store::rows::{RewardRow, RolloutRow, VerdictRow};
 use rollbook_store::{File, Store};
 use serde::de::DeserializeOwned;
 
+use crate::columns::plain_columns;
 use crate::describe::describe;
 use crate::errors::explain;
 use crate::functions::DECODE_TOKENS;
@@ -158,7 +160,9 @@ impl Snapshot {
     ) -> Result<Rows> {
         let context = self.session(paths, vocabularies).await?;
         let state = context.state();
-        let mut statement = state.sql_to_statement(&script.text, &state.config().options().sql_parser.dialect)?;
+        // The default dialect has more shorthands, but reads `a ->> 'b' = 'c'` as `a ->> ('b' = 'c')`.
+        let dialect = if script.text.contains("->") { Dialect::PostgreSQL } else { Dialect::Generic };
+        let mut statement = state.sql_to_statement(&script.text, &dialect)?;
         bind(&mut statement, &script.params)?;
         let plan = state.statement_to_plan(statement).await?;
         SQLOptions::new()
@@ -166,7 +170,7 @@ impl Snapshot {
             .with_allow_dml(false)
             .with_allow_statements(false)
             .verify_plan(&plan)?;
-        let frame = context.execute_logical_plan(plan).await?;
+        let frame = plain_columns(context.execute_logical_plan(plan).await?)?;
         let planned = frame.schema().inner().clone();
         let batches = frame.collect().await?;
         Ok(Rows { schema: batches.first().map_or(planned, RecordBatch::schema), batches })

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Write};
 
+use rollbook_core::Missing;
 use rollbook_pipeline::{Agreement, Comparison, Fork, HeldOut, Move, Report, Summary};
 
 pub(crate) fn text(report: &Report) -> Result<String, fmt::Error> {
@@ -58,6 +59,9 @@ fn summary(
     if !missing.is_empty() {
         let reasons: Vec<_> = missing.iter().map(|(reason, count)| format!("{count} {reason}")).collect();
         write!(text, "; no score for {}", reasons.join(", "))?;
+        if missing.contains_key(&Missing::Unreadable) {
+            write!(text, " (`verdicts.reason` has the model's answers)")?;
+        }
     }
     writeln!(text)
 }

@@ -9,6 +9,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use arrow::util::pretty::pretty_format_batches_with_schema;
 use parquet::arrow::ArrowWriter;
+use rollbook_core::refuse;
 use rollbook_query::Rows;
 
 use crate::args::Format;
@@ -32,6 +33,12 @@ pub(crate) fn encode(rows: Rows, format: Format) -> Result<Vec<u8>> {
         }
         Format::Json => bytes = [rows.to_json()?, vec![b'\n']].concat(),
         Format::Parquet => {
+            // The writer would panic.
+            if let Some(field) =
+                schema.flattened_fields().iter().find(|field| matches!(field.data_type(), DataType::Union(..)))
+            {
+                refuse!("Parquet cannot hold the values of mixed type in `{}`; use ->> in place of ->", field.name());
+            }
             let mut writer = ArrowWriter::try_new(&mut bytes, schema.clone(), None)?;
             batches.iter().try_for_each(|batch| writer.write(batch))?;
             writer.close()?;

@@ -108,7 +108,8 @@ impl Model {
     fn verdict(&self, reply: &Value) -> Result<Verdict> {
         let ModelSettings { prompt, scale, score_at, .. } = &self.settings;
         let (number, reason) = if prompt.is_some() {
-            let message = value_at(reply, "choices.0.message").context("the answer is not a chat completion")?;
+            let message = value_at(reply, "choices.0.message")
+                .with_context(|| format!("the answer is not a chat completion: {:.300}", reply.to_string()))?;
             let text = message["content"].as_str().unwrap_or_default();
             let conclusion = text.rsplit("</think>").next().unwrap_or(text);
             (tagged(conclusion, "score").unwrap_or(conclusion).trim().parse::<f64>().ok(), Some(text.to_owned()))

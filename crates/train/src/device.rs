@@ -65,7 +65,7 @@ impl Device {
         }
     }
 
-    /// The bytes in use on this device, if it is a GPU. burn keeps what it has freed, so this is its peak.
+    /// The bytes in use on this device, if it is a GPU. burn keeps what it has freed, so after an update this is its peak.
     pub fn gpu_memory(self) -> Option<usize> {
         (self != Self::Cpu).then(cuda::used_memory)?
     }

@@ -1,6 +1,7 @@
 //! A model with its current adapter and optimizer.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
+use burn::prelude::Backend;
 use rollbook_core::Sampler;
 use rollbook_model::{Adapter, AdapterFiles, Kernels, Lora, Model, TreeSampler, to_floats};
 
@@ -76,6 +77,13 @@ impl<K: Kernels> BurnLearner<K> {
         Self { model, placement, state: None }
     }
 
+    /// Sampling and training fill different pools of a GPU's memory, and burn frees neither by itself.
+    fn release_memory(&self) -> Result<()> {
+        K::Backend::sync(&self.model.device).map_err(|error| anyhow!("the device failed: {error}"))?;
+        K::Backend::memory_cleanup(&self.model.device);
+        Ok(())
+    }
+
     fn state(&self) -> Result<&State<K::Backend>> {
         self.state.as_ref().context("no policy has been chosen")
     }
@@ -113,6 +121,7 @@ impl<K: Kernels> Learner for BurnLearner<K> {
     }
 
     fn sampler(&self) -> Result<Box<dyn Sampler>> {
+        self.release_memory()?;
         Ok(Box::new(TreeSampler::new(&self.model, &self.state()?.0)))
     }
 
@@ -133,6 +142,7 @@ impl<K: Kernels> Learner for BurnLearner<K> {
         token_budget: usize,
         settings: AdamWSettings,
     ) -> Result<Update> {
+        self.release_memory()?;
         let (adapter, optimizer) = self.state.as_mut().context("there is no adapter to train")?;
         let gradient = gradient(&self.model, adapter, examples, objective, token_budget)?;
         let grad_norm = optimizer.step::<K>(&mut adapter.parameters, gradient.tensors, settings)?;

@@ -8,7 +8,7 @@ mod scan;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use rollbook_core::Record;
+use rollbook_core::{Record, value_at};
 use serde_json::Value;
 
 pub use files::LogFile;
@@ -16,7 +16,7 @@ pub use format::Format;
 pub use record::Imported;
 
 use crate::fields::without_secrets;
-use scan::Found;
+use scan::{Found, NoRecords};
 
 /// Where things are in a file. What is not set is found from the content.
 #[derive(Clone, Debug, Default)]
@@ -59,15 +59,21 @@ impl LogFile {
             let place = || format!("{}, line {line}", self.path.display());
             let record = match record {
                 Ok(record) => record,
-                Err(cause) => return visit(Err(Unreadable::at(place(), cause, false))),
+                Err(cause) => {
+                    let is_foreign = cause.is::<NoRecords>();
+                    return visit(Err(Unreadable::at(place(), cause, is_foreign)));
+                }
             };
-            let Some(format) = layout.format.or_else(|| Format::recognise(&record, layout)) else {
+            let recognised = Format::recognise(&record, layout);
+            let is_foreign = recognised.is_none()
+                || layout.messages_at.as_ref().is_some_and(|path| value_at(&record, path).is_none());
+            let Some(format) = layout.format.or(recognised) else {
                 return visit(Err(Unreadable::at(place(), format::advice(&record, layout), true)));
             };
             let environment = record.get("env_index").filter(|_| record.get("step").is_some()).map(Value::to_string);
             let imported = match Imported::read(record, format, layout, envelope, self, line) {
                 Ok(imported) => imported,
-                Err(cause) => return visit(Err(Unreadable::at(place(), cause, false))),
+                Err(cause) => return visit(Err(Unreadable::at(place(), cause, is_foreign))),
             };
             let Some(environment) = environment else { return visit(Ok(imported)) };
             let finished = latest_snapshots.remove(&environment).filter(|earlier| !imported.extends(earlier));

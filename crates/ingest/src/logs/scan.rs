@@ -23,6 +23,16 @@ pub(super) struct Found<'a> {
     pub envelope: &'a Record,
 }
 
+/// The path at which a file lacks the list that the user named.
+#[derive(Debug)]
+pub(super) struct NoRecords(String);
+
+impl fmt::Display for NoRecords {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "there is no list of records at `{}`", self.0)
+    }
+}
+
 type Visit<'a> = dyn FnMut(Found<'_>) -> Result<()> + 'a;
 
 /// Returns the envelope: the fields that surround the list of records, if it is within an object.
@@ -62,7 +72,9 @@ fn is_one_per_line(file: &LogFile) -> io::Result<bool> {
     let mut next = || lines.by_ref().map_while(Result::ok).find(|line| !line.trim_ascii().is_empty());
     let (Some(first), Some(second)) = (next(), next()) else { return Ok(false) };
     let is_whole = |line: &[u8]| serde_json::from_slice::<IgnoredAny>(line).is_ok();
-    let opens_list = first.trim_ascii().ends_with(b"[") || first.trim_ascii().starts_with(b"[");
+    // In a list, a comma would stand between the next two.
+    let opens_list = (first.trim_ascii().ends_with(b"[") || first.trim_ascii().starts_with(b"["))
+        && !next().is_some_and(|third| third.starts_with(b"{"));
     Ok(is_whole(&first) || (!opens_list && second.starts_with(b"{") && second.trim_ascii().ends_with(b"}")))
 }
 
@@ -221,9 +233,7 @@ impl<'de> Visitor<'de> for Level<'_, '_, '_> {
         match (is_top, scan.is_found) {
             (false, _) => return Ok(fields.into()),
             (true, true) => scan.envelope = fields,
-            (true, false) if scan.is_required => {
-                scan.emit_within(line, Err(anyhow!("there is no list of records at `{}`", path.join("."))))?
-            }
+            (true, false) if scan.is_required => scan.emit_within(line, Err(anyhow!(NoRecords(path.join(".")))))?,
             (true, false) => scan.emit_within(line, Ok(fields.into()))?,
         }
         Ok(Value::Null)

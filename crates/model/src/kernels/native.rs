@@ -61,7 +61,7 @@ impl Kernels for Native {
 
     /// A block's heads fill four vectors at most.
     fn blocking(heads: Heads) -> Blocking {
-        Blocking { max_queries: (64 / heads.group).max(1), max_waste: 1.3 }
+        Blocking { max_queries: (64 / heads.group).max(1), max_waste: 1.3, max_pairs: usize::MAX }
     }
 
     fn bucket(rows: usize) -> usize {

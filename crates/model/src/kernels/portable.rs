@@ -45,7 +45,7 @@ impl<B: Backend> Kernels for Portable<B> {
 
     /// On a GPU, a masked score costs far less than a further launch.
     fn blocking(_: Heads) -> Blocking {
-        Blocking { max_queries: STEP, max_waste: f64::INFINITY }
+        Blocking { max_queries: STEP, max_waste: f64::INFINITY, max_pairs: STEP * 8192 }
     }
 
     fn bucket(rows: usize) -> usize {

@@ -4,7 +4,7 @@
 //! models' scores are so large that a step of bf16 would change the weights.
 
 use burn::prelude::*;
-use burn::tensor::{DType, IndexingUpdateOp};
+use burn::tensor::DType;
 use rollbook_kernels::{Block, Heads};
 
 use super::portable::MASKED;
@@ -21,6 +21,8 @@ struct PlannedBlock<B: Backend> {
     first_query: usize,
     queries: usize,
     keys: Tensor<B, 1, Int>,
+    /// For the backward pass: each row's place among the keys, or the place after the last.
+    places: Tensor<B, 1, Int>,
     /// What is added to the scores of the last keys: `[queries, those keys]`.
     mask: Tensor<B, 2>,
 }
@@ -30,7 +32,10 @@ impl<B: Backend> Plan<B> {
     pub(super) fn new(blocks: Vec<Block>, rows: usize, heads: Heads, device: &B::Device) -> Self {
         let last = blocks.len() - 1;
         let blocks = blocks.into_iter().enumerate().map(|(index, Block { queries, keys, shared, visible })| {
-            let keys = padded::<Portable<B>>(keys.into_iter().flatten());
+            let real = keys.into_iter().flatten();
+            let keys = padded::<Portable<B>>(real.clone());
+            let mut places = vec![keys.len(); rows];
+            real.take_while(|&key| key < rows).enumerate().for_each(|(place, key)| places[key] = place);
             let count = if index == last { rows - queries.start } else { queries.len() };
             let masked = Portable::<B>::bucket(keys.len() - shared).min(keys.len());
             let mut mask = vec![MASKED; count * masked];
@@ -41,7 +46,13 @@ impl<B: Backend> Plan<B> {
                 visible.filter(|(_, is_visible)| **is_visible).for_each(|(cell, _)| *cell = 0.0);
             }
             let mask = Tensor::from_data(TensorData::new(mask, [count, masked]), device);
-            PlannedBlock { first_query: queries.start, queries: count, keys: indices(&keys, device), mask }
+            PlannedBlock {
+                first_query: queries.start,
+                queries: count,
+                keys: indices(&keys, device),
+                places: indices(&places, device),
+                mask,
+            }
         });
         Self { blocks: blocks.collect(), heads }
     }
@@ -73,12 +84,15 @@ impl<B: Backend> Plan<B> {
             let weights = (self.scores(block, q.clone(), k.clone()) - log_totals).exp();
             let d_weights = gradient.clone().matmul(v.transpose()) - (gradient.clone() * output).sum_dim(2);
             let d_scores = (d_weights * weights.clone() * self.scale()).cast(format);
+            // A gather, since burn's `select_assign` on a GPU takes its indices one after another.
             let spread = |weights: Tensor<B, 3>, rows: Tensor<B, 3>| {
-                weights.transpose().matmul(rows.cast(format)).cast(DType::F32).swap_dims(0, 1).flatten(1, 2)
+                let of_keys: Tensor<B, 2> =
+                    weights.transpose().matmul(rows.cast(format)).cast(DType::F32).swap_dims(0, 1).flatten(1, 2);
+                let nothing = Tensor::zeros([1, of_keys.dims()[1]], &of_keys.device());
+                Tensor::cat(vec![of_keys, nothing], 0).select(0, block.places.clone())
             };
-            d_v =
-                d_v.select_assign(0, block.keys.clone(), spread(weights.cast(format), gradient), IndexingUpdateOp::Add);
-            d_k = d_k.select_assign(0, block.keys.clone(), spread(d_scores.clone(), q), IndexingUpdateOp::Add);
+            d_v = d_v + spread(weights.cast(format), gradient);
+            d_k = d_k + spread(d_scores.clone(), q);
             d_q.push(self.to_queries(d_scores.matmul(k).cast(DType::F32)));
         }
         [Tensor::cat(d_q, 0), d_k, d_v]
@@ -113,7 +127,9 @@ impl<B: Backend> Plan<B> {
 
     /// The block's keys or values as `[KV heads, keys, head size]`.
     fn of_keys(&self, block: &PlannedBlock<B>, all: &Tensor<B, 2>) -> Tensor<B, 3> {
-        let [count] = block.keys.dims();
-        all.clone().select(0, block.keys.clone()).reshape([count, self.heads.kv, self.heads.size]).swap_dims(0, 1)
+        all.clone()
+            .reshape([all.dims()[0], self.heads.kv, self.heads.size])
+            .swap_dims(0, 1)
+            .select(1, block.keys.clone())
     }
 }

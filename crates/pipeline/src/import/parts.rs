@@ -25,6 +25,7 @@ type Identity = [Option<String>; 2];
 pub(super) struct Parts<'a> {
     pub number: usize,
     pub counts: ImportCounts,
+    pub has_expected: bool,
     /// The ids that were given to tasks whose own id another file had taken.
     pub renamed: BTreeSet<String>,
     /// The ids that one file gives to tasks which differ.
@@ -64,10 +65,11 @@ impl<'a> Parts<'a> {
             );
         }
         let draft = Event::Import { number, rollouts: 0, with_logprobs: 0 }.draft(None)?;
-        let (counts, renamed, muddled, groups, part) = Default::default();
+        let (counts, has_expected, renamed, muddled, groups, part) = Default::default();
         Ok(Self {
             number,
             counts,
+            has_expected,
             renamed,
             muddled,
             ledger,
@@ -90,6 +92,7 @@ impl<'a> Parts<'a> {
             return Ok(());
         }
         let task_id = self.add_task(&record);
+        self.has_expected |= record.expected.is_some();
         let Imported { line, episode, split, score, metadata, .. } = record;
         let group_id = format!("{run}/{}/{task_id}", Lot::Import(self.number));
         let counts = &mut self.counts;
