@@ -10,6 +10,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ def median_seconds(args: argparse.Namespace, work: Callable[[], object]) -> floa
     return statistics.median(seconds[1:])
 
 
-def padded(episodes: list[Json], device: str) -> list[torch.Tensor]:
+def padded(episodes: list[Json], device: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Tokens, which of them were sampled, and their stored log-probabilities. Padding on the right needs no mask."""
     rows = []
     for episode in episodes:
@@ -65,7 +66,7 @@ def padded(episodes: list[Json], device: str) -> list[torch.Tensor]:
             row += [(token, 1, logprob) for token, logprob in zip(sampled, logprobs, strict=True)]
         rows.append(torch.tensor(row))
     ids, mask, stored = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(device).unbind(2)
-    return [ids.long(), mask.bool(), stored]
+    return ids.long(), mask.bool(), stored
 
 
 def update(args: argparse.Namespace, episodes: list[Json]) -> Json:
@@ -106,12 +107,12 @@ def decode(args: argparse.Namespace, sequences: int, tokens: int) -> Json:
     model, ids = load(args).eval(), torch.randint(1000, (sequences, PROMPT), device=args.device)
     settings = {"do_sample": True, "top_k": 0, "top_p": 1.0, "temperature": 1.0, "eos_token_id": None}
 
-    @torch.inference_mode()
     def generate() -> None:
         sampled = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, **settings)
         assert sampled.shape == (sequences, PROMPT + tokens)
 
-    seconds = median_seconds(args, generate)
+    with torch.inference_mode():
+        seconds = median_seconds(args, generate)
     return {"seconds": seconds, "rollout_tokens": sequences * (PROMPT + tokens), "sampled_tokens": sequences * tokens}
 
 
@@ -163,7 +164,7 @@ def step(args: argparse.Namespace, context: int, sampled: int) -> Json:
     assert lengths == {sampled}
     rollouts = GROUPS * GROUP_SIZE
     return {
-        "seconds": statistics.median(end - start for start, end in zip(ends, ends[1:], strict=False)),
+        "seconds": statistics.median(end - start for start, end in pairwise(ends)),
         "rollout_tokens": rollouts * (context + sampled),
         "sampled_tokens": rollouts * sampled,
     }
