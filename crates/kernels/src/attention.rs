@@ -9,8 +9,8 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use crate::exponential::{dot, exp, larger};
-use crate::rows::{in_parts, zeros};
-use crate::simd::{Isa, LANES, vectorised};
+use crate::rows::in_parts;
+use crate::simd::{Isa, LANES, prefetch_all, scratch, vectorised};
 use crate::tile::{Placed, form, multiply};
 
 /// These keys, their values and their scores stay in the nearest caches together.
@@ -102,8 +102,9 @@ impl Attention {
         });
         let parts: Vec<_> = parts.collect();
         let [d_k, d_v] = [0, 1].map(|side| {
-            let mut total = zeros(inputs[1].len());
+            let mut total = scratch(inputs[1].len());
             in_parts(&mut total, kv * size, |node, total| {
+                total.fill(0.0);
                 for (at, (_, sums)) in parts.iter().enumerate() {
                     let total = total[at / shares * size..][..size].iter_mut();
                     total.zip(&sums[side][node * size..]).for_each(|(total, part)| *total += part);
@@ -118,7 +119,7 @@ impl Attention {
     fn merge<'a>(&self, part: impl Fn(usize, usize) -> &'a Vec<f32> + Sync) -> Vec<f32> {
         let queries = self.blocks.last().map_or(0, |(block, _)| block.queries.end);
         let width = part(0, 0).len() / self.blocks[0].0.queries.len();
-        let mut merged = zeros(queries * self.heads.kv * width);
+        let mut merged = scratch(queries * self.heads.kv * width);
         in_parts(&mut merged, self.heads.kv * width, |query, row| {
             let block = self.blocks.partition_point(|(block, _)| block.queries.end <= query);
             let start = (query - self.blocks[block].0.queries.start) * width;
@@ -143,10 +144,11 @@ impl Task<'_> {
 
     /// `[lanes, head size]`, times `scale`.
     fn gather(&self, all: &[f32], scale: f32) -> Vec<f32> {
-        let (size, mut rows) = (self.heads.size, Vec::with_capacity(self.lanes * self.heads.size));
-        for lane in 0..self.lanes {
-            rows.extend(all[self.place(lane) * size..][..size].iter().map(|value| value * scale));
-        }
+        let Heads { kv, group, size } = self.heads;
+        let of_query = |query: usize| &all[(query * kv + self.head) * group * size..][..group * size];
+        self.block.queries.clone().for_each(|query| prefetch_all(of_query(query)));
+        let mut rows = Vec::with_capacity(self.lanes * size);
+        self.block.queries.clone().for_each(|query| rows.extend(of_query(query).iter().map(|value| value * scale)));
         rows
     }
 
@@ -157,6 +159,14 @@ impl Task<'_> {
             columns.chunks_exact_mut(self.width).zip(row).for_each(|(column, &value)| column[lane] = value);
         }
         columns
+    }
+
+    /// In sampling a sequence's keys lie far apart, and few lanes would spend their time waiting for each in turn.
+    fn fetch(&self, keys: &[usize], tables: [&[f32]; 2]) {
+        let Heads { kv, size, .. } = self.heads;
+        for table in tables {
+            keys.iter().for_each(|key| prefetch_all(&table[(key * kv + self.head) * size..][..size]));
+        }
     }
 
     /// `scores[key][lane] += table[key] · columns[..][lane]`.
@@ -194,9 +204,12 @@ impl Task<'_> {
 
     fn forward(&self, q: &[f32], k: &[f32], v: &[f32]) -> [Vec<f32>; 2] {
         let (size, width, q_columns) = (self.heads.size, self.width, self.transpose(&self.gather(q, self.scale())));
-        let (mut scores, mut output) = (vec![0.0; self.keys.len() * width], vec![0.0; self.lanes * size]);
+        let (mut scores, mut output) = (scratch(self.keys.len() * width), vec![0.0; self.lanes * size]);
         let (mut largest, mut total) = (vec![f32::NEG_INFINITY; width], vec![0.0; width]);
         for (index, scores) in scores.chunks_mut(KEYS_AT_ONCE * width).enumerate() {
+            if self.width <= 2 * LANES {
+                self.fetch(&self.keys[index * KEYS_AT_ONCE..][..scores.len() / width], [k, v]);
+            }
             self.masked_scores(scores, index * KEYS_AT_ONCE, k, &q_columns);
             take_largest(&mut largest, scores);
         }
@@ -226,7 +239,7 @@ impl Task<'_> {
             log_total[lane] = log_totals[self.place(lane)];
             minus_mean[lane] = -dot(gradient, &output[self.place(lane) * size..][..size]);
         }
-        let [mut weights, mut d_scores] = [(); 2].map(|()| vec![0.0; KEYS_AT_ONCE * width]);
+        let [mut weights, mut d_scores] = [(); 2].map(|()| scratch(KEYS_AT_ONCE * width));
         let mut d_q = vec![0.0; q.len()];
         for (index, keys) in self.keys.chunks(KEYS_AT_ONCE).enumerate() {
             let (weights, d_scores) = (&mut weights[..keys.len() * width], &mut d_scores[..keys.len() * width]);

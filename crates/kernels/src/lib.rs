@@ -6,6 +6,7 @@
 
 mod attention;
 mod exponential;
+mod outer;
 mod packed;
 mod product;
 mod rows;
@@ -14,7 +15,8 @@ mod tile;
 
 pub use attention::{Attention, Block, Heads};
 pub use exponential::{Softmax, largest, softmax, sum, to_odds};
+pub use outer::outer;
 pub use packed::{Packed, to_bf16};
-pub use product::{outer, product};
-pub use rows::{normalise, normalise_backward, rotate, swiglu, swiglu_backward, zeros};
+pub use product::{add_product, product};
+pub use rows::{normalise, normalise_backward, rotate, swiglu, swiglu_backward};
 pub use simd::instruction_set;

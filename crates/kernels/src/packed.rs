@@ -4,8 +4,8 @@
 
 use rayon::prelude::*;
 
-use crate::rows::{in_parts, zeros};
-use crate::simd::{LANES, vectorised};
+use crate::rows::in_parts;
+use crate::simd::{LANES, prefetch_all, scratch, vectorised};
 
 /// The outputs of one panel: four of the widest vectors.
 const PANEL: usize = 4 * LANES;
@@ -33,7 +33,7 @@ pub(crate) fn half(pair: f32, is_second: bool) -> f32 {
 
 /// Rounds both to the nearest bf16, with ties to even.
 #[inline(always)]
-fn pair(first: f32, second: f32) -> f32 {
+pub(crate) fn pair(first: f32, second: f32) -> f32 {
     let round = |value: f32| match value.to_bits() {
         _ if value.is_nan() => 0x7fc0,
         bits => (bits + 0x7fff + (bits >> 16 & 1)) >> 16,
@@ -52,16 +52,37 @@ fn to_pairs(values: &[f32], words: &mut [f32]) {
     }
 }
 
+/// The words in a row of `width` values.
+pub(crate) fn words_in(width: usize, is_bf16: bool) -> usize {
+    if is_bf16 { width.div_ceil(2) } else { width }
+}
+
+/// Has `fill` write a row of values, and leaves it in `words`. `buffer` is as wide as the row.
+#[inline(always)]
+pub(crate) fn write_row(words: &mut [f32], buffer: &mut [f32], is_bf16: bool, fill: impl FnOnce(&mut [f32])) {
+    fill(if is_bf16 { buffer } else { words });
+    if is_bf16 {
+        to_pairs(buffer, words);
+    }
+}
+
 /// Rounds rows of `width` values into rows of words, for the left side of products in bf16.
 pub fn to_bf16(values: &[f32], width: usize) -> Vec<f32> {
-    let mut words = zeros(values.len() / width * width.div_ceil(2));
+    let mut words = scratch(values.len() / width * words_in(width, true));
     in_parts(
         &mut words,
-        width.div_ceil(2),
+        words_in(width, true),
         #[inline(always)]
         |row, words| to_pairs(&values[row * width..][..width], words),
     );
     words
+}
+
+/// Transposes a square of bf16: from two words of neighbouring lines, to the words of their firsts and of their seconds.
+#[inline(always)]
+pub(crate) fn cross(a: f32, b: f32) -> [f32; 2] {
+    let (a, b) = (a.to_bits(), b.to_bits());
+    [f32::from_bits(a & 0xffff | b << 16), f32::from_bits(a >> 16 | b & 0xffff_0000)]
 }
 
 impl Packed {
@@ -90,17 +111,17 @@ impl Packed {
         is_bf16: bool,
         fill: impl Fn(usize, usize, &mut [f32]) + Sync,
     ) -> Self {
-        let (width, depth) = (outputs.next_multiple_of(LANES).min(PANEL), inputs.div_ceil(1 + usize::from(is_bf16)));
-        let mut words = vec![0.0; outputs.next_multiple_of(width) * depth + LANES];
+        let (width, depth) = (outputs.next_multiple_of(LANES).min(PANEL), words_in(inputs, is_bf16));
+        let mut words = scratch(outputs.next_multiple_of(width) * depth + LANES);
         let start = words.as_ptr().align_offset(4 * LANES);
         let panels = words[start..][..outputs.next_multiple_of(width) * depth].par_chunks_mut(width * depth);
-        panels.enumerate().for_each(|(index, panel)| fill(index * width, width, panel));
+        panels.enumerate().for_each(|(index, panel)| {
+            if (index + 1) * width > outputs {
+                panel.fill(0.0);
+            }
+            fill(index * width, width, panel);
+        });
         Self { outputs, is_bf16, width, depth, inputs, words, start }
-    }
-
-    /// `[outputs, inputs]`.
-    pub fn shape(&self) -> [usize; 2] {
-        [self.outputs, self.inputs]
     }
 
     pub(crate) fn panel(&self, index: usize) -> &[f32] {
@@ -109,7 +130,7 @@ impl Packed {
 
     /// Its rows for `outputs`, one after another.
     pub fn select(&self, outputs: &[usize]) -> Vec<f32> {
-        let mut rows = zeros(outputs.len() * self.inputs);
+        let mut rows = scratch(outputs.len() * self.inputs);
         in_parts(&mut rows, self.inputs, |row, values| {
             let words = self.panel(outputs[row] / self.width)[outputs[row] % self.width..].iter().step_by(self.width);
             for (values, &word) in values.chunks_mut(1 + usize::from(self.is_bf16)).zip(words) {
@@ -125,18 +146,23 @@ impl Packed {
     pub fn transposed(&self) -> Self {
         Self::from_panels([self.inputs, self.outputs], self.is_bf16, |first, width, panel| {
             let per_word = 1 + usize::from(self.is_bf16);
+            let block = |index: usize| {
+                let rest = &self.panel(index)[first / per_word * self.width..];
+                &rest[..rest.len().min(width / per_word * self.width)]
+            };
             for (index, lines) in panel.chunks_mut(width * self.width / per_word).enumerate() {
-                let source = &self.panel(index)[first / per_word * self.width..];
+                let next = if (index + 1) * self.width < self.outputs { block(index + 1) } else { &[] };
+                let mut ahead = next.chunks(width);
                 for (at, line) in lines.chunks_exact_mut(width).enumerate() {
-                    let sources = source.chunks_exact(self.width);
-                    if !self.is_bf16 {
+                    prefetch_all(ahead.next().unwrap_or_default());
+                    let sources = block(index).chunks_exact(self.width);
+                    if self.is_bf16 {
+                        for (words, source) in line.as_chunks_mut().0.iter_mut().zip(sources) {
+                            let [a, b] = source.as_chunks().0[at];
+                            *words = cross(a, b);
+                        }
+                    } else {
                         line.iter_mut().zip(sources).for_each(|(word, source)| *word = source[at]);
-                        continue;
-                    }
-                    // Two neighbouring words are a 2 × 2 block, which is transposed as it moves.
-                    for (words, source) in line.as_chunks_mut().0.iter_mut().zip(sources) {
-                        let [a, b] = source.as_chunks().0[at].map(f32::to_bits);
-                        *words = [a & 0xffff | b << 16, a >> 16 | b & 0xffff_0000].map(f32::from_bits);
                     }
                 }
             }

@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::packed::Packed;
-use crate::simd::{Isa, LANES, prefetch};
-use crate::tile::{Placed, Sums, form, multiply};
+use crate::simd::{Isa, LANES, prefetch, scratch};
+use crate::tile::{Sums, form, multiply};
 
 /// These rows of an operand and these lines of a panel stay in the second-level cache together.
 const ROWS_AT_ONCE: usize = 144;
@@ -15,18 +15,42 @@ const MIN_TASK: usize = 1 << 20;
 const MEMORY_BOUND_ROWS: usize = 24;
 
 /// Some rows, from a column on.
-struct Window<'a, 'b>(&'a mut [&'b mut [f32]], usize);
+struct Window<'a, 'b> {
+    rows: &'a mut [&'b mut [f32]],
+    column: usize,
+    is_fresh: bool,
+}
 
 impl Sums for Window<'_, '_> {
     #[inline(always)]
+    fn is_fresh(&self) -> bool {
+        self.is_fresh
+    }
+
+    /// The rows lie far apart, so the next tile's are asked for while this one is computed.
+    #[inline(always)]
     fn row(&mut self, index: usize) -> &mut [f32] {
-        &mut self.0[index][self.1..]
+        if let Some(next) = self.rows.get(index + 6) {
+            (0..4).for_each(|line| prefetch(next.as_ptr().wrapping_add(self.column + line * LANES)));
+        }
+        &mut self.rows[index][self.column..]
     }
 }
 
-/// Adds `rows · matrixᵀ` for each term to `sums`. The matrices all have the same outputs, and the
-/// rows are words of their matrix's precision.
-pub fn product(sums: &mut [f32], terms: &[(&[f32], &Packed)]) {
+/// The sum of `rows · matrixᵀ` over one or more terms. The matrices all have the same outputs, and the rows are
+/// words of their matrix's precision.
+pub fn product(terms: &[(&[f32], &Packed)]) -> Vec<f32> {
+    let mut sums = scratch(terms.first().map_or(0, |(words, matrix)| words.len() / matrix.depth * matrix.outputs));
+    share_out(&mut sums, terms, true);
+    sums
+}
+
+/// Adds that to `sums`.
+pub fn add_product(sums: &mut [f32], terms: &[(&[f32], &Packed)]) {
+    share_out(sums, terms, false);
+}
+
+fn share_out(sums: &mut [f32], terms: &[(&[f32], &Packed)], is_fresh: bool) {
     let Some(&(_, &Packed { outputs, width, .. })) = terms.first() else { return };
     let (rows, panels) = (sums.len() / outputs, outputs.div_ceil(width));
     let blocks = rows.div_ceil(ROWS_AT_ONCE);
@@ -44,56 +68,40 @@ pub fn product(sums: &mut [f32], terms: &[(&[f32], &Packed)]) {
             tasks[first_task..].iter_mut().zip(parts).for_each(|((.., own), part)| own.push(part));
         }
     }
-    tasks.into_par_iter().for_each(|(first_row, first_panel, mut sums)| {
-        for (words, matrix) in terms {
-            add_term(&mut sums, &words[first_row * matrix.depth..], matrix, first_panel);
+    tasks.into_par_iter().for_each(|(first_row, first_panel, mut rows): (_, _, Vec<&mut [f32]>)| {
+        for first_line in (0..terms.iter().map(|term| term.1.depth).max().unwrap_or(0)).step_by(LINES_AT_ONCE) {
+            for column in (0..rows[0].len()).step_by(width) {
+                for (index, (words, matrix)) in terms.iter().enumerate().filter(|(_, term)| first_line < term.1.depth) {
+                    let sums = Window { rows: &mut rows, column, is_fresh: is_fresh && index == 0 && first_line == 0 };
+                    add_panel(
+                        sums,
+                        &words[first_row * matrix.depth..],
+                        matrix,
+                        first_panel + column / width,
+                        first_line,
+                    );
+                }
+            }
         }
     });
 }
 
-fn add_term(sums: &mut [&mut [f32]], left: &[f32], matrix: &Packed, first_panel: usize) {
-    let (&Packed { width, depth, .. }, rows, columns) = (matrix, sums.len(), sums[0].len());
-    for first_line in (0..depth).step_by(LINES_AT_ONCE) {
-        let lines = LINES_AT_ONCE.min(depth - first_line);
-        for column in (0..columns).step_by(width) {
-            let panel = &matrix.panel(first_panel + column / width)[first_line * width..][..lines * width];
-            // While this panel is worked on, the next is fetched, a cache line at each step.
-            let distance = if column + width < columns { depth * width } else { panel.len() };
-            let (next, mut fetched) = (panel.as_ptr().wrapping_add(distance), 0);
-            let right = move |line: usize| {
-                prefetch(next.wrapping_add(fetched.min(panel.len())));
-                fetched += LANES;
-                &panel[line * width..]
-            };
-            let (sums, shape) = (Window(sums, column), [rows, width.min(columns - column), lines]);
-            let left = |row: usize| &left[row * depth + first_line..];
-            match matrix.is_bf16 {
-                true => Isa::best().run(multiply::<{ form::PAIRS }>(sums, shape, left, right)),
-                false => Isa::best().run(multiply::<{ form::ROWS }>(sums, shape, left, right)),
-            }
-        }
+fn add_panel(sums: Window<'_, '_>, left: &[f32], matrix: &Packed, panel: usize, first_line: usize) {
+    let (&Packed { width, depth, .. }, columns) = (matrix, sums.rows[0].len() - sums.column);
+    let lines = LINES_AT_ONCE.min(depth - first_line);
+    let (panel, shape) =
+        (&matrix.panel(panel)[first_line * width..][..lines * width], [sums.rows.len(), width.min(columns), lines]);
+    // While these lines are worked on, the next are fetched, a cache line at each step.
+    let (next, mut fetched) =
+        (panel.as_ptr().wrapping_add(if columns > width { depth * width } else { panel.len() }), 0);
+    let right = move |line: usize| {
+        prefetch(next.wrapping_add(fetched.min(panel.len())));
+        fetched += LANES;
+        &panel[line * width..]
+    };
+    let left = |row: usize| &left[row * depth + first_line..];
+    match matrix.is_bf16 {
+        true => Isa::best().run(multiply::<{ form::PAIRS }>(sums, shape, left, right)),
+        false => Isa::best().run(multiply::<{ form::ROWS }>(sums, shape, left, right)),
     }
-}
-
-/// `narrowᵀ · wide` in f32, for two matrices with the same rows: the gradient of a LoRA factor.
-pub fn outer(narrow: &[f32], wide: &[f32], rows: usize) -> Vec<f32> {
-    const ROWS_PER_TASK: usize = 256;
-    const ROWS_PER_PASS: usize = 32;
-    let (rank, width) = (narrow.len() / rows, wide.len() / rows);
-    let parts =
-        narrow.par_chunks(ROWS_PER_TASK * rank).zip(wide.par_chunks(ROWS_PER_TASK * width)).map(|(narrow, wide)| {
-            let mut sums = vec![0.0; rank * width];
-            for (narrow, wide) in narrow.chunks(ROWS_PER_PASS * rank).zip(wide.chunks(ROWS_PER_PASS * width)) {
-                let (sums, shape) = (Placed(&mut sums, |row| row * width), [rank, width, narrow.len() / rank]);
-                let (left, right) = (|row| &narrow[row * rank..], |row| &wide[row * width..]);
-                Isa::best().run(multiply::<{ form::COLUMNS }>(sums, shape, left, right));
-            }
-            sums
-        });
-    // Collected first, so that the order of the sum does not depend on timing.
-    let total = parts.collect::<Vec<_>>().into_iter().reduce(|mut total, part| {
-        total.iter_mut().zip(part).for_each(|(total, part)| *total += part);
-        total
-    });
-    total.unwrap_or_default()
 }

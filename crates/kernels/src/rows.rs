@@ -3,15 +3,11 @@
 use rayon::prelude::*;
 
 use crate::exponential::{dot, exp};
-use crate::simd::vectorised;
+use crate::packed::{words_in, write_row};
+use crate::simd::{scratch, vectorised};
 
 /// The floats that are worth handing to another core.
 const PART: usize = 1 << 15;
-
-/// Clearing a large buffer is a good share of the work of filling it, so the cores share that too.
-pub fn zeros(count: usize) -> Vec<f32> {
-    rayon::iter::repeat_n(0.0, count).with_min_len(PART).collect()
-}
 
 /// Calls `work` with the index and the values of each row. Mark it `#[inline(always)]`, to have it vectorised.
 pub(crate) fn in_parts(values: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
@@ -28,19 +24,53 @@ pub(crate) fn in_parts(values: &mut [f32], width: usize, work: impl Fn(usize, &m
     });
 }
 
+/// `N` matrices of words, whose rows `fill` writes as values. They are rounded while they are in the nearest cache.
+fn rows_of_words<const N: usize>(
+    [rows, width]: [usize; 2],
+    is_bf16: bool,
+    fill: impl Fn(usize, usize, &mut [f32]) + Sync,
+) -> [Vec<f32>; N] {
+    let (words, part_rows) = (words_in(width, is_bf16), PART.div_ceil(width));
+    let mut matrices = [(); N].map(|()| scratch(rows * words));
+    let mut parts = matrices.each_mut().map(|matrix| matrix.chunks_mut(part_rows * words));
+    let parts = (0..rows)
+        .step_by(part_rows)
+        .map(|first| (first, parts.each_mut().map(|parts| parts.next().unwrap_or_default())));
+    Vec::from_iter(parts).into_par_iter().for_each(|(first, parts)| {
+        let mut buffer = scratch(width);
+        vectorised(
+            #[inline(always)]
+            || {
+                for (matrix, part) in parts.into_iter().enumerate() {
+                    for (row, words) in part.chunks_mut(words).enumerate() {
+                        write_row(
+                            words,
+                            &mut buffer,
+                            is_bf16,
+                            #[inline(always)]
+                            |values| fill(matrix, first + row, values),
+                        );
+                    }
+                }
+            },
+        );
+    });
+    matrices
+}
+
 #[inline(always)]
 fn inverse_rms(row: &[f32], epsilon: f32) -> f32 {
     (dot(row, row) / row.len() as f32 + epsilon).sqrt().recip()
 }
 
-/// RMS normalisation of each run of `weight.len()` values.
-pub fn normalise(input: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
-    let (mut output, width) = (zeros(input.len()), weight.len());
-    in_parts(
-        &mut output,
-        width,
+/// RMS normalisation of each run of `weight.len()` values, as rows of words.
+pub fn normalise(input: &[f32], weight: &[f32], epsilon: f32, is_bf16: bool) -> Vec<f32> {
+    let width = weight.len();
+    let [output] = rows_of_words(
+        [input.len() / width, width],
+        is_bf16,
         #[inline(always)]
-        |row, output| {
+        |_, row, output| {
             let input = &input[row * width..][..width];
             let scale = inverse_rms(input, epsilon);
             for (output, (input, weight)) in output.iter_mut().zip(input.iter().zip(weight)) {
@@ -101,15 +131,14 @@ fn sigmoid(x: f32) -> f32 {
     (if x >= 0.0 { 1.0 } else { small }) / (1.0 + small)
 }
 
-/// `silu(gate) · up`.
-pub fn swiglu(gate: &[f32], up: &[f32]) -> Vec<f32> {
-    let mut output = zeros(gate.len());
-    in_parts(
-        &mut output,
-        PART,
+/// `silu(gate) · up`, as rows of words.
+pub fn swiglu([gate, up]: [&[f32]; 2], width: usize, is_bf16: bool) -> Vec<f32> {
+    let [output] = rows_of_words(
+        [gate.len() / width, width],
+        is_bf16,
         #[inline(always)]
-        |part, output| {
-            for (output, (&gate, up)) in output.iter_mut().zip(gate[part * PART..].iter().zip(&up[part * PART..])) {
+        |_, row, output| {
+            for (output, (&gate, up)) in output.iter_mut().zip(gate[row * width..].iter().zip(&up[row * width..])) {
                 *output = gate * sigmoid(gate) * up;
             }
         },
@@ -117,18 +146,18 @@ pub fn swiglu(gate: &[f32], up: &[f32]) -> Vec<f32> {
     output
 }
 
-/// Replaces `gate` and `up` with their gradients.
-pub fn swiglu_backward(gate: &mut [f32], up: &mut [f32], gradient: &[f32]) {
-    let parts = gate.par_chunks_mut(PART).zip(up.par_chunks_mut(PART)).zip(gradient.par_chunks(PART));
-    parts.for_each(|((gate, up), gradient)| {
-        vectorised(
-            #[inline(always)]
-            || {
-                for ((gate, up), gradient) in gate.iter_mut().zip(up).zip(gradient) {
-                    let open = sigmoid(*gate);
-                    (*gate, *up) = (gradient * *up * open * (1.0 + *gate * (1.0 - open)), gradient * *gate * open);
-                }
-            },
-        );
-    });
+/// The gradients of `gate` and `up`, as rows of words.
+pub fn swiglu_backward(gradient: &[f32], [gate, up]: [&[f32]; 2], width: usize, is_bf16: bool) -> [Vec<f32>; 2] {
+    rows_of_words(
+        [gate.len() / width, width],
+        is_bf16,
+        #[inline(always)]
+        |matrix, row, output| {
+            let inputs = gate[row * width..].iter().zip(&up[row * width..]).zip(&gradient[row * width..]);
+            for (output, ((&gate, up), gradient)) in output.iter_mut().zip(inputs) {
+                let open = sigmoid(gate);
+                *output = gradient * open * if matrix == 0 { up * (1.0 + gate * (1.0 - open)) } else { gate };
+            }
+        },
+    )
 }

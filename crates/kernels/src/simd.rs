@@ -111,6 +111,27 @@ pub(crate) fn vectorised<T>(loops: impl FnOnce() -> T) -> T {
     Isa::best().run(Loops(loops))
 }
 
+/// A buffer whose values mean nothing, for one that will be overwritten. Clearing it first would cost a pass through memory.
+pub(crate) fn scratch(count: usize) -> Vec<f32> {
+    let mut values = Vec::<f32>::with_capacity(count);
+    // SAFETY: the assembly may write through the pointer, so after it the memory counts as initialised, and any bits are an f32.
+    unsafe {
+        std::arch::asm!("/* {0} */", in(reg) values.as_mut_ptr(), options(nostack, preserves_flags));
+        values.set_len(count);
+    }
+    // So that the tests show a value which is read before it is written.
+    if cfg!(debug_assertions) {
+        values.fill(f32::NAN);
+    }
+    values
+}
+
+/// Asks for the lines of `values`.
+#[inline(always)]
+pub(crate) fn prefetch_all(values: &[f32]) {
+    values.chunks(LANES).for_each(|line| prefetch(line.as_ptr()));
+}
+
 /// Asks for the line at `address` to be brought into the second-level cache.
 #[inline(always)]
 pub(crate) fn prefetch(address: *const f32) {

@@ -7,6 +7,11 @@ use crate::simd::{Job, LANES, Simd};
 
 /// Rows that can be added to.
 pub(crate) trait Sums {
+    /// Whether they count as 0, whatever they hold.
+    fn is_fresh(&self) -> bool {
+        false
+    }
+
     fn row(&mut self, index: usize) -> &mut [f32];
 }
 
@@ -89,7 +94,9 @@ impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: FnMut(usize) -> 
         let indices: [usize; ROWS] = std::array::from_fn(|row| (first + row).min(rows - 1));
         let (mut sums, mut lefts) = ([[simd.splat(0.0); VECTORS]; ROWS], [&[][..]; ROWS]);
         for row in 0..ROWS {
-            sums[row] = load(simd, &self.sums.row(indices[row])[column..columns]);
+            if !self.sums.is_fresh() {
+                sums[row] = load(simd, &self.sums.row(indices[row])[column..columns]);
+            }
             if FORM != form::COLUMNS {
                 lefts[row] = &(self.left)(indices[row])[..depth];
             }

@@ -108,11 +108,10 @@ impl<K: Kernels> Pass<K> {
         let Model { config, weights, .. } = &self.policy.model;
         let mut hidden = K::select(&weights.embedding, &self.tokens);
         for index in 0..config.layers {
-            let layer = self.layer(index);
-            hidden = layer.output(&layer.activations(&hidden, |[q, k, v]| {
+            (hidden, _) = self.layer(index).forward(&hidden, |[q, k, v]| {
                 let [k, v] = extend(index, [k.clone(), v.clone()]);
                 K::attend(&self.plan, &[q.clone(), k, v])
-            }));
+            });
         }
         K::normalise(&hidden, &weights.norm, config.norm_eps)
     }
@@ -123,8 +122,7 @@ impl<K: Kernels> Pass<K> {
         let kept = budget.activations / (self.tokens.len() * config.activation_bytes());
         let (mut hidden, mut layers) = (K::select(&weights.embedding, &self.tokens), Vec::new());
         for index in 0..config.layers {
-            let activations = self.layer(index).activations(&hidden, |qkv| K::attend(&self.plan, qkv));
-            let output = self.layer(index).output(&activations);
+            let (output, activations) = self.layer(index).forward(&hidden, |qkv| K::attend(&self.plan, qkv));
             // The last layers are kept, as they are the first to be freed.
             layers
                 .push((std::mem::replace(&mut hidden, output), (config.layers - index <= kept).then_some(activations)));
@@ -141,10 +139,11 @@ impl<K: Kernels> Tape<K> {
         let mut d_output = K::normalise_backward(d_hidden, &last_output, &weights.norm, config.norm_eps, None);
         for (index, (input, kept)) in layers.into_iter().enumerate().rev() {
             let (layer, mut found) = (pass.layer(index), Default::default());
-            let activations = kept.unwrap_or_else(|| layer.activations(&input, |qkv| K::attend(&pass.plan, qkv)));
+            let activations = kept.unwrap_or_else(|| layer.recompute(&input, &pass.plan));
             d_output = layer.backward(d_output, &input, activations, &pass.plan, &mut found);
             gradients.push(found);
         }
-        gradients.into_iter().rev().flatten().flatten().flat_map(|[d_a, d_b]| [d_a, d_b * *scale]).collect()
+        let pairs = gradients.into_iter().rev().flatten().flatten();
+        K::map(pairs.collect(), |[d_a, d_b]| [d_a, d_b * *scale]).into_flattened()
     }
 }

@@ -54,8 +54,8 @@ pub(crate) fn next(status: &Status) -> String {
 fn milestones(milestones: &[Milestone], out: &mut impl Write) -> Result<()> {
     let Some(first) = milestones.first() else { return Ok(()) };
     let width = milestones.iter().map(|milestone| milestone.policy_version.len()).max().unwrap_or(0);
-    let heading = |split, success: Option<Success>| {
-        success.map_or(format!("{split}"), |success| format!("{split}, {} tasks", success.tasks))
+    let heading = |split: &str, success: Option<Success>| {
+        success.map_or(split.to_owned(), |success| format!("{split}, {} tasks", success.tasks))
     };
     writeln!(out, "\nHeld-out success, with 95% intervals:\n")?;
     writeln!(

@@ -63,7 +63,7 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     /// A matrix `[outputs, inputs]`, laid out for products.
     type Frozen: Send + Sync;
     /// The left side of products, rounded to their precision.
-    type Operand: Sync;
+    type Operand: Send + Sync;
     /// Which keys each query attends to.
     type Plan: Send + Sync;
 
@@ -96,10 +96,18 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     fn product(onto: Option<Matrix<Self>>, terms: &[(&Self::Operand, &Self::Frozen)]) -> Matrix<Self>;
 
     /// `narrowᵀ · wide`.
-    fn outer(narrow: &Matrix<Self>, wide: &Matrix<Self>) -> Matrix<Self>;
+    fn outer(narrow: &Matrix<Self>, wide: &Self::Operand) -> Matrix<Self>;
 
     /// RMS normalisation of each run of values that is as wide as `weight`.
     fn normalise(input: &Matrix<Self>, weight: &Matrix<Self>, epsilon: f32) -> Matrix<Self>;
+
+    /// The same, of whole rows and for products.
+    fn normalised_operand(
+        input: &Matrix<Self>,
+        weight: &Matrix<Self>,
+        epsilon: f32,
+        precision: Precision,
+    ) -> Self::Operand;
 
     /// The gradient of the input, plus `beside`.
     fn normalise_backward(
@@ -114,10 +122,14 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     fn rotate(rows: Matrix<Self>, angles: &Matrix<Self>, is_backward: bool) -> Matrix<Self>;
 
     /// `silu(gate) · up`.
-    fn swiglu(gate: &Matrix<Self>, up: &Matrix<Self>) -> Matrix<Self>;
+    fn swiglu(gate_and_up: &[Matrix<Self>; 2], precision: Precision) -> Self::Operand;
 
     /// The gradients of `gate` and `up`.
-    fn swiglu_backward(gradient: &Matrix<Self>, inputs: [Matrix<Self>; 2]) -> [Matrix<Self>; 2];
+    fn swiglu_backward(
+        gradient: &Matrix<Self>,
+        gate_and_up: [Matrix<Self>; 2],
+        precision: Precision,
+    ) -> [Self::Operand; 2];
 
     /// The format that keys and values are kept in, in a model of `precision`.
     fn cache_precision(precision: Precision) -> Precision;

@@ -36,6 +36,25 @@ impl std::ops::Deref for Dense {
     }
 }
 
+/// Rows of values, each value alone or in a pair of bf16.
+pub struct Words {
+    words: Dense,
+    shape: [usize; 2],
+    is_bf16: bool,
+}
+
+impl Words {
+    /// `make` is told whether to round.
+    fn like<const N: usize>(
+        rows: &Matrix,
+        precision: Precision,
+        make: impl FnOnce(bool) -> [Vec<f32>; N],
+    ) -> [Self; N] {
+        let (shape, is_bf16) = (rows.dims(), precision == Precision::Bf16);
+        make(is_bf16).map(|words| Self { words: dense(&matrix(words, shape[0])), shape, is_bf16 })
+    }
+}
+
 fn dense(matrix: &Matrix) -> Dense {
     Dense(matrix.clone().into_primitive().tensor().to_contiguous())
 }
@@ -55,8 +74,7 @@ fn in_place(matrix: Matrix, change: impl FnOnce(&mut [f32])) -> Matrix {
 impl Kernels for Native {
     type Backend = Cpu;
     type Frozen = Packed;
-    /// Rows of words.
-    type Operand = Matrix;
+    type Operand = Words;
     type Plan = Attention;
 
     /// A block's heads fill four vectors at most.
@@ -90,25 +108,37 @@ impl Kernels for Native {
         matrix(packed.select(rows), rows.len())
     }
 
-    fn operand(rows: &Matrix, precision: Precision) -> Matrix {
-        let [count, width] = rows.dims();
-        if precision == Precision::Bf16 { matrix(cpu::to_bf16(&dense(rows), width), count) } else { rows.clone() }
+    fn operand(rows: &Matrix, precision: Precision) -> Words {
+        let (values, shape, is_bf16) = (dense(rows), rows.dims(), precision == Precision::Bf16);
+        Words {
+            words: if is_bf16 { dense(&matrix(cpu::to_bf16(&values, shape[1]), shape[0])) } else { values },
+            shape,
+            is_bf16,
+        }
     }
 
-    fn product(onto: Option<Matrix>, terms: &[(&Matrix, &Packed)]) -> Matrix {
-        let ([rows, _], [outputs, _]) = (terms[0].0.dims(), terms[0].1.shape());
-        let words = Vec::from_iter(terms.iter().map(|(words, _)| dense(words)));
-        let terms = Vec::from_iter(words.iter().zip(terms).map(|(words, (_, packed))| (&**words, *packed)));
-        in_place(onto.unwrap_or_else(|| matrix(cpu::zeros(rows * outputs), rows)), |sums| cpu::product(sums, &terms))
+    fn product(onto: Option<Matrix>, terms: &[(&Words, &Packed)]) -> Matrix {
+        let (rows, terms) =
+            (terms[0].0.shape[0], Vec::from_iter(terms.iter().map(|&(left, right)| (&*left.words, right))));
+        match onto {
+            Some(sums) => in_place(sums, |sums| cpu::add_product(sums, &terms)),
+            None => matrix(cpu::product(&terms), rows),
+        }
     }
 
-    fn outer(narrow: &Matrix, wide: &Matrix) -> Matrix {
-        let [rows, rank] = narrow.dims();
-        matrix(cpu::outer(&dense(narrow), &dense(wide), rows), rank)
+    fn outer(narrow: &Matrix, Words { words, shape, is_bf16 }: &Words) -> Matrix {
+        let [_, rank] = narrow.dims();
+        matrix(cpu::outer(&dense(narrow), words, [rank, shape[1]], *is_bf16), rank)
     }
 
     fn normalise(input: &Matrix, weight: &Matrix, epsilon: f32) -> Matrix {
-        matrix(cpu::normalise(&dense(input), &dense(weight), epsilon), input.dims()[0])
+        matrix(cpu::normalise(&dense(input), &dense(weight), epsilon, false), input.dims()[0])
+    }
+
+    fn normalised_operand(input: &Matrix, weight: &Matrix, epsilon: f32, precision: Precision) -> Words {
+        let [words] =
+            Words::like(input, precision, |is_bf16| [cpu::normalise(&dense(input), &dense(weight), epsilon, is_bf16)]);
+        words
     }
 
     fn normalise_backward(
@@ -127,14 +157,15 @@ impl Kernels for Native {
         in_place(rows, |values| cpu::rotate(values, width, &dense(angles), head_size, is_backward))
     }
 
-    fn swiglu(gate: &Matrix, up: &Matrix) -> Matrix {
-        matrix(cpu::swiglu(&dense(gate), &dense(up)), gate.dims()[0])
+    fn swiglu([gate, up]: &[Matrix; 2], precision: Precision) -> Words {
+        let [words] =
+            Words::like(gate, precision, |is_bf16| [cpu::swiglu([&dense(gate), &dense(up)], gate.dims()[1], is_bf16)]);
+        words
     }
 
-    fn swiglu_backward(gradient: &Matrix, [gate, up]: [Matrix; 2]) -> [Matrix; 2] {
-        let mut up = up.into_primitive().tensor().to_contiguous();
-        let gate = in_place(gate, |gate| cpu::swiglu_backward(gate, up.storage_mut(), &dense(gradient)));
-        [gate, Tensor::from_primitive(TensorPrimitive::Float(up))]
+    fn swiglu_backward(gradient: &Matrix, gate_and_up: [Matrix; 2], precision: Precision) -> [Words; 2] {
+        let ([gate, up], [_, width]) = (gate_and_up.each_ref().map(dense), gradient.dims());
+        Words::like(gradient, precision, |is_bf16| cpu::swiglu_backward(&dense(gradient), [&gate, &up], width, is_bf16))
     }
 
     fn cache_precision(_: Precision) -> Precision {

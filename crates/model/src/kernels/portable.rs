@@ -98,13 +98,22 @@ impl<B: Backend> Kernels for Portable<B> {
     }
 
     fn outer(narrow: &Tensor<B, 2>, wide: &Tensor<B, 2>) -> Tensor<B, 2> {
-        narrow.clone().transpose().matmul(wide.clone())
+        narrow.clone().cast(wide.dtype()).transpose().matmul(wide.clone()).cast(DType::F32)
     }
 
     fn normalise(input: &Tensor<B, 2>, weight: &Tensor<B, 2>, epsilon: f32) -> Tensor<B, 2> {
         let rows = runs(input.clone(), weight);
         let scale = inverse_rms(&rows, epsilon);
         (rows * scale * weight.clone()).reshape(input.dims())
+    }
+
+    fn normalised_operand(
+        input: &Tensor<B, 2>,
+        weight: &Tensor<B, 2>,
+        epsilon: f32,
+        precision: Precision,
+    ) -> Tensor<B, 2> {
+        rounded(Self::normalise(input, weight, epsilon), precision)
     }
 
     fn normalise_backward(
@@ -131,14 +140,19 @@ impl<B: Backend> Kernels for Portable<B> {
         Tensor::cat(rotated, 2).reshape([count, width])
     }
 
-    fn swiglu(gate: &Tensor<B, 2>, up: &Tensor<B, 2>) -> Tensor<B, 2> {
-        gate.clone() * sigmoid(gate.clone()) * up.clone()
+    fn swiglu([gate, up]: &[Tensor<B, 2>; 2], precision: Precision) -> Tensor<B, 2> {
+        rounded(gate.clone() * sigmoid(gate.clone()) * up.clone(), precision)
     }
 
-    fn swiglu_backward(gradient: &Tensor<B, 2>, [gate, up]: [Tensor<B, 2>; 2]) -> [Tensor<B, 2>; 2] {
+    fn swiglu_backward(
+        gradient: &Tensor<B, 2>,
+        [gate, up]: [Tensor<B, 2>; 2],
+        precision: Precision,
+    ) -> [Tensor<B, 2>; 2] {
         let open = sigmoid(gate.clone());
         let passed = gradient.clone() * open.clone();
         [passed.clone() * up * (gate.clone() * (open.neg() + 1.0) + 1.0), passed * gate]
+            .map(|rows| rounded(rows, precision))
     }
 
     fn cache_precision(precision: Precision) -> Precision {

@@ -49,6 +49,7 @@ fn products_agree_in_both_precisions_and_both_directions() {
                 Native::product(Some(d_y.clone()), &[(&forward, &packed), (&forward, &packed)]),
                 Native::product(None, &[(&backward, &packed.transposed())]),
                 Native::select(&packed, &[outputs - 1, 0]),
+                Native::outer(&x, &backward),
             ];
             // burn would round the sums to bf16 too, so it is given rounded values in f32.
             let [x, left, weight] = [&x, &d_y, &weight].map(|rows| {
@@ -60,10 +61,10 @@ fn products_agree_in_both_precisions_and_both_directions() {
                 Plain::product(Some(d_y.clone()), &[(&x, &weight), (&x, &weight)]),
                 Plain::product(None, &[(&left, &Plain::transposed(&weight))]),
                 Plain::select(&weight, &[outputs - 1, 0]),
+                Plain::outer(&x, &left),
             ];
             assert_same((ours, plain));
         }
-        assert_same(both!(|K| [K::outer(&x, &d_y)]));
     }
 }
 
@@ -78,10 +79,16 @@ fn the_kernels_on_rows_agree() {
             K::normalise_backward(gradient.clone(), &x, &weight, 0.1, Some(&up)),
             K::rotate(x.clone(), &angles, false),
             K::rotate(x.clone(), &angles, true),
-            K::swiglu(&(x.clone() * 40.0), &up),
             K::write_rows(x.clone(), rows / 2, random([1, width], 5)),
         ]));
-        assert_same(both!(|K| K::swiglu_backward(&gradient, [x.clone(), up.clone()])));
+        assert_same(both!(|K| {
+            let (inputs, identity) =
+                ([x.clone() * 40.0, up.clone()], K::freeze(Tensor::eye(width, &x.device()), Precision::F32));
+            let [d_gate, d_up] = K::swiglu_backward(&gradient, inputs.clone(), Precision::F32);
+            let normed = K::normalised_operand(&x, &random([1, width], 6), 0.1, Precision::F32);
+            [K::swiglu(&inputs, Precision::F32), d_gate, d_up, normed]
+                .map(|rows| K::product(None, &[(&rows, &identity)]))
+        }));
     }
 }
 

@@ -1,0 +1,75 @@
+//! Products that sum over the rows of both sides, as the gradient of a LoRA factor does.
+
+use rayon::prelude::*;
+
+use crate::packed::{cross, pair, words_in};
+use crate::simd::{Isa, LANES, prefetch_all, scratch, vectorised};
+use crate::tile::{Placed, form, multiply};
+
+const ROWS_PER_TASK: usize = 256;
+const ROWS_PER_PASS: usize = 64;
+
+/// `narrowᵀ · wide`. `narrow` has rows of `rank` values, and `wide` has rows of words for `width` values.
+pub fn outer(narrow: &[f32], wide: &[f32], [rank, width]: [usize; 2], is_bf16: bool) -> Vec<f32> {
+    let words = words_in(width, is_bf16);
+    let parts =
+        narrow.par_chunks(ROWS_PER_TASK * rank).zip(wide.par_chunks(ROWS_PER_TASK * words)).map(|(narrow, wide)| {
+            let mut sums = vec![0.0; rank * width];
+            for (narrow, wide) in narrow.chunks(ROWS_PER_PASS * rank).zip(wide.chunks(ROWS_PER_PASS * words)) {
+                let sums = Placed(&mut sums, |row| row * width);
+                if is_bf16 {
+                    let (stride, lines) = pair_rows(wide, words);
+                    let (depth, left) = (lines.len() / stride, pair_columns(narrow, rank));
+                    let (left, right) = (|row| &left[row * depth..], |line| &lines[line * stride..]);
+                    Isa::best().run(multiply::<{ form::PAIRS }>(sums, [rank, width, depth], left, right));
+                } else {
+                    let (left, right) = (|row| &narrow[row * rank..], |row| &wide[row * width..]);
+                    Isa::best().run(multiply::<{ form::COLUMNS }>(
+                        sums,
+                        [rank, width, narrow.len() / rank],
+                        left,
+                        right,
+                    ));
+                }
+            }
+            sums
+        });
+    // Collected first, so that the order of the sum does not depend on timing.
+    let total = parts.collect::<Vec<_>>().into_iter().reduce(|mut total, part| {
+        total.iter_mut().zip(part).for_each(|(total, part)| *total += part);
+        total
+    });
+    total.unwrap_or_default()
+}
+
+/// For each two rows, a line whose words pair their values; and the distance between lines.
+fn pair_rows(rows: &[f32], words: usize) -> (usize, Vec<f32>) {
+    // An odd number of cache lines, so that a column does not fall into one set of the cache.
+    let stride = ((2 * words).div_ceil(LANES) | 1) * LANES;
+    let (mut lines, nothing) = (scratch(rows.len().div_ceil(2 * words) * stride), vec![0.0; words]);
+    vectorised(
+        #[inline(always)]
+        || {
+            for (index, (line, two)) in lines.chunks_mut(stride).zip(rows.chunks(2 * words)).enumerate() {
+                prefetch_all(rows.chunks(2 * words).nth(index + 1).unwrap_or_default());
+                let (first, second) = two.split_at(words);
+                let second = if second.is_empty() { &nothing } else { second };
+                for (crossed, (&a, &b)) in line.as_chunks_mut().0.iter_mut().zip(first.iter().zip(second)) {
+                    *crossed = cross(a, b);
+                }
+            }
+        },
+    );
+    (stride, lines)
+}
+
+/// For each column, a row of words.
+fn pair_columns(rows: &[f32], width: usize) -> Vec<f32> {
+    let mut words = Vec::with_capacity(rows.len().div_ceil(2 * width) * width);
+    for column in 0..width {
+        words.extend(
+            rows.chunks(2 * width).map(|two| pair(two[column], two.get(width + column).copied().unwrap_or(0.0))),
+        );
+    }
+    words
+}
