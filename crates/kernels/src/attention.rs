@@ -84,7 +84,8 @@ impl Attention {
     /// The output, and the log of each query head's sum of exponentials.
     pub fn forward(&self, [q, k, v]: [&[f32]; 3]) -> [Vec<f32>; 2] {
         let (kv, tasks) = (self.heads.kv, 0..self.blocks.len() * self.heads.kv);
-        let parts: Vec<_> = tasks.into_par_iter().map(|at| self.task(at / kv, at % kv).forward(q, k, v)).collect();
+        let parts: Vec<_> =
+            tasks.into_par_iter().with_max_len(1).map(|at| self.task(at / kv, at % kv).forward(q, k, v)).collect();
         [0, 1].map(|part| self.merge(|block, head| &parts[block * kv + head][part]))
     }
 
@@ -94,7 +95,7 @@ impl Attention {
         // Blocks share keys, so each share of the blocks has sums of its own, which are then added in order.
         let shares =
             (1..threads).find(|shares| (shares * kv) % threads == 0 || shares * kv > 4 * threads).unwrap_or(threads);
-        let parts = (0..kv * shares).into_par_iter().map(|at| {
+        let parts = (0..kv * shares).into_par_iter().with_max_len(1).map(|at| {
             let mut sums = [(); 2].map(|()| vec![0.0; inputs[1].len() / kv]);
             let blocks = (at % shares..self.blocks.len()).step_by(shares);
             let of_block = |block| self.task(block, at / shares).backward(inputs, forward, gradient, &mut sums);

@@ -16,7 +16,7 @@ const PANEL: usize = 4 * LANES;
 pub struct Packed {
     pub(crate) outputs: usize,
     pub(crate) is_bf16: bool,
-    /// The words in a line.
+    /// The words in a line: 16, 32 or 64.
     pub(crate) width: usize,
     /// The lines in a panel.
     pub(crate) depth: usize,
@@ -111,7 +111,7 @@ impl Packed {
         is_bf16: bool,
         fill: impl Fn(usize, usize, &mut [f32]) + Sync,
     ) -> Self {
-        let (width, depth) = (outputs.next_multiple_of(LANES).min(PANEL), words_in(inputs, is_bf16));
+        let (width, depth) = (outputs.next_power_of_two().clamp(LANES, PANEL), words_in(inputs, is_bf16));
         let mut words = scratch(outputs.next_multiple_of(width) * depth + LANES);
         let start = words.as_ptr().align_offset(4 * LANES);
         let panels = words[start..][..outputs.next_multiple_of(width) * depth].par_chunks_mut(width * depth);

@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use crate::packed::Packed;
 use crate::simd::{Isa, LANES, prefetch, scratch};
-use crate::tile::{Sums, form, multiply};
+use crate::tile::{Lines, Sums, form, multiply};
 
 /// These rows of an operand and these lines of a panel stay in the second-level cache together.
 const ROWS_AT_ONCE: usize = 144;
@@ -56,7 +56,7 @@ fn share_out(sums: &mut [f32], terms: &[(&[f32], &Packed)], is_fresh: bool) {
     let blocks = rows.div_ceil(ROWS_AT_ONCE);
     let block_rows = rows.div_ceil(blocks.max(1)).next_multiple_of(6).max(1);
     let work = block_rows.max(MEMORY_BOUND_ROWS) * outputs * terms.iter().map(|term| term.1.depth).sum::<usize>();
-    let cuts = (8 * rayon::current_num_threads()).div_ceil(blocks.max(1)).min(work.div_ceil(MIN_TASK));
+    let cuts = (12 * rayon::current_num_threads()).div_ceil(blocks.max(1)).min(work.div_ceil(MIN_TASK));
     let task_panels = panels.div_ceil(cuts);
 
     let mut tasks = Vec::new();
@@ -68,7 +68,13 @@ fn share_out(sums: &mut [f32], terms: &[(&[f32], &Packed)], is_fresh: bool) {
             tasks[first_task..].iter_mut().zip(parts).for_each(|((.., own), part)| own.push(part));
         }
     }
-    tasks.into_par_iter().for_each(|(first_row, first_panel, mut rows): (_, _, Vec<&mut [f32]>)| {
+    let add_panel = match width {
+        16 => add_panel::<16>,
+        32 => add_panel::<32>,
+        _ => add_panel::<64>,
+    };
+    // Left to itself, rayon hands out runs of tasks, and one core waits for the end of the last run.
+    tasks.into_par_iter().with_max_len(1).for_each(|(first_row, first_panel, mut rows): (_, _, Vec<&mut [f32]>)| {
         for first_line in (0..terms.iter().map(|term| term.1.depth).max().unwrap_or(0)).step_by(LINES_AT_ONCE) {
             for column in (0..rows[0].len()).step_by(width) {
                 for (index, (words, matrix)) in terms.iter().enumerate().filter(|(_, term)| first_line < term.1.depth) {
@@ -86,19 +92,32 @@ fn share_out(sums: &mut [f32], terms: &[(&[f32], &Packed)], is_fresh: bool) {
     });
 }
 
-fn add_panel(sums: Window<'_, '_>, left: &[f32], matrix: &Packed, panel: usize, first_line: usize) {
-    let (&Packed { width, depth, .. }, columns) = (matrix, sums.rows[0].len() - sums.column);
-    let lines = LINES_AT_ONCE.min(depth - first_line);
-    let (panel, shape) =
-        (&matrix.panel(panel)[first_line * width..][..lines * width], [sums.rows.len(), width.min(columns), lines]);
-    // While these lines are worked on, the next are fetched, a cache line at each step.
-    let (next, mut fetched) =
-        (panel.as_ptr().wrapping_add(if columns > width { depth * width } else { panel.len() }), 0);
-    let right = move |line: usize| {
-        prefetch(next.wrapping_add(fetched.min(panel.len())));
-        fetched += LANES;
-        &panel[line * width..]
-    };
+/// Some lines of a panel. While the first tiles work on them, those that come next are fetched, a cache line at each step.
+struct Panel<'a, const WIDTH: usize> {
+    lines: &'a [[f32; WIDTH]],
+    next: *const f32,
+    fetched: usize,
+}
+
+impl<'a, const WIDTH: usize> Lines<'a> for Panel<'a, WIDTH> {
+    #[inline(always)]
+    fn for_tile(&mut self, column: usize, depth: usize) -> impl Fn(usize) -> &'a [f32] {
+        let (lines, ahead) = (&self.lines[..depth], self.next.wrapping_add(self.fetched));
+        let stride = if self.fetched < depth * WIDTH { LANES } else { 0 };
+        self.fetched += depth * stride;
+        move |step| {
+            prefetch(ahead.wrapping_add(step * stride));
+            &lines[step][column..]
+        }
+    }
+}
+
+/// With the width known, the inner loop has no bounds to check.
+fn add_panel<const WIDTH: usize>(sums: Window<'_, '_>, left: &[f32], matrix: &Packed, panel: usize, first_line: usize) {
+    let (depth, columns) = (matrix.depth, sums.rows[0].len() - sums.column);
+    let lines = &matrix.panel(panel).as_chunks::<WIDTH>().0[first_line..depth.min(first_line + LINES_AT_ONCE)];
+    let next = lines.as_ptr().wrapping_add(if columns > WIDTH { depth } else { lines.len() }).cast();
+    let (shape, right) = ([sums.rows.len(), WIDTH.min(columns), lines.len()], Panel { lines, next, fetched: 0 });
     let left = |row: usize| &left[row * depth + first_line..];
     match matrix.is_bf16 {
         true => Isa::best().run(multiply::<{ form::PAIRS }>(sums, shape, left, right)),

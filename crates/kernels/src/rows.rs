@@ -12,7 +12,7 @@ const PART: usize = 1 << 15;
 /// Calls `work` with the index and the values of each row. Mark it `#[inline(always)]`, to have it vectorised.
 pub(crate) fn in_parts(values: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
     let rows = PART.div_ceil(width);
-    values.par_chunks_mut(rows * width).enumerate().for_each(|(part, values)| {
+    values.par_chunks_mut(rows * width).with_max_len(1).enumerate().for_each(|(part, values)| {
         vectorised(
             #[inline(always)]
             || {
@@ -36,7 +36,7 @@ fn rows_of_words<const N: usize>(
     let parts = (0..rows)
         .step_by(part_rows)
         .map(|first| (first, parts.each_mut().map(|parts| parts.next().unwrap_or_default())));
-    Vec::from_iter(parts).into_par_iter().for_each(|(first, parts)| {
+    Vec::from_iter(parts).into_par_iter().with_max_len(1).for_each(|(first, parts)| {
         let mut buffer = scratch(width);
         vectorised(
             #[inline(always)]

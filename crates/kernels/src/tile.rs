@@ -25,6 +25,19 @@ impl<F: Fn(usize) -> usize> Sums for Placed<'_, F> {
     }
 }
 
+/// The rows of the right matrix.
+pub(crate) trait Lines<'a> {
+    /// For one tile: from each step below `depth` to its row, from `column` on.
+    fn for_tile(&mut self, column: usize, depth: usize) -> impl Fn(usize) -> &'a [f32];
+}
+
+impl<'a, F: Fn(usize) -> &'a [f32]> Lines<'a> for F {
+    #[inline(always)]
+    fn for_tile(&mut self, column: usize, _: usize) -> impl Fn(usize) -> &'a [f32] {
+        move |step| &self(step)[column..]
+    }
+}
+
 /// What `left(index)` gives, and what its elements and those of `right` are.
 pub(crate) mod form {
     /// A row of the left matrix.
@@ -49,14 +62,12 @@ pub(crate) fn multiply<'a, const FORM: u8>(
     sums: impl Sums,
     [rows, columns, depth]: [usize; 3],
     left: impl Fn(usize) -> &'a [f32],
-    right: impl FnMut(usize) -> &'a [f32],
+    right: impl Lines<'a>,
 ) -> impl Job<Output = ()> {
     Multiply::<FORM, _, _, _> { sums, rows, columns, depth, left, right }
 }
 
-impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: FnMut(usize) -> &'a [f32]> Job
-    for Multiply<FORM, O, L, R>
-{
+impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: Lines<'a>> Job for Multiply<FORM, O, L, R> {
     type Output = ();
 
     #[inline(always)]
@@ -72,7 +83,7 @@ impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: FnMut(usize) -> 
     }
 }
 
-impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: FnMut(usize) -> &'a [f32]> Multiply<FORM, O, L, R> {
+impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: Lines<'a>> Multiply<FORM, O, L, R> {
     /// Returns its width.
     #[inline(always)]
     fn strip<S: Simd, const VECTORS: usize>(&mut self, simd: S, column: usize) -> usize {
@@ -101,8 +112,9 @@ impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: FnMut(usize) -> 
                 lefts[row] = &(self.left)(indices[row])[..depth];
             }
         }
+        let line = self.right.for_tile(column, depth);
         for step in 0..depth {
-            let right: [S::Vector; VECTORS] = load(simd, &(self.right)(step)[column..]);
+            let right: [S::Vector; VECTORS] = load(simd, line(step));
             let left_column = if FORM == form::COLUMNS { &(self.left)(step)[..rows] } else { &[] };
             for part in 0..if FORM == form::PAIRS && !S::HAS_BF16 { 2 } else { 1 } {
                 for row in 0..ROWS {
@@ -167,7 +179,7 @@ mod tests {
         let left = if FORM == form::COLUMNS { matrix(depth, rows, false) } else { matrix(rows, depth, is_pairs) };
         let (right, mut sums) = (matrix(depth, columns, is_pairs), vec![1.0; rows * (columns + 1)]);
         let placed = Placed(&mut sums, |row| row * (columns + 1));
-        isa.run(multiply::<FORM>(placed, shape, |at| &left[at], |at| &right[at]));
+        isa.run(multiply::<FORM>(placed, shape, |at| &left[at], |at: usize| &right[at][..]));
         for (row, sums) in sums.chunks(columns + 1).enumerate() {
             let term = |column: usize, step: usize| match (FORM, right[step][column]) {
                 (form::ROWS, b) => left[row][step] * b,
