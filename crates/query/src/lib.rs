@@ -4,6 +4,7 @@ mod answer;
 mod columns;
 mod describe;
 mod errors;
+mod files;
 mod functions;
 mod params;
 mod rates;

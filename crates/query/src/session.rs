@@ -5,19 +5,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use datafusion::catalog::TableProvider;
-use datafusion::datasource::MemTable;
-use datafusion::datasource::file_format::parquet::ParquetFormat;
-use datafusion::datasource::listing::{ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl};
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::prelude::*;
 use rollbook_chat::Vocabulary;
 use rollbook_store::{Table, to_batch};
 
+use crate::files::{Located, STORE_URL, provider};
 use crate::functions;
 use crate::snapshot::Snapshot;
-
-const STORE_URL: &str = "rollbook://store";
 
 /// Of each name and kind, the version that is newest to its run.
 const CURRENT_REWARDS: &str = "
@@ -28,10 +23,9 @@ const CURRENT_REWARDS: &str = "
         and rewards.reward_version = newest.reward_version";
 
 impl Snapshot {
-    /// `paths` has the table and the present path of each file.
     pub(crate) async fn session(
         &self,
-        paths: &[(&str, &str)],
+        files: &[Located<'_>],
         vocabularies: HashMap<String, Vocabulary>,
     ) -> Result<SessionContext> {
         let mut config = SessionConfig::new().with_information_schema(true).with_collect_statistics(false);
@@ -50,8 +44,7 @@ impl Snapshot {
         });
         let chosen = chosen.transpose()?;
         for table in Table::all()? {
-            let own = paths.iter().filter(|(name, _)| *name == table.name).map(|(_, path)| *path);
-            let mut rows = provider(&table, own)?;
+            let mut rows = provider(&table, files)?;
             if let Some(chosen) = chosen.clone().filter(|_| table.columns.contains_key("rollout_id")) {
                 rows = context
                     .read_table(rows)?
@@ -88,17 +81,4 @@ fn replace(context: &SessionContext, name: &str, rows: DataFrame) -> Result<()> 
     context.deregister_table(name)?;
     context.register_table(name, rows.into_view())?;
     Ok(())
-}
-
-/// Files are named one by one, because a folder may hold some that this snapshot must not see.
-fn provider<'a>(table: &Table, paths: impl Iterator<Item = &'a str>) -> Result<Arc<dyn TableProvider>> {
-    let urls =
-        paths.map(|path| ListingTableUrl::parse(format!("{STORE_URL}/{path}"))).collect::<Result<Vec<_>, _>>()?;
-    if urls.is_empty() {
-        return Ok(Arc::new(MemTable::try_new(table.schema(), vec![Vec::new()])?));
-    }
-    let options = ListingOptions::new(Arc::new(ParquetFormat::default())).with_file_extension("");
-    let config =
-        ListingTableConfig::new_with_multi_paths(urls).with_listing_options(options).with_schema(table.schema());
-    Ok(Arc::new(ListingTable::try_new(config)?))
 }

@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 use crate::columns::plain_columns;
 use crate::describe::describe;
 use crate::errors::explain;
+use crate::files::Located;
 use crate::functions::DECODE_TOKENS;
 use crate::params::bind;
 use crate::script::Script;
@@ -120,22 +121,22 @@ impl Snapshot {
             return Ok(rows);
         }
         let text = script.text.to_lowercase();
-        let mut paths = self.locate(&text)?;
+        let mut files = self.locate(&text)?;
         loop {
             let vocabularies = if text.contains(DECODE_TOKENS) { self.vocabularies()? } else { HashMap::new() };
-            let error = match self.store.block_on(self.execute(script, &paths, vocabularies)) {
+            let error = match self.store.block_on(self.execute(script, &files, vocabularies)) {
                 Ok(rows) => return Ok(rows),
                 Err(error) => error,
             };
             // A writer may have published a file, and cleared its attempt, while we were reading it.
-            if std::mem::replace(&mut paths, self.locate(&text)?) == paths {
+            if std::mem::replace(&mut files, self.locate(&text)?) == files {
                 return Err(explain(error, script));
             }
         }
     }
 
-    /// The table and the present path of each file that the query `text` could read.
-    fn locate(&self, text: &str) -> Result<Vec<(&str, &str)>> {
+    /// The files that the query `text` could read.
+    fn locate(&self, text: &str) -> Result<Vec<Located<'_>>> {
         let is_under_view = |table| {
             [("rollouts", "tasks"), ("reward_versions", "current_rewards")]
                 .iter()
@@ -144,7 +145,8 @@ impl Snapshot {
         let files = self.files.iter().filter_map(|file| Some((file.table()?, file)));
         let (tables, files): (Vec<_>, Vec<_>) =
             files.filter(|&(table, _)| text.contains(table) || is_under_view(table)).unzip();
-        Ok(tables.into_iter().zip(self.store.locate(&files)?).collect())
+        let located = tables.into_iter().zip(self.store.locate(&files)?).zip(files);
+        Ok(located.map(|((table, path), file)| Located { table, path, size: file.size }).collect())
     }
 
     fn vocabularies(&self) -> Result<HashMap<String, Vocabulary>> {
@@ -155,10 +157,10 @@ impl Snapshot {
     async fn execute(
         &self,
         script: &Script,
-        paths: &[(&str, &str)],
+        files: &[Located<'_>],
         vocabularies: HashMap<String, Vocabulary>,
     ) -> Result<Rows> {
-        let context = self.session(paths, vocabularies).await?;
+        let context = self.session(files, vocabularies).await?;
         let state = context.state();
         // The default dialect has more shorthands, but reads `a ->> 'b' = 'c'` as `a ->> ('b' = 'c')`.
         let dialect = if script.text.contains("->") { Dialect::PostgreSQL } else { Dialect::Generic };

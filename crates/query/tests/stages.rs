@@ -7,7 +7,10 @@ mod support;
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::Arc;
 
+use datafusion::object_store::memory::InMemory;
+use datafusion::object_store::prefix::PrefixStore;
 use rollbook_core::{BadInput, Episode, Message, Missing, Rng, Role, Split, StopReason};
 use rollbook_query::{Script, ScriptKind, Snapshot};
 use rollbook_store::rows::{RewardKind, RewardRow, RolloutRow, Source, TaskRow};
@@ -303,4 +306,13 @@ fn a_query_can_neither_write_nor_read_other_files() {
         assert!(shelf.snapshot().query(&script(&sql)).err().unwrap().is::<BadInput>(), "{sql}");
     }
     assert!(!copy.exists());
+}
+
+#[test]
+fn a_store_under_a_prefix_of_a_bucket_shows_its_rows() {
+    let store = Store::create_on(Arc::new(PrefixStore::new(InMemory::new(), "team/store"))).unwrap();
+    let shelf = Shelf { store, ..Shelf::new() };
+    (0..3).for_each(|id| _ = shelf.add(&[rollout(id, "group", StopReason::Completed, "")]));
+    let script = Script::new("query", "select rollout_id from rollouts");
+    assert_eq!(shelf.snapshot().query(&script).unwrap().records().unwrap().len(), 3);
 }

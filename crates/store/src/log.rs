@@ -29,7 +29,8 @@ pub struct File {
     /// Its published name within the store.
     pub path: String,
     pub(crate) attempt_path: String,
-    pub(crate) size: usize,
+    /// In bytes.
+    pub size: usize,
     pub(crate) sha256: String,
 }
 
