@@ -179,7 +179,7 @@ def main() -> None:
     )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--micro-batch", type=int, default=4, help="sequences in one forward pass")
+    parser.add_argument("--micro-batch", type=int, default=8, help="sequences in one forward pass")
     args = parser.parse_args()
     torch.manual_seed(0)
     if args.work == "batch":
