@@ -12,8 +12,12 @@ pub struct Rng(u64);
 impl Rng {
     /// The stream for one `purpose` under `seed`. Streams of different purposes are independent.
     pub fn new(seed: u64, purpose: impl Display) -> Self {
-        let hash = Sha256::digest(format!("{seed}/{purpose}"));
-        Self(hash[..8].iter().fold(0, |state, &byte| state << 8 | u64::from(byte)))
+        Self::named(&format!("{seed}/{purpose}"))
+    }
+
+    /// The stream of a name that includes the seed.
+    pub fn named(name: &str) -> Self {
+        Self(Sha256::digest(name)[..8].iter().fold(0, |state, &byte| state << 8 | u64::from(byte)))
     }
 
     /// The next 64 random bits.
@@ -42,16 +46,13 @@ impl Rng {
     }
 
     /// An endless walk over `0..count` that visits each index once per epoch, in a new order each
-    /// time, starting `cursor` draws in. It is empty if `count` is 0.
-    pub fn epochs(seed: u64, purpose: &str, count: usize, cursor: usize) -> impl Iterator<Item = usize> {
-        let epochs = cursor.checked_div(count).map_or(0..0, |first| first..usize::MAX);
-        epochs
-            .flat_map(move |epoch| {
-                let mut order: Vec<usize> = (0..count).collect();
-                Rng::new(seed, format_args!("{purpose}/{epoch}")).shuffle(&mut order);
-                order
-            })
-            .skip(cursor.checked_rem(count).unwrap_or(0))
+    /// time. It is empty if `count` is 0.
+    pub fn epochs(seed: u64, purpose: &str, count: usize) -> impl Iterator<Item = usize> {
+        (0..).take_while(move |_| count > 0).flat_map(move |epoch: usize| {
+            let mut order: Vec<usize> = (0..count).collect();
+            Rng::new(seed, format_args!("{purpose}/{epoch}")).shuffle(&mut order);
+            order
+        })
     }
 }
 
@@ -66,18 +67,14 @@ mod tests {
     }
 
     #[test]
-    fn epochs_resume_anywhere_including_at_a_boundary() {
-        let whole: Vec<_> = Rng::epochs(3, "tasks", 7, 0).take(28).collect();
+    fn each_epoch_visits_every_index_in_a_new_order() {
+        let whole: Vec<_> = Rng::epochs(3, "tasks", 7).take(28).collect();
         for epoch in whole.chunks(7) {
             let mut seen = epoch.to_vec();
             seen.sort_unstable();
             assert_eq!(seen, [0, 1, 2, 3, 4, 5, 6]);
         }
         assert_ne!(whole[..7], whole[7..14]);
-        for cursor in 0..21 {
-            let resumed: Vec<_> = Rng::epochs(3, "tasks", 7, cursor).take(7).collect();
-            assert_eq!(resumed, whole[cursor..cursor + 7]);
-        }
-        assert_eq!(Rng::epochs(3, "tasks", 0, 5).next(), None);
+        assert_eq!(Rng::epochs(3, "tasks", 0).next(), None);
     }
 }

@@ -14,10 +14,12 @@ pub struct Sequence {
 }
 
 /// A token that carries loss.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Target {
     /// Its index in [`Sequence::ids`]; never 0, since it is predicted from the token before it.
     pub position: usize,
+    /// The turn that sampled it.
+    pub turn: usize,
     /// The sampler's log-probability. A demonstration has none.
     pub sampler_logprob: Option<f32>,
     /// The set that the sampler drew it from, if that was not the whole vocabulary.
@@ -56,6 +58,7 @@ impl Sequence {
             ensure!(start > 0, "turn {number} has no context");
             sequence.targets.extend((0..count).map(|offset| Target {
                 position: start + offset,
+                turn: number,
                 sampler_logprob: turn.logprobs.get(offset).copied(),
                 kept_ids: turn.kept_ids.as_ref().map(|kept| kept[offset].clone()),
             }));

@@ -4,6 +4,8 @@
 //! `(W[y] − p·W) / T`. The part `p·W` does not depend on the loss, so it is computed while the logits exist. What is
 //! kept is the slope `(p − first)·W`, where `first` marks a token that was drawn: a probability close to 1 would
 //! round to 1 in bf16, and its distance from 1 does not.
+//!
+//! The gradient of the entropy `H` is `−(p (log p + H))·W / T`, which is kept in the same way where a loss needs it.
 
 use anyhow::Result;
 use burn::prelude::*;
@@ -15,6 +17,17 @@ use crate::transformer::Model;
 
 /// The most rows whose logits exist at once.
 pub(crate) const CHUNK: usize = 128;
+
+/// What a backward pass can start from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slopes {
+    /// There will be no backward pass.
+    None,
+    /// The log-probabilities.
+    Logprobs,
+    /// Those and the entropies, which takes one more product with the head.
+    LogprobsAndEntropies,
+}
 
 /// The next-token distribution at a node, and the distinct tokens that were drawn from it.
 pub(crate) struct Distribution<'a> {
@@ -33,6 +46,7 @@ pub(crate) struct Head<'a, K: Kernels> {
     pub entropies: Vec<f32>,
     /// A matrix for each chunk.
     slopes: Vec<Matrix<K>>,
+    entropy_slopes: Vec<Matrix<K>>,
     hidden_shape: [usize; 2],
 }
 
@@ -40,16 +54,35 @@ fn nodes<K: Kernels>(chunk: &[Distribution<'_>], device: &Device<K::Backend>) ->
     indices(&padded::<K>(chunk.iter().map(|own| own.node)), device)
 }
 
+/// The gradient of each row's entropy by its tempered logits.
+fn d_entropy<K: Kernels>(residuals: Matrix<K>, chunk: &[Distribution<'_>]) -> Matrix<K> {
+    let ([rows, _], device) = (residuals.dims(), residuals.device());
+    let firsts = indices(&padded::<K>(chunk.iter().map(|own| own.tokens[0])), &device).unsqueeze_dim(1);
+    let probabilities = residuals.scatter(1, firsts, Tensor::ones([rows, 1], &device), IndexingUpdateOp::Add);
+    let terms = probabilities.clone() * probabilities.clone().clamp_min(1e-30).log();
+    probabilities * terms.clone().sum_dim(1) - terms
+}
+
 impl<'a, K: Kernels> Head<'a, K> {
-    pub(crate) fn new(model: &Model<K>, hidden: Matrix<K>, distributions: Vec<Distribution<'a>>) -> Result<Self> {
-        let (mut logprobs, mut entropies, mut slopes) = (Vec::new(), Vec::new(), Vec::new());
-        let transposed = K::transposed(model.weights.head());
+    pub(crate) fn new(
+        model: &Model<K>,
+        hidden: Matrix<K>,
+        distributions: Vec<Distribution<'a>>,
+        wanted: Slopes,
+    ) -> Result<Self> {
+        let [mut logprobs, mut entropies, mut slopes, mut entropy_slopes] = [const { Vec::new() }; 4];
+        let transposed = (wanted != Slopes::None).then(|| K::transposed(model.weights.head()));
         for chunk in distributions.chunks(CHUNK) {
             let logits = model.logits(&hidden.clone().select(0, nodes::<K>(chunk, &model.device)));
             let [own_logprobs, own_entropies, residuals] = K::score(logits, chunk);
             logprobs.push(own_logprobs);
             entropies.push(own_entropies);
-            slopes.push(K::product(None, &[(&K::operand(&residuals, model.precision), &transposed)]));
+            let Some(transposed) = &transposed else { continue };
+            let slope = |rows: &Matrix<K>| K::product(None, &[(&K::operand(rows, model.precision), transposed)]);
+            slopes.push(slope(&residuals));
+            if wanted == Slopes::LogprobsAndEntropies {
+                entropy_slopes.push(slope(&d_entropy::<K>(residuals, chunk)));
+            }
         }
         let mut all = to_floats(Tensor::cat(logprobs, 0))?.into_iter();
         Ok(Self {
@@ -58,11 +91,12 @@ impl<'a, K: Kernels> Head<'a, K> {
             hidden_shape: hidden.dims(),
             distributions,
             slopes,
+            entropy_slopes,
         })
     }
 
-    /// The gradient of the hidden states, from that of [`Self::logprobs`].
-    pub(crate) fn backward(self, model: &Model<K>, d_logprobs: &[Vec<f32>]) -> Matrix<K> {
+    /// The gradient of the hidden states, from those of [`Self::logprobs`] and [`Self::entropies`].
+    pub(crate) fn backward(self, model: &Model<K>, d_logprobs: &[Vec<f32>], d_entropies: &[f32]) -> Matrix<K> {
         let (device, mut d_hidden) = (&model.device, Tensor::zeros(self.hidden_shape, &model.device));
         let weights = |values: Vec<f32>| {
             column::<K::Backend>(
@@ -74,6 +108,11 @@ impl<'a, K: Kernels> Head<'a, K> {
         for ((chunk, d_logprobs), slopes) in chunks.zip(self.slopes) {
             let totals = chunk.iter().zip(d_logprobs).map(|(own, d_own)| -d_own.iter().sum::<f32>() / own.temperature);
             let rows = slopes * weights(totals.collect());
+            d_hidden = d_hidden.select_assign(0, nodes::<K>(chunk, device), rows, IndexingUpdateOp::Add);
+        }
+        let chunks = self.distributions.chunks(CHUNK).zip(d_entropies.chunks(CHUNK));
+        for ((chunk, d_entropies), slopes) in chunks.zip(self.entropy_slopes) {
+            let rows = slopes * weights(chunk.iter().zip(d_entropies).map(|(own, d)| d / own.temperature).collect());
             d_hidden = d_hidden.select_assign(0, nodes::<K>(chunk, device), rows, IndexingUpdateOp::Add);
         }
 

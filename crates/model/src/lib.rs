@@ -28,6 +28,7 @@ mod weights;
 pub use adapter::{Adapter, AdapterFiles, Lora};
 pub use config::Config;
 pub use files::{CHAT_FILES, ModelFiles};
+pub use head::Slopes;
 pub use kernels::{Cpu, Kernels, Matrix, Native, Portable, Precision};
 pub use memory::{Budget, Footprint};
 pub use random::Shape;

@@ -35,10 +35,16 @@ pub struct Footprint {
 
 impl Config {
     /// What one layer keeps of one token for the backward pass.
-    pub(crate) fn activation_bytes(&self) -> usize {
+    pub(crate) fn activation_bytes(&self, rank: usize) -> usize {
         let (queries, keys) = (self.heads * self.head_size, self.kv_heads * self.head_size);
         let before_norms = if self.head_norms { queries + keys } else { 0 };
-        F32 * (before_norms + 2 * queries + 2 * keys + self.heads + self.hidden + 2 * self.mlp)
+        F32 * (before_norms
+            + 2 * queries
+            + 2 * keys
+            + self.heads
+            + self.hidden
+            + 2 * self.mlp
+            + self.linears().len() * rank)
     }
 }
 
@@ -52,14 +58,14 @@ impl Footprint {
         let tables = if config.tied_head { 1 } else { 2 };
 
         let inputs = F32 * tokens * hidden * (layers + 4);
-        let layer = tokens * (config.activation_bytes() + F32 * (3 * mlp + 4 * hidden));
+        let layer = tokens * (config.activation_bytes(rank) + F32 * (3 * mlp + 4 * hidden));
         let scores = 4 * F32 * tokens * heads * K::blocking(config.attention_heads()).max_queries;
         let head = precision.bytes() * table + 4 * F32 * CHUNK * vocab_size;
         let cached = 2 * layers * config.kv_heads * config.head_size * K::cache_precision(precision).bytes();
         Self {
             resident: precision.bytes() * (frozen + tables * table) + 12 * F32 * adapter,
             pass: inputs + layer + scores + head,
-            activations: layers * tokens * config.activation_bytes(),
+            activations: layers * tokens * config.activation_bytes(rank),
             cached_token: (cached + F32 * hidden) * 3 / 2,
             tokens,
         }

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rollbook_core::Sequence;
 
 use crate::adapter::Adapter;
-use crate::head::{Distribution, Head};
+use crate::head::{Distribution, Head, Slopes};
 use crate::kernels::{Kernels, Matrix};
 use crate::transformer::{Model, Pass, Tape};
 use crate::tree::PrefixTree;
@@ -26,12 +26,17 @@ pub struct Scored<'a, K: Kernels> {
     /// Each target's distribution, and its place among the tokens of that.
     places: Vec<[usize; 2]>,
     head: Head<'a, K>,
-    tape: Tape<K>,
+    tape: Option<Tape<K>>,
 }
 
 impl<K: Kernels> Model<K> {
     /// The log-probability of every target, computing each shared prefix once.
-    pub fn logprobs<'a>(&'a self, adapter: &Adapter<K::Backend>, sequences: &[Tempered<'a>]) -> Result<Scored<'a, K>> {
+    pub fn logprobs<'a>(
+        &'a self,
+        adapter: &Adapter<K::Backend>,
+        sequences: &[Tempered<'a>],
+        slopes: Slopes,
+    ) -> Result<Scored<'a, K>> {
         let (mut tree, mut numbers) = (PrefixTree::default(), HashMap::new());
         let (mut distributions, mut places) = (Vec::new(), Vec::new());
         for &(sequence, temperature) in sequences {
@@ -61,8 +66,14 @@ impl<K: Kernels> Model<K> {
         }
         ensure!(!places.is_empty(), "no token carries loss");
 
-        let (hidden, tape) = Pass::new(self.under(adapter), &tree, 0..tree.size()).record();
-        let head = Head::new(self, hidden, distributions)?;
+        let pass = Pass::new(self.under(adapter), &tree, 0..tree.size());
+        let (hidden, tape) = if slopes == Slopes::None {
+            (pass.forward(|_, keys_and_values| keys_and_values), None)
+        } else {
+            let (hidden, tape) = pass.record();
+            (hidden, Some(tape))
+        };
+        let head = Head::new(self, hidden, distributions, slopes)?;
         Ok(Scored {
             logprobs: places.iter().map(|&[number, place]| head.logprobs[number][place]).collect(),
             entropies: places.iter().map(|&[number, _]| head.entropies[number]).collect(),
@@ -76,10 +87,14 @@ impl<K: Kernels> Model<K> {
 }
 
 impl<K: Kernels> Scored<'_, K> {
-    /// From the gradient of a loss by [`Self::logprobs`], its gradient by each of the adapter's parameters.
-    pub fn backward(self, d_logprobs: &[f32]) -> Vec<Matrix<K>> {
+    /// From the gradient of a loss by [`Self::logprobs`] and by [`Self::entropies`], its gradient by each of the
+    /// adapter's parameters. The entropies count only if their slopes were asked for.
+    pub fn backward(self, d_logprobs: &[f32], d_entropies: &[f32]) -> Result<Vec<Matrix<K>>> {
         let mut sums: Vec<_> = self.head.logprobs.iter().map(|own| vec![0.0; own.len()]).collect();
         self.places.iter().zip(d_logprobs).for_each(|(&[number, place], part)| sums[number][place] += part);
-        self.tape.backward(self.head.backward(self.model, &sums))
+        let mut entropy_sums = vec![0.0; sums.len()];
+        self.places.iter().zip(d_entropies).for_each(|(&[number, _], part)| entropy_sums[number] += part);
+        let tape = self.tape.context("no slopes were kept for a backward pass")?;
+        Ok(tape.backward(self.head.backward(self.model, &sums, &entropy_sums)))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use burn::prelude::*;
 
-use crate::adapter::Adapter;
+use crate::adapter::{Adapter, Lora};
 use crate::config::{Config, Projection};
 use crate::files::ModelFiles;
 use crate::kernels::{Kernels, Matrix, Precision, padded};
@@ -33,7 +33,7 @@ pub struct Model<K: Kernels> {
 pub(crate) struct Policy<K: Kernels> {
     pub model: Model<K>,
     factors: Arc<Vec<Factors<K>>>,
-    scale: f64,
+    lora: Lora,
 }
 
 /// Some nodes on their way through the model, followed by padding.
@@ -75,7 +75,7 @@ impl<K: Kernels> Model<K> {
             a: K::freeze(pair[0].clone(), self.precision),
             b: K::freeze(pair[1].clone() * scale, self.precision),
         });
-        Policy { model: self.clone(), factors: Arc::new(factors), scale }
+        Policy { model: self.clone(), factors: Arc::new(factors), lora: adapter.lora }
     }
 
     /// `[rows, vocabulary]` from final hidden states.
@@ -119,7 +119,7 @@ impl<K: Kernels> Pass<K> {
     /// The final hidden states of a whole tree, and the means to differentiate them.
     pub(crate) fn record(self) -> (Matrix<K>, Tape<K>) {
         let Model { config, weights, budget, .. } = &self.policy.model;
-        let kept = budget.activations / (self.tokens.len() * config.activation_bytes());
+        let kept = budget.activations / (self.tokens.len() * config.activation_bytes(self.policy.lora.rank));
         let (mut hidden, mut layers) = (K::select(&weights.embedding, &self.tokens), Vec::new());
         for index in 0..config.layers {
             let (output, activations) = self.layer(index).forward(&hidden, |qkv| K::attend(&self.plan, qkv));
@@ -135,7 +135,7 @@ impl<K: Kernels> Tape<K> {
     /// From the gradient of the final hidden states, that of each of the adapter's parameters.
     pub(crate) fn backward(self, d_hidden: Matrix<K>) -> Vec<Matrix<K>> {
         let (Self { pass, layers, last_output }, mut gradients) = (self, Vec::new());
-        let Policy { model: Model { config, weights, .. }, scale, .. } = &pass.policy;
+        let Policy { model: Model { config, weights, .. }, lora, .. } = &pass.policy;
         let mut d_output = K::normalise_backward(d_hidden, &last_output, &weights.norm, config.norm_eps, None);
         for (index, (input, kept)) in layers.into_iter().enumerate().rev() {
             let (layer, mut found) = (pass.layer(index), Default::default());
@@ -144,6 +144,6 @@ impl<K: Kernels> Tape<K> {
             gradients.push(found);
         }
         let pairs = gradients.into_iter().rev().flatten().flatten();
-        K::map(pairs.collect(), |[d_a, d_b]| [d_a, d_b * *scale]).into_flattened()
+        K::map(pairs.collect(), |[d_a, d_b]| [d_a, d_b * lora.scale()]).into_flattened()
     }
 }

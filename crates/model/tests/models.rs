@@ -44,14 +44,14 @@ fn sampler<K: Kernels>(model: &Model<K>) -> TreeSampler<K> {
 
 /// Every token but the first is a target.
 fn whole(list: &Value) -> Sequence {
-    let targets = (1..items(list).len()).map(|position| Target { position, sampler_logprob: None, kept_ids: None });
+    let targets = (1..items(list).len()).map(|position| Target { position, ..Target::default() });
     Sequence { ids: ids(list), targets: targets.collect() }
 }
 
 fn base_logprobs<K: Kernels>(model: &Model<K>, lists: &[Value]) -> Vec<f32> {
     let sequences: Vec<_> = lists.iter().map(whole).collect();
     let tempered: Vec<_> = sequences.iter().map(|sequence| (sequence, 1.0)).collect();
-    model.logprobs(&neutral(model), &tempered).unwrap().logprobs
+    model.logprobs(&neutral(model), &tempered, rollbook_model::Slopes::None).unwrap().logprobs
 }
 
 fn request(context: &[u32], temperature: f64, seed: u64) -> Request<'_> {
@@ -107,10 +107,15 @@ fn check_lora<K: Kernels>(folder: &Path, precision: Precision, [nats, share]: [f
     let sequences: Vec<_> = items(&expected["input_ids"]).iter().map(whole).collect();
     let mask = Vec::from_iter(numbers(&expected["mask"]).into_iter().map(|weight| weight as f32));
     let differentiate = |model: &Model<K>| {
-        let scored =
-            model.logprobs(&adapter, &Vec::from_iter(sequences.iter().map(|sequence| (sequence, 1.0)))).unwrap();
+        let scored = model
+            .logprobs(
+                &adapter,
+                &Vec::from_iter(sequences.iter().map(|sequence| (sequence, 1.0))),
+                rollbook_model::Slopes::Logprobs,
+            )
+            .unwrap();
         assert_close(&scored.logprobs, &numbers(&expected["lora"]["logprobs"]), [nats, 0.0], "logprobs");
-        Vec::from_iter(scored.backward(&mask).into_iter().map(|gradient| to_floats(gradient).unwrap()))
+        Vec::from_iter(scored.backward(&mask, &[]).unwrap().into_iter().map(|gradient| to_floats(gradient).unwrap()))
     };
 
     let (gradients, shapes) = (differentiate(&model), adapter.lora.shapes(&model.config));

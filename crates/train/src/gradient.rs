@@ -2,46 +2,12 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
-use burn::backend::Autodiff;
+use anyhow::Result;
 use burn::prelude::*;
-use rollbook_core::Sequence;
-use rollbook_model::{Adapter, Cpu, Kernels, Model, to_floats};
+use rollbook_model::{Adapter, Kernels, Model, Scored, Slopes};
 
-use crate::loss::{Clip, ppo};
-
-/// One sequence of a batch.
-#[derive(Clone, Debug)]
-pub struct Example {
-    /// Its tokens and targets.
-    pub sequence: Sequence,
-    /// The sampler's temperature; 1 for a demonstration.
-    pub temperature: f64,
-    /// Shared by all its targets. Cross-entropy ignores it.
-    pub advantage: f64,
-}
-
-/// What is minimised, as a mean over all the targets of a batch.
-#[derive(Clone, Copy, Debug)]
-pub enum Objective {
-    /// The negative log-probability.
-    CrossEntropy,
-    /// PPO against the sampler's log-probabilities.
-    Ppo(Clip),
-}
-
-/// What the trainer saw of one example, before the update.
-#[derive(Clone, Debug, Default)]
-pub struct Measured {
-    /// The trainer's log-probability of each target.
-    pub logprobs: Vec<f32>,
-    /// The sum of the targets' entropies.
-    pub entropy: f64,
-    /// The sum of the targets' losses.
-    pub loss: f64,
-    /// The number of targets that the clip held.
-    pub clipped: usize,
-}
+use crate::example::{Example, Measured};
+use crate::objective::{Objective, Whole};
 
 /// The gradient of a batch's loss.
 pub struct Gradient<B: Backend> {
@@ -55,8 +21,8 @@ pub struct Gradient<B: Backend> {
     pub micro_batches: usize,
 }
 
-/// Differentiates `objective` over `examples`. Every micro-batch is divided by the whole batch's
-/// number of targets, so `token_budget` changes memory and time but not the result.
+/// Differentiates `objective` over `examples`. Every micro-batch is weighted as a part of the whole
+/// batch, so `token_budget` changes memory and time but not the result.
 pub fn gradient<K: Kernels>(
     model: &Model<K>,
     adapter: &Adapter<K::Backend>,
@@ -64,12 +30,15 @@ pub fn gradient<K: Kernels>(
     objective: Objective,
     token_budget: usize,
 ) -> Result<Gradient<K::Backend>> {
-    // Sorting puts sequences that share a prefix side by side, and so in the same tree.
-    let mut order: Vec<usize> =
-        (0..examples.len()).filter(|&index| !examples[index].sequence.targets.is_empty()).collect();
-    order.sort_by_key(|&index| examples[index].sequence.inputs());
-    let inputs: Vec<_> = order.iter().map(|&index| examples[index].sequence.inputs()).collect();
-    let target_count: usize = examples.iter().map(|example| example.sequence.targets.len()).sum();
+    let mut whole = Whole::new(objective, examples);
+    let branches = Vec::from_iter(examples.iter().filter(|example| whole.needs_drift(example)));
+    for (example, logprobs) in branches.iter().zip(logprobs(model, adapter, &branches, token_budget)?) {
+        *whole.drifts.entry(example.rollout).or_default() += whole.drift(example, &logprobs)?;
+    }
+    let slopes = match objective {
+        Objective::Rl(loss) if loss.entropy_bonus != 0.0 => Slopes::LogprobsAndEntropies,
+        _ => Slopes::Logprobs,
+    };
 
     let mut total = Gradient {
         tensors: adapter.parameters.iter().map(Tensor::zeros_like).collect(),
@@ -77,61 +46,54 @@ pub fn gradient<K: Kernels>(
         computed_tokens: 0,
         micro_batches: 0,
     };
-    for range in micro_batches(&inputs, token_budget) {
-        let members: Vec<&Example> = order[range.clone()].iter().map(|&index| &examples[index]).collect();
-        let sequences: Vec<_> = members.iter().map(|example| (&example.sequence, example.temperature)).collect();
-        let scored = model.logprobs(adapter, &sequences)?;
-
-        // The loss has one number for each target, so autodiff on the host costs nothing.
-        let logprobs =
-            Tensor::<Autodiff<Cpu>, 1>::from_data(scored.logprobs.as_slice(), &Default::default()).require_grad();
-        let (losses, clipped) = token_losses(objective, logprobs.clone(), &members)?;
-        let d_logprobs = logprobs.grad(&(losses.clone().sum() / target_count as f64).backward());
-        let d_logprobs = to_floats(d_logprobs.context("the loss has no gradient")?)?;
-        let (losses, clipped) = (to_floats(losses.inner())?, to_floats(clipped)?);
-        let mut start = 0;
-        for &index in &order[range] {
-            let own = start..start + examples[index].sequence.targets.len();
-            let sum = |values: &[f32]| values[own.clone()].iter().copied().map(f64::from).sum::<f64>();
-            total.measured[index] = Measured {
-                logprobs: scored.logprobs[own.clone()].to_vec(),
-                entropy: sum(&scored.entropies),
-                loss: sum(&losses),
-                clipped: sum(&clipped) as usize,
-            };
-            start = own.end;
-        }
+    for indices in passes(&Vec::from_iter(examples), token_budget) {
+        let members = Vec::from_iter(indices.iter().map(|&index| &examples[index]));
+        let scored = score(model, adapter, &members, slopes)?;
+        let part = whole.part(&members, &scored.logprobs, &scored.entropies)?;
+        indices.into_iter().zip(part.measured).for_each(|(index, measured)| total.measured[index] = measured);
         total.computed_tokens += scored.computed_tokens;
         total.micro_batches += 1;
-        let sums = std::mem::take(&mut total.tensors).into_iter().zip(scored.backward(&d_logprobs));
+        let sums =
+            std::mem::take(&mut total.tensors).into_iter().zip(scored.backward(&part.d_logprobs, &part.d_entropies)?);
         total.tensors = K::map(sums.collect(), |(sum, part)| sum + part);
     }
     Ok(total)
 }
 
-/// The loss of each target, and 1 where it was clipped. Only log-probabilities are shared between
-/// examples: each has its own advantage, stored log-probability and clip.
-fn token_losses<B: Backend>(
-    objective: Objective,
-    logprobs: Tensor<Autodiff<B>, 1>,
+/// The log-probabilities of each example's targets, with no gradient.
+pub(crate) fn logprobs<K: Kernels>(
+    model: &Model<K>,
+    adapter: &Adapter<K::Backend>,
     examples: &[&Example],
-) -> Result<(Tensor<Autodiff<B>, 1>, Tensor<B, 1>)> {
-    let device = logprobs.device();
-    let Objective::Ppo(clip) = objective else {
-        return Ok((logprobs.clone().neg(), logprobs.inner().zeros_like()));
-    };
-    let (mut stored, mut advantages) = (Vec::new(), Vec::new());
-    for example in examples {
-        for target in &example.sequence.targets {
-            stored.push(
-                target.sampler_logprob.context("PPO needs the sampler's log-probabilities, and a rollout has none")?,
-            );
-            advantages.push(example.advantage as f32);
+    token_budget: usize,
+) -> Result<Vec<Vec<f32>>> {
+    let mut found = vec![Vec::new(); examples.len()];
+    for indices in passes(examples, token_budget) {
+        let members = Vec::from_iter(indices.iter().map(|&index| examples[index]));
+        let mut all = score(model, adapter, &members, Slopes::None)?.logprobs.into_iter();
+        for index in indices {
+            found[index] = all.by_ref().take(examples[index].sequence.targets.len()).collect();
         }
     }
-    let [stored, advantages] = [stored, advantages].map(|values| Tensor::from_data(values.as_slice(), &device));
-    let (losses, is_clipped) = ppo(logprobs, stored, advantages, clip);
-    Ok((losses, is_clipped.inner().float()))
+    Ok(found)
+}
+
+fn score<'a, K: Kernels>(
+    model: &'a Model<K>,
+    adapter: &Adapter<K::Backend>,
+    examples: &[&'a Example],
+    slopes: Slopes,
+) -> Result<Scored<'a, K>> {
+    model.logprobs(adapter, &Vec::from_iter(examples.iter().map(|own| (&own.sequence, own.temperature))), slopes)
+}
+
+/// The indices of the examples in each pass through the model.
+fn passes(examples: &[&Example], token_budget: usize) -> Vec<Vec<usize>> {
+    // Sorting puts sequences that share a prefix side by side, and so in the same tree.
+    let mut order = Vec::from_iter((0..examples.len()).filter(|&index| !examples[index].sequence.targets.is_empty()));
+    order.sort_by_key(|&index| examples[index].sequence.inputs());
+    let inputs = Vec::from_iter(order.iter().map(|&index| examples[index].sequence.inputs()));
+    micro_batches(&inputs, token_budget).into_iter().map(|range| order[range].to_vec()).collect()
 }
 
 /// Cuts sorted sequences into runs whose prefix trees have at most `budget` nodes. A sequence that is

@@ -7,7 +7,9 @@ use rollbook_model::{Adapter, AdapterFiles, Kernels, Lora, Model, TreeSampler, t
 
 use crate::adamw::{AdamW, AdamWSettings};
 use crate::device::Placement;
-use crate::gradient::{Example, Measured, Objective, gradient};
+use crate::example::{Example, Measured};
+use crate::gradient::{gradient, logprobs};
+use crate::objective::Objective;
 
 /// The state of a policy, as it is stored.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,7 +21,7 @@ pub struct Checkpoint {
 }
 
 /// What one update measured.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Update {
     /// One for each example, in their order.
     pub measured: Vec<Measured>,
@@ -29,9 +31,21 @@ pub struct Update {
     pub computed_tokens: usize,
 }
 
+/// Whose log-probabilities are asked for.
+#[derive(Clone, Copy)]
+pub enum Under<'a> {
+    /// The current policy.
+    Current,
+    /// A stored adapter, or with none, the base model.
+    Stored(Option<&'a AdapterFiles>),
+}
+
 /// Samples from and trains one base model. It is a trait object so that burn's generic code is
 /// compiled in this crate alone.
-pub trait Learner {
+pub trait Learner: Send {
+    /// Another learner on the same frozen weights, with no policy yet.
+    fn sibling(&self) -> Box<dyn Learner>;
+
     /// Where and how it runs.
     fn placement(&self) -> &Placement;
 
@@ -46,6 +60,9 @@ pub trait Learner {
 
     /// A sampler of the current policy, with an empty cache. Later updates do not reach it.
     fn sampler(&self) -> Result<Box<dyn Sampler>>;
+
+    /// The log-probability of each example's targets, under any adapter on these weights.
+    fn logprobs(&self, under: Under<'_>, examples: &[&Example], token_budget: usize) -> Result<Vec<Vec<f32>>>;
 
     /// The log-probability of each target and the gradient of their cross-entropy, in one pass and with no update.
     fn differentiate(&self, examples: &[Example]) -> Result<[Vec<f32>; 2]>;
@@ -90,6 +107,10 @@ impl<K: Kernels> BurnLearner<K> {
 }
 
 impl<K: Kernels> Learner for BurnLearner<K> {
+    fn sibling(&self) -> Box<dyn Learner> {
+        Box::new(Self::new(self.model.clone(), self.placement.clone()))
+    }
+
     fn placement(&self) -> &Placement {
         &self.placement
     }
@@ -123,6 +144,16 @@ impl<K: Kernels> Learner for BurnLearner<K> {
     fn sampler(&self) -> Result<Box<dyn Sampler>> {
         self.release_memory()?;
         Ok(Box::new(TreeSampler::new(&self.model, &self.state()?.0)))
+    }
+
+    fn logprobs(&self, under: Under<'_>, examples: &[&Example], token_budget: usize) -> Result<Vec<Vec<f32>>> {
+        let (Model { config, device, .. }, (current, _)) = (&self.model, self.state()?);
+        let adapter = match under {
+            Under::Current => current,
+            Under::Stored(Some(files)) => &Adapter::from_peft(files, config, device)?,
+            Under::Stored(None) => &Adapter::new(config, current.lora, 0, device),
+        };
+        logprobs(&self.model, adapter, examples, token_budget)
     }
 
     fn differentiate(&self, examples: &[Example]) -> Result<[Vec<f32>; 2]> {

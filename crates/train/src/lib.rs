@@ -2,16 +2,20 @@
 
 mod adamw;
 mod device;
+mod example;
 mod gradient;
 mod learner;
 mod loss;
+mod objective;
 mod schedule;
 mod verify;
 
 pub use adamw::AdamWSettings;
 pub use device::{Device, Job, Placement};
-pub use gradient::{Example, Gradient, Measured, Objective, gradient};
-pub use learner::{Checkpoint, Learner, Update};
-pub use loss::{Clip, ppo};
+pub use example::{Example, Measured};
+pub use gradient::{Gradient, gradient};
+pub use learner::{Checkpoint, Learner, Under, Update};
+pub use loss::{Clip, KlEstimator, Surrogate};
+pub use objective::{Aggregation, Loss, Objective};
 pub use schedule::Schedule;
 pub use verify::{Gap, verify};

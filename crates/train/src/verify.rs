@@ -8,8 +8,9 @@ use rollbook_model::{Lora, ModelFiles, Precision};
 
 use crate::adamw::AdamWSettings;
 use crate::device::{Device, Job, Placement, load_reference};
-use crate::gradient::{Example, Objective};
+use crate::example::Example;
 use crate::learner::Learner;
+use crate::objective::Objective;
 
 const EPISODES: usize = 4;
 const PROMPT: usize = 40;
@@ -89,7 +90,7 @@ fn sample(learner: &dyn Learner, files: &ModelFiles, seed: u64) -> Result<Vec<Ex
             logprobs: completion.logprobs,
             ..Turn::default()
         };
-        let example = |sequence| Example { sequence, temperature: sampling.temperature, advantage: 1.0 };
+        let example = |sequence| Example::new(sequence, sampling.temperature, 0, 1.0);
         examples.extend(Sequence::from_turns(&[turn])?.into_iter().map(example));
     }
     Ok(examples)

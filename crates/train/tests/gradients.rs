@@ -7,16 +7,16 @@ mod support;
 
 use std::time::{Duration, Instant};
 
-use burn::backend::Autodiff;
-use burn::prelude::*;
 use rollbook_core::{Request, Rng, Sampler, Sampling, Sequence, Target, Turn};
 use rollbook_model::{
     Adapter, AdapterFiles, Cpu, Kernels, Model, ModelFiles, Native, Portable, Precision, TreeSampler, to_floats,
 };
-use rollbook_train::{Clip, Example, Gradient, Objective, gradient, ppo};
+use rollbook_train::{Aggregation, Example, Gradient, KlEstimator, Loss, Objective, Surrogate, gradient};
 use support::*;
 
-const PPO: Objective = Objective::Ppo(Clip { low: 0.8, high: 1.2 });
+fn ppo() -> Objective {
+    Objective::Rl(Loss::plain(Surrogate::Ppo))
+}
 
 /// Each tiny model, with an adapter that is far from zero.
 fn policies() -> impl Iterator<Item = (Model<Native>, Adapter<Cpu>)> {
@@ -40,8 +40,9 @@ fn flat(gradient: &Gradient<Cpu>) -> Vec<f32> {
 }
 
 fn example(ids: Vec<u32>, positions: impl IntoIterator<Item = usize>, advantage: f64) -> Example {
-    let targets = positions.into_iter().map(|position| Target { position, sampler_logprob: None, kept_ids: None });
-    Example { sequence: Sequence { ids, targets: targets.collect() }, temperature: 1.0, advantage }
+    let targets = positions.into_iter().map(|position| Target { position, ..Target::default() });
+    let rollout = ids.len();
+    Example::new(Sequence { ids, targets: targets.collect() }, 1.0, rollout, advantage)
 }
 
 /// Stores the log-probabilities that give each target the ratio `ratio()`.
@@ -82,50 +83,6 @@ fn branching(rng: &mut Rng, lengths: &[usize]) -> Vec<Example> {
 }
 
 #[test]
-fn reference_ppo_loss_and_gradient() {
-    let (vectors, device, mut checked) = (read_json(vectors().join("losses.json")), Default::default(), 0);
-    let tolerance = ["atol", "rtol"].map(|key| vectors["tolerance"]["float32"][key].as_f64().unwrap());
-    for batch in items(&vectors["batches"]) {
-        let mask = numbers(&batch["mask"]);
-        // The trainer never sees a masked token, so they are dropped here too.
-        let trained = |values: &serde_json::Value| -> Vec<f64> {
-            numbers(values).into_iter().zip(&mask).filter(|(_, mask)| **mask == 1.0).map(|(value, _)| value).collect()
-        };
-        for result in items(&batch["results"]).iter().filter(|result| result["aggregation"] == "token-mean") {
-            let loss_fn = &vectors["loss_fns"][result["loss_fn"].as_str().unwrap()];
-            if loss_fn["kind"] != "ppo"
-                || !loss_fn["dual_clip"].is_null()
-                || !loss_fn["kl"].is_null()
-                || !mask.contains(&1.0)
-            {
-                continue;
-            }
-            let [logprobs, stored, advantages] = ["logprobs", "behaviour_logprobs", "advantages"]
-                .map(|key| Tensor::<Autodiff<Cpu>, 1>::from_data(trained(&batch[key]).as_slice(), &device));
-            let logprobs = logprobs.require_grad();
-            let clip = Clip { low: loss_fn["low"].as_f64().unwrap(), high: loss_fn["high"].as_f64().unwrap() };
-            let (losses, is_clipped) = ppo(logprobs.clone(), stored, advantages, clip);
-            let (loss, what) = (losses.mean(), format!("{} {}", batch["name"], result["loss_fn"]));
-            assert_close(&to_floats(loss.clone()).unwrap(), &numbers(&result["loss"]), tolerance, &what);
-            assert_close(
-                &to_floats(logprobs.grad(&loss.backward()).unwrap()).unwrap(),
-                &trained(&result["grad"]),
-                tolerance,
-                &what,
-            );
-            assert_close(
-                &to_floats(is_clipped.float().mean()).unwrap(),
-                &numbers(&result["clip_fraction"]),
-                tolerance,
-                &what,
-            );
-            checked += 1;
-        }
-    }
-    assert!(checked > 0);
-}
-
-#[test]
 fn a_tree_has_the_gradient_of_separate_sequences() {
     for (seed, (model, adapter)) in policies().enumerate() {
         let mut rng = Rng::new(seed as u64, "tree");
@@ -133,7 +90,7 @@ fn a_tree_has_the_gradient_of_separate_sequences() {
         examples.push(examples[2].clone());
         examples[3].temperature = 0.7;
         set_ratios(&model, &adapter, &mut examples, || 0.6 + 0.8 * rng.uniform());
-        for objective in [PPO, Objective::CrossEntropy] {
+        for objective in [ppo(), Objective::CrossEntropy] {
             let tree = gradient(&model, &adapter, &examples, objective, usize::MAX).unwrap();
             assert!(tree.micro_batches == 1 && tree.computed_tokens < 600);
             assert_same_gradient(
@@ -152,9 +109,9 @@ fn opposite_advantages_on_a_shared_token_are_clipped_each_on_its_own() {
     for (ratio, clipped) in [(1.5, [1, 0]), (0.5, [0, 1])] {
         let mut examples = [1.0, -1.0].map(|advantage| example(vec![7, 8, 9, 10], [3], advantage));
         set_ratios(&model, &adapter, &mut examples, || ratio);
-        let tree = gradient(&model, &adapter, &examples, PPO, usize::MAX).unwrap();
+        let tree = gradient(&model, &adapter, &examples, ppo(), usize::MAX).unwrap();
         assert_eq!((tree.computed_tokens, [tree.measured[0].clipped, tree.measured[1].clipped]), (3, clipped));
-        assert_same_gradient(&flat(&tree), &separately(&model, &adapter, &examples, PPO), "the tree's gradient");
+        assert_same_gradient(&flat(&tree), &separately(&model, &adapter, &examples, ppo()), "the tree's gradient");
     }
 }
 
@@ -164,7 +121,21 @@ fn one_two_and_seven_micro_batches_give_one_gradient_in_any_order() {
     let mut examples = branching(&mut rng, &[5, 500, 40, 200, 12, 90, 300]);
     set_ratios(&model, &adapter, &mut examples, || 0.6 + 0.8 * rng.uniform());
     examples.push(example(vec![1, 2, 3], [], 1.0));
-    for objective in [PPO, Objective::CrossEntropy] {
+    // One rollout has two sequences, which end up in different micro-batches.
+    examples[2].rollout = examples[1].rollout;
+    examples.iter_mut().for_each(|example| example.reference = vec![-5.0; example.advantages.len()]);
+    use Aggregation::*;
+    let losses = [
+        (Surrogate::Ppo, TokenMean),
+        (Surrogate::Cispo, SeqMeanTokenSumNorm),
+        (Surrogate::ImportanceSampling, TokenSum),
+        (Surrogate::Gspo, SeqMeanTokenMean),
+    ];
+    let losses = losses.map(|(surrogate, aggregation)| {
+        let (clip, kl) = (Surrogate::Ppo.default_clip(), Some((KlEstimator::K3, 0.01)));
+        Objective::Rl(Loss { aggregation, clip, kl, ..Loss::plain(surrogate) })
+    });
+    for objective in losses.into_iter().chain([Objective::CrossEntropy]) {
         let whole = gradient(&model, &adapter, &examples, objective, usize::MAX).unwrap();
         assert_eq!(whole.micro_batches, 1);
         for (budget, count) in [(whole.computed_tokens - 1, 2), (1, 7)] {
@@ -179,7 +150,7 @@ fn one_two_and_seven_micro_batches_give_one_gradient_in_any_order() {
 #[test]
 fn an_empty_mask_gives_a_zero_gradient() {
     let (model, adapter) = policies().next().unwrap();
-    let empty = gradient(&model, &adapter, &[example(vec![1, 2, 3], [], 1.0)], PPO, 100).unwrap();
+    let empty = gradient(&model, &adapter, &[example(vec![1, 2, 3], [], 1.0)], ppo(), 100).unwrap();
     assert!(flat(&empty).iter().all(|&value| value == 0.0));
 }
 
@@ -200,7 +171,7 @@ fn tokens_that_were_not_sampled_carry_no_loss() {
 #[test]
 fn ppo_refuses_tokens_without_the_samplers_logprobs() {
     let (model, adapter) = policies().next().unwrap();
-    let error = gradient(&model, &adapter, &[example(vec![1, 2], [1], 1.0)], PPO, 100).err().unwrap();
+    let error = gradient(&model, &adapter, &[example(vec![1, 2], [1], 1.0)], ppo(), 100).err().unwrap();
     assert!(error.to_string().contains("needs the sampler's log-probabilities"));
 }
 
@@ -232,7 +203,7 @@ fn play(sampler: &mut dyn Sampler, sampling: Sampling) -> Vec<Example> {
         }
     }
     let sequences = episodes.iter().flat_map(|(_, turns)| Sequence::from_turns(turns).unwrap());
-    sequences.map(|sequence| Example { sequence, temperature: sampling.temperature, advantage: 1.0 }).collect()
+    sequences.map(|sequence| Example::new(sequence, sampling.temperature, 0, 1.0)).collect()
 }
 
 /// On a CPU it holds in bf16 too, since sampler and trainer round the same numbers.
@@ -250,7 +221,7 @@ fn check_ratios<K: Kernels>(precision: Precision, tolerance: f64) {
             for (top_p, top_k) in [(1.0, 0), (0.9, 0), (1.0, 20)] {
                 let sampling = Sampling { temperature, top_p, top_k };
                 let examples = play(&mut TreeSampler::new(&model, &adapter), sampling);
-                let measured = gradient(&model, &adapter, &examples, PPO, 64).unwrap().measured;
+                let measured = gradient(&model, &adapter, &examples, ppo(), 64).unwrap().measured;
                 let stored = examples
                     .iter()
                     .flat_map(|example| &example.sequence.targets)
@@ -263,22 +234,42 @@ fn check_ratios<K: Kernels>(precision: Precision, tolerance: f64) {
     }
 }
 
-/// The reference gradients are at temperature 1 over the whole vocabulary; this covers the rest.
+/// The reference gradients are of log-probabilities, at temperature 1 and over the whole vocabulary; this covers the rest.
 #[test]
-fn the_gradient_under_temperature_and_top_p_is_the_slope_of_the_loss() {
+fn the_gradient_under_temperature_top_p_and_an_entropy_bonus_is_the_slope_of_the_loss() {
+    check_slopes::<Native>();
+    check_slopes::<Portable<Cpu>>();
+}
+
+fn check_slopes<K: Kernels<Backend = Cpu>>() {
+    let (model, adapter) = policies_in::<K>(Precision::F32).next().unwrap();
+    let mut examples =
+        play(&mut TreeSampler::new(&model, &adapter), Sampling { temperature: 0.6, top_p: 0.9, top_k: 0 });
+    examples.iter_mut().for_each(|example| example.advantages.fill(0.0));
+    for objective in
+        [Objective::CrossEntropy, Objective::Rl(Loss { entropy_bonus: 0.5, ..Loss::plain(Surrogate::Ppo) })]
+    {
+        let at_start = gradient(&model, &adapter, &examples, objective, 1000).unwrap();
+        let norm = flat(&at_start).iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
+        let loss_at = |distance: f64| {
+            let moved = adapter.parameters.iter().zip(&at_start.tensors);
+            let moved = moved.map(|(start, slope)| start.clone() + slope.clone() * (distance / norm));
+            let moved = Adapter { lora: adapter.lora, parameters: moved.collect() };
+            let measured = gradient(&model, &moved, &examples, objective, 1000).unwrap().measured;
+            measured.iter().map(|measured| measured.loss).sum::<f64>()
+        };
+        assert_close(&[(loss_at(1e-3) - loss_at(-1e-3)) / 2e-3], &[norm], [0.0, 0.01], "the slope");
+    }
+}
+
+/// Alone, its two sequences have mean ratios of 2 and 1/2, and one of them would be clipped.
+#[test]
+fn gspo_takes_one_ratio_for_a_rollout_whose_history_was_rewritten() {
     let (model, adapter) = policies().next().unwrap();
-    let examples = play(&mut TreeSampler::new(&model, &adapter), Sampling { temperature: 0.6, top_p: 0.9, top_k: 0 });
-    let at_start = gradient(&model, &adapter, &examples, Objective::CrossEntropy, 1000).unwrap();
-    let norm = flat(&at_start).iter().map(|&value| f64::from(value).powi(2)).sum::<f64>().sqrt();
-    let loss_at = |distance: f64| {
-        let moved = adapter
-            .parameters
-            .iter()
-            .zip(&at_start.tensors)
-            .map(|(start, slope)| start.clone() + slope.clone() * (distance / norm));
-        let moved = Adapter { lora: adapter.lora, parameters: moved.collect() };
-        let measured = gradient(&model, &moved, &examples, Objective::CrossEntropy, 1000).unwrap().measured;
-        measured.iter().map(|measured| measured.loss).sum::<f64>() / (6.0 * 24.0)
-    };
-    assert_close(&[(loss_at(1e-3) - loss_at(-1e-3)) / 2e-3], &[norm], [0.0, 0.01], "the slope");
+    let (mut examples, mut ratios) =
+        ([vec![1, 2, 3], vec![4, 5, 6]].map(|ids| example(ids, [2], 1.0)), [2.0, 0.5].into_iter());
+    set_ratios(&model, &adapter, &mut examples, || ratios.next().unwrap());
+    let gspo = gradient(&model, &adapter, &examples, Objective::Rl(Loss::plain(Surrogate::Gspo)), 1).unwrap();
+    let plain = gradient(&model, &adapter, &examples, Objective::CrossEntropy, 1).unwrap();
+    assert_same_gradient(&flat(&gspo), &flat(&plain), "the gradient at a ratio of 1");
 }

@@ -93,6 +93,20 @@ fn the_kernels_on_rows_agree() {
 }
 
 #[test]
+fn rows_that_are_written_in_bf16_are_the_rounded_rows_of_f32() {
+    let [x, up, gradient] = [0, 1, 2].map(|seed| random([700, 115], seed));
+    let through =
+        |rows, precision| Native::product(None, &[(&rows, &Native::freeze(Tensor::eye(115, &x.device()), precision))]);
+    let [exact, rounded] = [Precision::F32, Precision::Bf16].map(|precision| {
+        let inputs = [x.clone(), up.clone()];
+        let [d_gate, d_up] = Native::swiglu_backward(&gradient, inputs.clone(), precision);
+        let normed = Native::normalised_operand(&x, &random([1, 115], 6), 0.1, precision);
+        [Native::swiglu(&inputs, precision), d_gate, d_up, normed].map(|rows| through(rows, precision))
+    });
+    assert_same((rounded, exact.map(|rows| through(Native::operand(&rows, Precision::Bf16), Precision::Bf16))));
+}
+
+#[test]
 fn attention_agrees_on_a_tree_that_needs_several_blocks_of_either_size() {
     let (mut tree, mut rng) = (PrefixTree::default(), Rng::new(0, "tree"));
     while tree.size() <= 1024 {
