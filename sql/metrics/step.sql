@@ -1,14 +1,20 @@
 -- One row, with one column per metric, over the rollouts of one RL step.
-with scored as (
+with signals as (
+    select rollout_id, max(abs(advantage)) as signal
+    from advantages
+    group by rollout_id
+),
+
+scored as (
     select
         rollouts.group_id,
         rollouts.stop_reason,
         rollouts.turn_count,
         rewards.reward,
-        max(abs(advantages.advantage)) over (partition by rollouts.group_id) > 0 as is_live
+        max(signals.signal) over (partition by rollouts.group_id) > 0 as is_live
     from rollouts
     inner join rewards using (rollout_id)
-    inner join advantages using (rollout_id)
+    inner join signals using (rollout_id)
 ),
 
 by_rollout as (

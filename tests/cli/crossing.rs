@@ -90,6 +90,24 @@ impl Crossing {
         crossing
     }
 
+    /// Barely warmed up, on few tasks and with a reward that never ties: for tests of the machinery, and not of learning.
+    /// Its steps are two commits of rollouts each, and its epochs end with step 2.
+    pub(crate) fn quick() -> Self {
+        let crossing = Self::new();
+        let splits = ["val", "test", "val", "test"].into_iter().chain(["train"; 8]).zip(100..);
+        let tasks: String = splits.map(|(split, id)| format!("{id},red,stop,{split}\n")).collect();
+        crossing.write("tasks.csv", format!("id,light,expected,split\n{tasks}"));
+        crossing.edit("demonstrations.jsonl", |text| text.split_inclusive('\n').take(8).collect());
+        crossing.write("lottery.sql", "select rollout_id, seeded_random(rollout_id) as reward from rollouts");
+        crossing.edit("crossing.toml", |text| {
+            let text = text
+                .replace("steps = 100", "steps = 2")
+                .replace("group_size = 8", "group_size = 3\nmax_concurrency = 6");
+            format!("{text}\n[score]\nreward = \"lottery.sql\"\n")
+        });
+        crossing
+    }
+
     /// Prepared and warmed up, with nothing sampled yet.
     pub(crate) fn warmed_up() -> Self {
         let crossing = Self::new();

@@ -1,9 +1,10 @@
 //! A working folder in which the binary runs, and the stores that belong to it.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, Command, Output};
+use std::time::{Duration, Instant};
 
-use rollbook_store::Store;
+use rollbook_store::{File, Store, Table};
 use serde_json::Value;
 
 /// The store of a command that names none.
@@ -49,7 +50,7 @@ impl Folder {
     pub(crate) fn local_store(&self, name: &str) -> PathBuf {
         if !self.path(name).exists() {
             let store = Store::open(Path::new(&self.store(name))).unwrap();
-            for file in store.logs().unwrap().iter().flat_map(|log| log.commits()).flat_map(|commit| &commit.files) {
+            for file in &committed_files(&store) {
                 assert_eq!(store.locate(&[file]).unwrap(), [&file.path], "it is not published");
                 self.write(&format!("{name}/{}", file.path), store.read(file).unwrap());
             }
@@ -67,6 +68,12 @@ impl Folder {
             .env_remove("CARGO_PKG_NAME")
             .args(words.split_whitespace());
         command
+    }
+
+    /// Starts a command, and sends what it prints to the file `log`.
+    pub(crate) fn start(&self, words: &str, log: &str) -> Running {
+        let log = std::fs::File::create(self.path(log)).unwrap();
+        Running(self.command(words).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap())
     }
 
     /// Standard output and standard error of a command that must succeed.
@@ -101,6 +108,15 @@ impl Folder {
     }
 
     #[track_caller]
+    pub(crate) fn assert_no_key_repeats(&self) {
+        for Table { name, key, .. } in Table::all().unwrap() {
+            let key = key.join(", ");
+            let repeated = self.rows(&format!("select {key} from {name} group by {key} having count(*) > 1"));
+            assert_eq!(repeated, Value::Array(Vec::new()), "{name}");
+        }
+    }
+
+    #[track_caller]
     pub(crate) fn number(&self, sql: &str) -> f64 {
         self.rows(sql)[0][0].as_f64().unwrap()
     }
@@ -118,5 +134,46 @@ pub(crate) fn finish(command: &mut Command, code: i32) -> (String, String) {
 pub(crate) fn assert_says(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "`{part}` is not in:\n{text}");
+    }
+}
+
+pub(crate) fn committed_files(store: &Store) -> Vec<File> {
+    let of_log = |log: &rollbook_store::Log| {
+        Vec::from_iter(
+            log.commits().iter().flat_map(|commit| &commit.files).filter(|file| !log.has_removed(file)).cloned(),
+        )
+    };
+    store.logs().unwrap().iter().flat_map(of_log).collect()
+}
+
+/// The limit only keeps a broken test from hanging.
+#[track_caller]
+pub(crate) fn wait_until(mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(600), "it never came");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// A process that does not outlive its test.
+pub(crate) struct Running(pub Child);
+
+impl Running {
+    #[track_caller]
+    pub(crate) fn exit_code(&mut self) -> Option<i32> {
+        wait_until(|| self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap().code()
+    }
+
+    pub(crate) fn terminate(&mut self) -> Option<i32> {
+        finish(Command::new("sh").args(["-c", &format!("kill -TERM {}", self.0.id())]), 0);
+        self.exit_code()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).ok();
     }
 }

@@ -23,7 +23,7 @@ fn echo(request: &Request) -> Option<Answer> {
     answer(200, json!({"choices": [{"message": {"content": format!("So. <score>{}</score>", prompt(request))}}]}))
 }
 
-fn write_judge(folder: &Folder, url: &str, more: &str) {
+pub(crate) fn write_judge(folder: &Folder, url: &str, more: &str) {
     folder.write(
         "judge.toml",
         format!("url = '{url}/v1'\nmodel = 'm'\nprompt = '{{{{ final_text }}}}'\nscale = [0, 10]\n{more}"),

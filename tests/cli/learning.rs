@@ -1,6 +1,5 @@
 //! The whole loop learns what its reward pays for.
 
-use rollbook_store::Table;
 use serde_json::json;
 
 use crate::crossing::Crossing;
@@ -27,14 +26,7 @@ fn a_tiny_model_learns_a_tiny_task() {
     let suggested = summary.split('"').nth(1).unwrap();
     assert_eq!(crossing.rows(suggested).as_array().unwrap().len(), 16);
 
-    for Table { name, key, .. } in Table::all().unwrap() {
-        let key = key.join(", ");
-        assert_eq!(
-            crossing.rows(&format!("select {key} from {name} group by {key} having count(*) > 1")),
-            json!([]),
-            "{name}"
-        );
-    }
+    crossing.assert_no_key_repeats();
     let trained_splits = "select distinct split from batches join rollouts using (rollout_id) where batches.step > 0";
     assert_eq!(crossing.rows(trained_splits), json!([["train"]]));
 

@@ -2,9 +2,14 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod algorithms;
 mod bench;
+mod checkpoints;
 mod commands;
 mod crossing;
+mod exactly_once;
+#[path = "../../crates/store/tests/faulty/mod.rs"]
+mod faulty;
 mod folder;
 mod forks;
 mod from_logs;
@@ -16,6 +21,7 @@ mod peers;
 mod programs;
 mod refusals;
 mod rescoring;
+mod schedule;
 mod server;
 mod stages;
 #[path = "../support.rs"]

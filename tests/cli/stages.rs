@@ -1,72 +1,8 @@
-//! Stages alone, repeated, raced and killed.
+//! What each stage does and refuses, called alone.
 
-use std::path::Path;
-use std::process::Stdio;
-use std::time::Duration;
-
-use rollbook_core::{fingerprint, sha256};
-use rollbook_store::{Log, Store, Table};
 use serde_json::json;
 
 use crate::crossing::{Crossing, STEP};
-
-/// By name: a hash of every table's rows without their timings, and of the last policy's files.
-fn content(crossing: &Crossing, store: &str) -> Vec<(&'static str, String)> {
-    let tables = Table::all().unwrap().into_iter().map(|Table { name, key, columns, .. }| {
-        let columns: Vec<_> = columns.into_keys().filter(|column| column != "seconds").collect();
-        let filter = if name == "metrics" { "where name not like 'timing%'" } else { "" };
-        let sql = format!("select {} from {name} {filter} order by {}", columns.join(", "), key.join(", "));
-        (name, fingerprint(crossing.rows_in(store, &sql)))
-    });
-    let policy = crossing.local_store(store).join("policies/crossing/rl-0003");
-    let read = |name| std::fs::read(policy.join(format!("{name}.safetensors"))).unwrap();
-    tables.chain(["adapter_model", "optimizer"].map(|name| (name, sha256(&read(name))))).collect()
-}
-
-#[test]
-fn single_stages_a_killed_run_and_racing_runs_all_give_the_store_of_one_unbroken_run() {
-    let crossing = Crossing::new();
-    let [to_unbroken, to_staged] = ["unbroken", "staged"].map(|name| format!("--store {}", crossing.store(name)));
-    crossing.stages("run", &to_unbroken);
-    let unbroken = content(&crossing, "unbroken");
-
-    crossing.stages(&format!("prepare sft {STEP} {STEP} {STEP} eval"), &to_staged);
-    assert_eq!(content(&crossing, "staged"), unbroken);
-
-    // Each try is killed a little after it has made one more commit, so every stage is hit.
-    let start = |store: &str| {
-        crossing
-            .command("run crossing.toml --store")
-            .arg(crossing.store(store))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap()
-    };
-    let mut log = Log::open(&Store::create(Path::new(&crossing.store("killed"))).unwrap(), "crossing").unwrap();
-    let mut commits = || log.refresh().map(|()| log.commits().len()).unwrap();
-    for kills in 0.. {
-        let (before, mut child) = (commits(), start("killed"));
-        while commits() == before && child.try_wait().unwrap().is_none() {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        std::thread::sleep(Duration::from_millis(kills % 4 * 3));
-        child.kill().unwrap();
-        if let Some(code) = child.wait().unwrap().code() {
-            assert!(code == 0 && kills > 10, "exit code {code} after {kills} kills");
-            break;
-        }
-    }
-    assert_eq!(content(&crossing, "killed"), unbroken);
-
-    for mut child in [start("raced"), start("raced")] {
-        assert!(child.wait().unwrap().success());
-    }
-    assert_eq!(content(&crossing, "raced"), unbroken);
-
-    let log = crossing.stages("run", &to_unbroken);
-    assert!(log.is_empty() && content(&crossing, "unbroken") == unbroken, "{log}");
-}
 
 #[test]
 fn a_stage_with_nothing_to_do_says_what_the_run_waits_for() {
@@ -181,4 +117,14 @@ fn a_batch_in_which_every_episode_fails_is_an_error_and_stays_pending() {
     let error = crossing.fails("rollout crossing.toml", 1);
     assert!(error.contains("all 32 episodes failed") && error.contains("not finite"), "{error}");
     assert_eq!(crossing.number("select count(*) from rollouts"), 0.0);
+}
+
+/// Every batch after the first is stale here, so no rollout's ratio can be expected to be 1.
+#[test]
+fn the_gap_is_found_in_stale_rollouts_too() {
+    let crossing = Crossing::warmed_up();
+    crossing.stages("rollout", "");
+    crossing.stages("rollout score advantage", "--set model.precision=bf16");
+    let error = crossing.fails("train crossing.toml --set train.max_mismatch=1e-5", 1);
+    assert!(error.contains("step 1: reward") && error.contains("step 2 was not trained"), "{error}");
 }

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
+use rollbook_core::Split;
 use rollbook_store::Draft;
 use serde::{Deserialize, Serialize};
 
 use crate::round::{Lot, Point, Round};
+use crate::stage::Stage;
 
 /// What must stay the same for the life of a run, by the words that an error uses for it.
 pub(crate) type Pins = BTreeMap<String, String>;
@@ -39,11 +41,17 @@ pub(crate) struct Origin {
     pub step: usize,
     /// The policy in force after that step.
     pub policy: Point,
-    pub has_optimizer: bool,
     /// The steps of that run whose rollouts make up the fork's first batch.
     pub reused_steps: Vec<usize>,
-    /// The tasks that were drawn before the fork's own first draw.
-    pub task_cursor: usize,
+}
+
+/// The settings that say what is left to do. Stages note them, so that `status` needs no pipeline file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Limits {
+    pub steps: usize,
+    pub max_steps_off_policy: usize,
+    pub eval_every: usize,
+    pub patience: Option<usize>,
 }
 
 /// What is computed from the rollouts of a lot.
@@ -62,6 +70,17 @@ pub(crate) enum Event {
         pins: Pins,
         has_warm_up: bool,
         origin: Option<Origin>,
+        limits: Limits,
+    },
+    /// Further tasks. Numbers count from 1.
+    Append {
+        number: usize,
+    },
+    /// The task of each of a step's groups, with its epoch.
+    Draw {
+        step: usize,
+        tasks: Vec<(String, Option<usize>)>,
+        limits: Limits,
     },
     Import {
         number: usize,
@@ -89,6 +108,7 @@ pub(crate) enum Event {
         step: usize,
         made_policy: bool,
         reward: String,
+        limits: Limits,
     },
     AcceptReward {
         number: usize,
@@ -113,6 +133,8 @@ impl Event {
             // A run is either prepared or imported into, whichever comes first.
             Self::Import { number: 1, .. } => vec![Lot::Import(1).to_string(), "prepare".into()],
             Self::Import { number, .. } => vec![Lot::Import(*number).to_string()],
+            Self::Append { number } => vec![format!("append-{number:04}")],
+            Self::Draw { step, .. } => vec![format!("{}-draw", Point::rl(*step))],
             Self::Sft { .. } => vec!["sft".into()],
             Self::Rollout { round, groups, .. } => groups.iter().map(|group| format!("{round}-g{group:04}")).collect(),
             Self::Derive { lot, key, part, .. } => vec![format!("{lot}-{key}-{part}")],
@@ -129,6 +151,22 @@ impl Event {
             Self::Sft { .. } => Some(Point::SFT),
             Self::Train { step, made_policy: true, .. } => Some(Point::rl(*step)),
             _ => None,
+        }
+    }
+
+    /// The stage whose work it is.
+    pub(crate) fn stage(&self) -> Option<Stage> {
+        let of_round = |round: Round, stage| Some(if round.split == Split::Train { stage } else { Stage::Eval });
+        match *self {
+            Self::Prepare { .. } | Self::Append { .. } => Some(Stage::Prepare),
+            Self::Sft { .. } => Some(Stage::Sft),
+            Self::Draw { .. } => Some(Stage::Rollout),
+            Self::Rollout { round, .. } => of_round(round, Stage::Rollout),
+            Self::Derive { what: Derived::Advantages, .. } => Some(Stage::Advantage),
+            Self::Derive { lot: Lot::Round(round), .. } => of_round(round, Stage::Score),
+            Self::Train { .. } => Some(Stage::Train),
+            Self::Eval { .. } => Some(Stage::Eval),
+            Self::Derive { .. } | Self::Import { .. } | Self::AcceptReward { .. } => None,
         }
     }
 

@@ -1,6 +1,7 @@
 //! What a run has done, read from its log. Every stage finds its pending work here.
 
 mod lots;
+mod pending;
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -11,6 +12,7 @@ use serde::Deserialize;
 
 use crate::event::{Event, Origin, Pins, Success};
 use crate::round::{Lot, Point, Round};
+use crate::stage::Stage;
 
 pub(crate) struct Ledger {
     store: Store,
@@ -46,10 +48,15 @@ impl Ledger {
         Ok(ledger)
     }
 
+    /// Reads what others have committed.
+    pub(crate) fn refresh(&mut self) -> Result<()> {
+        self.log.refresh()?;
+        self.read_events()
+    }
+
     /// Reads what others have committed, and publishes what they left unpublished.
     pub(crate) fn catch_up(&mut self) -> Result<()> {
-        self.log.refresh()?;
-        self.read_events()?;
+        self.refresh()?;
         self.parent.as_mut().map_or(Ok(()), |parent| parent.catch_up())?;
         self.log.finish_publishing()
     }
@@ -93,11 +100,16 @@ impl Ledger {
     /// The outputs of the commits that `select` picks.
     pub(crate) fn files(&self, select: impl Fn(&Event) -> bool) -> Vec<File> {
         let picked = self.events.iter().zip(self.log.commits()).filter(|(event, _)| select(event));
-        picked.flat_map(|(_, commit)| commit.files.clone()).collect()
+        picked.flat_map(|(_, commit)| &commit.files).filter(|file| !self.log.has_removed(file)).cloned().collect()
     }
 
     pub(crate) fn prepared_files(&self) -> Vec<File> {
-        self.files(|event| matches!(event, Event::Prepare { .. }))
+        self.files(|event| event.stage() == Some(Stage::Prepare))
+    }
+
+    /// Itself, and then each run that it descends from.
+    pub(crate) fn line(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |ledger| ledger.parent.as_deref())
     }
 
     pub(crate) fn origin(&self) -> Option<&Origin> {
@@ -226,17 +238,6 @@ impl Ledger {
         self.lots_of(step).into_iter().all(|lot| self.owner(step).parts(lot, key) > 0)
     }
 
-    /// The number of tasks drawn for the RL steps before `step`.
-    pub(crate) fn task_cursor(&self, step: usize) -> usize {
-        let drawn = |event: &Event| match event {
-            Event::Rollout { round, groups, .. } if round.split == Split::Train && round.point.step < step => {
-                groups.len()
-            }
-            _ => 0,
-        };
-        self.origin().map_or(0, |origin| origin.task_cursor) + self.events.iter().map(drawn).sum::<usize>()
-    }
-
     pub(crate) fn success(&self, point: Point, split: Split) -> Option<Success> {
         self.events.iter().find_map(|event| match event {
             Event::Eval { round, success } if *round == (Round { point, split }) => Some(*success),
@@ -244,12 +245,18 @@ impl Ledger {
         })
     }
 
+    /// The validation success of each policy that has one, in the order of training.
+    fn validations(&self) -> Vec<(Point, f64)> {
+        let mut validated = Vec::from_iter(self.events.iter().filter_map(|event| match event {
+            Event::Eval { round, success } if round.split == Split::Val => Some((round.point, success.rate)),
+            _ => None,
+        }));
+        validated.sort_by_key(|(point, _)| *point);
+        validated
+    }
+
     /// The policy with the highest validation success, and the latest of several.
     pub(crate) fn best_policy(&self) -> Option<Point> {
-        let validated = self.events.iter().filter_map(|event| match event {
-            Event::Eval { round, success } if round.split == Split::Val => Some((success.rate, round.point)),
-            _ => None,
-        });
-        validated.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1))).map(|(_, point)| point)
+        self.validations().into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(point, _)| point)
     }
 }

@@ -4,11 +4,14 @@
 //! stages, and holds no state that the store does not, so running it again resumes.
 
 mod bench;
+mod cadence;
+mod compare;
 mod event;
 mod export;
 mod file;
 mod import;
 mod ledger;
+mod params;
 mod policy;
 mod progress;
 mod rescore;
@@ -16,22 +19,30 @@ mod resources;
 mod reward;
 mod round;
 mod run;
+mod schedule;
 mod scripts;
 mod selection;
 mod settings;
+mod stage;
 mod stages;
 mod status;
+mod stop;
 mod validate;
 
 pub use bench::{Bench, Subject, Timing, Work};
+pub use compare::Paired;
 pub use event::Success;
 pub use export::{export_policy, export_rollouts};
 pub use file::{DEFAULT_STORE, Pipeline, parse_params};
 pub use import::{Import, ImportCounts};
+pub use params::default_params;
 pub use progress::Progress;
 pub use rescore::{Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, Summary};
 pub use rollbook_ingest::{Format, Layout};
 pub use rollbook_train::Gap;
-pub use run::{Run, Stage};
+pub use run::Run;
+pub use schedule::schedule;
 pub use selection::Selection;
-pub use status::{Milestone, Status};
+pub use stage::Stage;
+pub use status::{Milestone, StageStatus, Status};
+pub use stop::Stop;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rollbook_core::refuse;
 use rollbook_model::AdapterFiles;
-use rollbook_store::Store;
+use rollbook_store::{File, Store};
 
 use crate::ledger::Ledger;
 use crate::round::Point;
@@ -49,9 +49,22 @@ impl<'a> PolicyChoice<'a> {
 impl Ledger {
     /// One of a policy's files, if it has it.
     pub(crate) fn policy_file(&self, policy: Point, name: &str) -> Result<Option<Vec<u8>>> {
-        let (files, end) = (self.policy_files(policy), format!("/{name}"));
-        let file = files.iter().find(|file| file.table().is_none() && file.path.ends_with(&end));
+        self.read_named(&self.policy_files(policy), name)
+    }
+
+    /// A fork has its own copy of the state that it starts from, since its parent may delete that.
+    pub(crate) fn optimizer(&self, policy: Point) -> Result<Option<Vec<u8>>> {
+        self.read_named(&self.files(|event| event.policy() == Some(policy)), OPTIMIZER)
+    }
+
+    fn read_named(&self, files: &[File], name: &str) -> Result<Option<Vec<u8>>> {
+        let file = files.iter().find(|file| file.table().is_none() && file.path.ends_with(&format!("/{name}")));
         file.map(|file| self.store().read(file).map(Vec::from)).transpose()
+    }
+
+    /// The policy of this run or an ancestor that has a version.
+    pub(crate) fn policy_named(&self, version: &str) -> Option<Point> {
+        self.line().flat_map(Self::policies).find(|&point| self.version(point) == version)
     }
 
     /// `None` for the base model.

@@ -16,6 +16,7 @@ use rollbook_store::rows::{AdvantageRow, RolloutRow};
 
 use crate::event::Event;
 use crate::ledger::Ledger;
+use crate::params::with_params;
 use crate::progress::Progress;
 use crate::reward::{Keep, Reward, Scores, Scoring};
 use crate::round::Lot;
@@ -37,8 +38,10 @@ pub struct Rescore {
     pub params: Record,
     /// What to compare it with. A name means a stored reward before a shipped one.
     pub against: Option<String>,
-    /// `grpo`, or a `.sql` file.
+    /// A shipped advantage method, or a `.sql` file.
     pub method: String,
+    /// The method's parameters.
+    pub method_params: Record,
     /// The stop reasons that get no reward.
     pub abstain_on: Vec<StopReason>,
     /// Give null to a rollout that a program or a model fails on.
@@ -65,8 +68,9 @@ impl Rescore {
     /// Scores the selection, and stores the scores and advantages.
     pub fn run(&self, store: &Store, progress: &dyn Progress) -> Result<Report> {
         let mut ledgers = self.selection.ledgers(store)?;
-        let (choices, method) =
-            (Choices::read(self, &ledgers)?, Script::find(ScriptKind::Advantage, &self.method, Path::new(""))?);
+        let choices = Choices::read(self, &ledgers)?;
+        let method =
+            with_params(Script::find(ScriptKind::Advantage, &self.method, Path::new(""))?, &self.method_params)?;
         choices.check(store)?;
         let pieces = self.pieces(store, &ledgers)?;
         let keep = if self.is_dry_run { Keep::Nothing } else { Keep::Verdicts };
@@ -191,11 +195,15 @@ fn note_if_outdated(ledger: &Ledger, reward: &Reward, progress: &dyn Progress) -
     Ok(())
 }
 
+/// A rollout with an advantage for each turn is compared by their mean.
 fn sides(scores: &Scores<'_>, advantages: &[AdvantageRow]) -> HashMap<String, Side> {
-    let advantages: HashMap<_, _> =
-        advantages.iter().filter_map(|row| Some((&row.rollout_id, row.advantage?))).collect();
+    let mut sums: HashMap<_, (f64, f64)> = HashMap::new();
+    for (id, advantage) in advantages.iter().filter_map(|row| Some((&row.rollout_id, row.advantage?))) {
+        let (sum, count) = sums.entry(id).or_default();
+        (*sum, *count) = (*sum + advantage, *count + 1.0);
+    }
     let sides = scores.rows.iter().enumerate().map(|(index, row)| {
-        let (advantage, is_new) = (advantages.get(&row.rollout_id).copied(), index >= scores.stored);
+        let (advantage, is_new) = (sums.get(&row.rollout_id).map(|(sum, count)| sum / count), index >= scores.stored);
         (row.rollout_id.clone(), Side { reward: row.reward, missing: row.missing_reason, advantage, is_new })
     });
     sides.collect()

@@ -1,6 +1,8 @@
 //! What stages need that is slow to load. Each is loaded once, and checked against the run's pins.
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
+use std::rc::Rc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use rollbook_chat::Chat;
@@ -11,14 +13,12 @@ use rollbook_store::rows::TaskRow;
 use rollbook_train::{Checkpoint, Job, Learner, Placement};
 
 use crate::event::Pins;
-use crate::policy::OPTIMIZER;
 use crate::progress::Progress;
 use crate::round::Point;
 use crate::run::Run;
 use crate::settings::Settings;
 
 pub(crate) const FROM_PIN: &str = "what the run starts from";
-pub(crate) const TASKS_PIN: &str = "the tasks or their prompts";
 pub(crate) const MODEL_PIN: &str = "the model's files";
 pub(crate) const ENVIRONMENT_PIN: &str = "the environment's tools or fixtures";
 
@@ -27,11 +27,22 @@ pub(crate) struct Resources {
     environment: OnceCell<SqliteEnvironment>,
     model_files: OnceCell<ModelFiles>,
     chat: OnceCell<Chat>,
-    tasks: OnceCell<Vec<TaskRow>>,
+    /// With the number of files that they were read from.
+    tasks: RefCell<(usize, Rc<[TaskRow]>)>,
     learner: OnceCell<RefCell<Box<dyn Learner>>>,
     /// The committed policy that the learner holds unchanged, and whether with its optimizer.
     pub held: Cell<Option<(Point, bool)>>,
     pub effort: RefCell<Effort>,
+    pub shared: Arc<Shared>,
+}
+
+/// What the stages of one process have in common.
+#[derive(Default)]
+pub(crate) struct Shared {
+    /// Held while downloading, so that each file is fetched once.
+    downloads: Mutex<()>,
+    /// It has the frozen weights, and no policy.
+    model: Mutex<Option<Box<dyn Learner>>>,
 }
 
 /// What RL has had the model do.
@@ -60,7 +71,7 @@ pub(crate) fn download(name: &str, revision: &str, progress: &dyn Progress) -> R
 impl Run<'_> {
     /// The pins that the pipeline file alone decides.
     pub(crate) fn setting_pins(&self) -> Pins {
-        let model = &self.settings().model;
+        let Settings { model, tasks, .. } = self.settings();
         let source = if self.pipeline.model_folder.is_some() {
             "a folder".into()
         } else {
@@ -68,6 +79,7 @@ impl Run<'_> {
         };
         let pins = [
             ("seed", self.settings().seed.to_string()),
+            ("tasks.val_share or tasks.test_share", format!("{} and {}", tasks.val_share, tasks.test_share)),
             ("model.name or model.revision", source),
             ("model.lora_rank", model.lora_rank.to_string()),
             ("model.lora_alpha", model.lora_alpha.to_string()),
@@ -118,6 +130,7 @@ impl Run<'_> {
                 let model = &self.settings().model;
                 let pins = self.ledger.pins().or_else(|| self.ledger.parent.as_ref()?.pins());
                 let revision = pins.and_then(|pins| pins.get(MODEL_PIN)).unwrap_or(&model.revision);
+                let _alone = self.resources.shared.downloads.lock();
                 download(&model.name, revision, self.progress)
             }
         })?;
@@ -135,9 +148,13 @@ impl Run<'_> {
         })
     }
 
-    /// The tasks as `prepare` stored them.
-    pub(crate) fn tasks(&self) -> Result<&[TaskRow]> {
-        Ok(once(&self.resources.tasks, || self.store.rows(&self.ledger.prepared_files()))?)
+    /// The tasks as `prepare` stored them, appended ones too.
+    pub(crate) fn tasks(&self) -> Result<Rc<[TaskRow]>> {
+        let (files, mut known) = (self.ledger.prepared_files(), self.resources.tasks.borrow_mut());
+        if known.0 != files.len() {
+            *known = (files.len(), self.store.rows(&files)?.into());
+        }
+        Ok(known.1.clone())
     }
 
     pub(crate) fn job(&self) -> Result<Job> {
@@ -152,7 +169,12 @@ impl Run<'_> {
     }
 
     fn load_learner(&self) -> Result<RefCell<Box<dyn Learner>>> {
-        let learner = self.settings().model.device.load(self.model_files()?, self.job()?)?;
+        let (files, job) = (self.model_files()?, self.job()?);
+        let mut shared = self.resources.shared.model.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(loaded) = &*shared {
+            return Ok(RefCell::new(loaded.sibling()));
+        }
+        let learner = shared.insert(self.settings().model.device.load(files, job)?).sibling();
         let Placement { device, precision, bytes } = learner.placement();
         self.progress.note(&format!(
             "model: on {device}, in {precision}; training takes up to about {:.1} GB",
@@ -180,8 +202,7 @@ impl Run<'_> {
             learner.reset(Lora { rank: model.lora_rank, alpha: model.lora_alpha }, *seed);
             return Ok(());
         };
-        let is_declined = self.ledger.origin().is_some_and(|origin| origin.policy == policy && !origin.has_optimizer);
-        let optimizer = if with_optimizer && !is_declined { self.ledger.policy_file(policy, OPTIMIZER)? } else { None };
+        let optimizer = if with_optimizer { self.ledger.optimizer(policy)? } else { None };
         learner.restore(&Checkpoint { adapter, optimizer })
     }
 }

@@ -42,6 +42,10 @@ impl Round {
     pub(crate) fn of_step(step: usize) -> Self {
         Self { point: Point::rl(step), split: Split::Train }
     }
+
+    pub(crate) fn group_id(self, run: &str, group: usize) -> String {
+        format!("{run}/{self}/g{group:04}")
+    }
 }
 
 impl Display for Round {

@@ -1,7 +1,5 @@
 //! One run of a pipeline on a store: its stages, alone or in a loop.
 
-use std::path::Path;
-
 use anyhow::Result;
 use rollbook_store::Store;
 
@@ -10,26 +8,10 @@ use crate::ledger::Ledger;
 use crate::progress::Progress;
 use crate::resources::Resources;
 use crate::settings::Settings;
+use crate::stage::Stage;
+use crate::stages::Turns;
 use crate::status::Status;
-
-/// A part of the loop that can be run alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    /// Stores the tasks and demonstrations, and pins the model.
-    Prepare,
-    /// Warms the model up on the demonstrations.
-    Sft,
-    /// Samples the next RL step.
-    Rollout,
-    /// Scores sampled steps.
-    Score,
-    /// Computes the advantages of scored steps.
-    Advantage,
-    /// Trains on steps that have advantages.
-    Train,
-    /// Evaluates the policies that are due.
-    Eval,
-}
+use crate::stop::Stop;
 
 /// A pipeline, bound to its store.
 pub struct Run<'a> {
@@ -37,16 +19,17 @@ pub struct Run<'a> {
     pub(crate) store: Store,
     pub(crate) ledger: Ledger,
     pub(crate) resources: Resources,
+    pub(crate) turns: Turns,
+    pub(crate) stop: Stop,
     pub(crate) progress: &'a dyn Progress,
 }
 
 impl<'a> Run<'a> {
-    /// Opens the store at `location`, creating it if need be.
-    pub fn open(pipeline: Pipeline, location: &Path, progress: &'a dyn Progress) -> Result<Self> {
-        let store = Store::create(location)?;
+    /// Reads the run's log, which is empty for a new one.
+    pub fn open(pipeline: Pipeline, store: Store, stop: Stop, progress: &'a dyn Progress) -> Result<Self> {
         let ledger = Ledger::open(&store, &pipeline.name)?;
         ledger.refuse_if_imported()?;
-        Ok(Self { pipeline, store, ledger, resources: Resources::default(), progress })
+        Ok(Self { pipeline, store, ledger, resources: Resources::default(), turns: Turns::default(), stop, progress })
     }
 
     pub(crate) fn settings(&self) -> &Settings {
@@ -55,45 +38,57 @@ impl<'a> Run<'a> {
 
     /// Does a stage's pending work. Returns false if there was none, or if it must wait for another stage.
     pub fn stage(&mut self, stage: Stage) -> Result<bool> {
-        self.ledger.catch_up()?;
-        self.setting_pins().iter().try_for_each(|(name, now)| self.check_pin(name, now))?;
-        match stage {
-            Stage::Prepare => self.prepare(),
-            _ if self.ledger.pins().is_none() => Ok(false),
-            Stage::Sft => self.sft(),
-            Stage::Rollout => self.rollout(self.settings().train.max_steps_off_policy),
-            Stage::Score => self.score(),
-            Stage::Advantage => self.advantage(),
-            Stage::Train => self.train(),
-            Stage::Eval => self.eval(),
-        }
+        self.as_stage(stage, |run| match stage {
+            Stage::Prepare => run.prepare(),
+            Stage::Sft => run.sft(),
+            Stage::Rollout => run.rollout(run.settings().train.max_steps_off_policy),
+            Stage::Score => run.score(),
+            Stage::Advantage => run.advantage(),
+            Stage::Train => run.train(),
+            Stage::Eval => run.eval(),
+        })
     }
 
-    /// Calls the stages in turn, up to `train.steps`, from wherever the store stands.
+    /// Does `work` on an up-to-date log, and leaves word of its failure for `status`.
+    pub(crate) fn as_stage(&mut self, stage: Stage, work: impl FnOnce(&mut Self) -> Result<bool>) -> Result<bool> {
+        self.ledger.catch_up()?;
+        let is_prepared = self.ledger.pins().is_some();
+        if self.stop.is_due() || !is_prepared && stage != Stage::Prepare {
+            return Ok(false);
+        }
+        let outcome =
+            self.setting_pins().iter().try_for_each(|(name, now)| self.check_pin(name, now)).and_then(|()| work(self));
+        if let Some(error) = outcome.as_ref().err().filter(|_| is_prepared) {
+            self.ledger.log().record_failure(&stage.to_string(), format!("{error:#}"));
+        }
+        outcome
+    }
+
+    /// Calls the stages in turn, from wherever the store stands, until training is over or it is time to stop.
     pub fn run(&mut self) -> Result<()> {
-        let steps = self.settings().train.steps;
+        let limits = self.settings().limits();
         for stage in [Stage::Prepare, Stage::Eval, Stage::Sft, Stage::Eval] {
             self.stage(stage)?;
         }
-        while self.ledger.trained_steps() < steps {
-            let trained = self.ledger.trained_steps();
-            self.progress.advance("RL steps", trained as u64, steps as u64);
+        while !self.ledger.is_trained(limits) && !self.stop.is_due() {
+            self.progress.advance("RL steps", self.ledger.trained_steps() as u64, limits.steps as u64);
             self.step()?;
             self.stage(Stage::Eval)?;
         }
-        self.progress.advance("RL steps", steps as u64, steps as u64);
+        self.progress.advance("RL steps", 1, 1);
         Ok(())
     }
 
     pub(crate) fn step(&mut self) -> Result<()> {
-        self.check_reward()?;
+        self.as_stage(Stage::Train, |run| run.check_reward().map(|()| false))?;
         // On one machine, sampling ahead of the trainer would gain nothing and add staleness.
-        self.rollout(0)?;
+        self.as_stage(Stage::Rollout, |run| run.rollout(0))?;
         [Stage::Score, Stage::Advantage, Stage::Train].into_iter().try_for_each(|stage| self.stage(stage).map(drop))
     }
 
     /// Where the run stands; `None` before `prepare`.
-    pub fn status(&self) -> Option<Status> {
-        self.ledger.pins().map(|_| Status::new(&self.ledger, Some(&self.pipeline.scripts)))
+    pub fn status(&mut self) -> Result<Option<Status>> {
+        self.ledger.refresh()?;
+        self.ledger.pins().map(|_| Status::new(&self.ledger, Some(&self.pipeline))).transpose()
     }
 }

@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_core::BlameInput;
+use rollbook_core::{BlameInput, Record};
 use rollbook_query::{Script, ScriptKind, Snapshot};
 use rollbook_store::Store;
 use rollbook_store::rows::RewardKind;
 
+use crate::params::with_params;
 use crate::reward::{Reward, Terms};
 use crate::settings::Settings;
 
@@ -17,6 +18,7 @@ pub(crate) const SUCCESS_METRICS: [&str; 3] = ["success_rate", "success_rate_low
 pub(crate) struct Scripts {
     pub tasks: Option<Script>,
     pub sft: Option<Script>,
+    pub curriculum: Script,
     pub reward: Reward,
     pub evaluation: Reward,
     pub method: Script,
@@ -27,21 +29,24 @@ pub(crate) struct Scripts {
 
 impl Scripts {
     pub(crate) fn find(settings: &Settings, folder: &Path) -> Result<Self> {
-        let find = |kind, key, choice| Script::find(kind, choice, folder).blame(key);
+        let find = |kind, key, choice, params: &Record| {
+            Script::find(kind, choice, folder).and_then(|script| with_params(script, params)).blame(key)
+        };
         let query =
             |key, given: &Option<String>| given.as_ref().map(|given| Script::of_query(key, given, folder)).transpose();
-        let Settings { tasks, sft, score, advantage, train, eval, .. } = settings;
+        let Settings { tasks, sft, curriculum, score, advantage, train, eval, .. } = settings;
         let reward = Terms::new(RewardKind::Training, &score.abstain_on, score.skip_failed, &score.params);
         let evaluation = Terms::new(RewardKind::Evaluation, &[], eval.skip_failed, &eval.params);
         Ok(Self {
             tasks: query("tasks.query", &tasks.query)?,
             sft: query("sft.query", &sft.query)?,
+            curriculum: find(ScriptKind::Curriculum, "curriculum.method", &curriculum.method, &curriculum.params)?,
             reward: Reward::read(&score.reward, folder, reward).blame("score.reward")?,
             evaluation: Reward::read(&eval.evaluation, folder, evaluation).blame("eval.evaluation")?,
-            method: find(ScriptKind::Advantage, "advantage.method", &advantage.method)?,
-            filter: find(ScriptKind::Filter, "train.filter", &train.filter)?,
-            step_metrics: find(ScriptKind::Metrics, "train.metrics", &train.metrics)?,
-            held_out_metrics: find(ScriptKind::Metrics, "eval.metrics", &eval.metrics)?,
+            method: find(ScriptKind::Advantage, "advantage.method", &advantage.method, &advantage.params)?,
+            filter: find(ScriptKind::Filter, "train.filter", &train.filter, &train.filter_params)?,
+            step_metrics: find(ScriptKind::Metrics, "train.metrics", &train.metrics, &Record::new())?,
+            held_out_metrics: find(ScriptKind::Metrics, "eval.metrics", &eval.metrics, &Record::new())?,
         })
     }
 

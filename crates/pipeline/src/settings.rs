@@ -6,9 +6,11 @@ use rollbook_core::{Record, StopReason};
 use rollbook_env::EnvironmentSettings;
 use rollbook_ingest::TaskSettings;
 use rollbook_model::Precision;
-use rollbook_train::Device;
+use rollbook_train::{Aggregation, Clip, Device, KlEstimator, Loss, Surrogate};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::event::Limits;
 
 /// A rollbook pipeline. Paths are relative to its file.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -30,6 +32,8 @@ pub(crate) struct Settings {
     #[serde(default)]
     pub sft: SftSettings,
     #[serde(default)]
+    pub curriculum: CurriculumSettings,
+    #[serde(default)]
     pub rollout: RolloutSettings,
     #[serde(default)]
     pub score: ScoreSettings,
@@ -41,6 +45,44 @@ pub(crate) struct Settings {
     pub optimizer: OptimizerSettings,
     #[serde(default)]
     pub eval: EvalSettings,
+    #[serde(default)]
+    pub schedule: ScheduleSettings,
+}
+
+impl Settings {
+    pub(crate) fn limits(&self) -> Limits {
+        let (train, eval) = (&self.train, &self.eval);
+        Limits {
+            steps: train.steps,
+            max_steps_off_policy: train.max_steps_off_policy,
+            eval_every: eval.every,
+            patience: eval.patience,
+        }
+    }
+
+    pub(crate) fn loss(&self) -> Loss {
+        let (train, plain) = (&self.train, Loss::plain(self.train.loss));
+        let (low, high) = (train.clip_low.unwrap_or(plain.clip.low), train.clip_high.unwrap_or(plain.clip.high));
+        Loss {
+            clip: Clip { low, high, dual: train.dual_clip },
+            aggregation: train.aggregation.unwrap_or(plain.aggregation),
+            norm_length: train.norm_length.unwrap_or(self.rollout.max_tokens_per_episode),
+            kl: (train.kl_coefficient > 0.0).then_some((train.kl_estimator, train.kl_coefficient)),
+            entropy_bonus: train.entropy_bonus,
+            max_decoupled_weight: train.decoupled.then_some(train.max_decoupled_weight),
+            ..plain
+        }
+    }
+}
+
+/// The frozen policy of a KL penalty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Reference {
+    /// The warmed-up policy, or with no warm-up, the base one.
+    Sft,
+    /// The policy before any warm-up.
+    Base,
 }
 
 /// Declares a section whose every key has a default, with the default beside the key.
@@ -106,6 +148,14 @@ sections! {
         warmup_steps: usize = 4,
     }
 
+    /// Which tasks each RL step draws.
+    CurriculumSettings {
+        /// `epochs`, `learnable_band`, `easy_to_hard`, `weighted_families` or a `.sql` file.
+        method: String = "epochs".into(),
+        /// The method's parameters.
+        params: Record = Record::new(),
+    }
+
     /// Sampling episodes. The budgets hold for evaluation too.
     RolloutSettings {
         /// Groups per RL step.
@@ -128,7 +178,7 @@ sections! {
         max_invalid_calls: usize = 3,
         /// Time per episode, which it shares with the episodes beside it.
         max_seconds: f64 = 1800.0,
-        /// Episodes sampled at once, in whole groups. They share one KV cache and one commit.
+        /// Episodes sampled at once, in whole groups. They share one worker, one KV cache and one commit.
         max_concurrency: usize = 64,
     }
 
@@ -146,11 +196,13 @@ sections! {
 
     /// From rewards to advantages.
     AdvantageSettings {
-        /// `grpo` or a `.sql` file.
+        /// A [shipped method](algorithms.md#advantages), or a `.sql` file.
         method: String = "grpo".into(),
+        /// The method's parameters.
+        params: Record = Record::new(),
     }
 
-    /// Reinforcement learning: one PPO update per step.
+    /// Reinforcement learning.
     TrainSettings {
         /// RL steps.
         steps: usize = 50,
@@ -158,16 +210,40 @@ sections! {
         learning_rate: f64 = 4e-5,
         /// The rate rises linearly over this many updates.
         warmup_steps: usize = 4,
-        /// PPO's lower bound on the ratio of the trainer's probability to the sampler's.
-        clip_low: f64 = 0.8,
-        /// Its upper bound.
-        clip_high: f64 = 1.2,
-        /// Rollouts of a policy more than this many updates old are never trained on.
+        /// Optimizer updates per step, each on a part of its groups.
+        updates_per_step: usize = 1,
+        /// `ppo`, `cispo`, `importance_sampling` or `gspo`.
+        loss: Surrogate = Surrogate::Ppo,
+        /// The lower bound on the ratio of the trainer's probability to the sampler's. By default 0.8 for `ppo`, 0 for `cispo` and 0.9997 for `gspo`.
+        clip_low: Option<f64> = None,
+        /// The upper bound. By default 1.2, 6 and 1.0004.
+        clip_high: Option<f64> = None,
+        /// For `ppo`: above this ratio, a token with a negative advantage has no gradient either.
+        dual_clip: Option<f64> = None,
+        /// For `ppo`: clip against the policy at the start of the step, and weigh by that policy's ratio to the sampler.
+        decoupled: bool = false,
+        /// With `decoupled`, a token with a larger weight is not trained on.
+        max_decoupled_weight: f64 = 5.0,
+        /// `token-mean` (the default), `seq-mean-token-mean` (that of `gspo`), `seq-mean-token-sum-norm` or `token-sum`.
+        aggregation: Option<Aggregation> = None,
+        /// The fixed length of `seq-mean-token-sum-norm`. By default `rollout.max_tokens_per_episode`.
+        norm_length: Option<usize> = None,
+        /// The weight of the KL divergence to the reference.
+        kl_coefficient: f64 = 0.0,
+        /// `k1`, `k2` or `k3`.
+        kl_estimator: KlEstimator = KlEstimator::K3,
+        /// `sft` or `base`. With no warm-up they are the same.
+        kl_reference: Reference = Reference::Sft,
+        /// The weight of the entropy, as a bonus.
+        entropy_bonus: f64 = 0.0,
+        /// Rollouts of a policy more than this many steps old are never trained on. 0 is synchronous.
         max_steps_off_policy: usize = 3,
         /// Training stops if, on the same weights, sampler and trainer differ by more nats per token than this.
         max_mismatch: f64 = 0.05,
         /// Which rollouts to leave out: `live_groups` or a `.sql` file.
         filter: String = "live_groups".into(),
+        /// The filter's parameters.
+        filter_params: Record = Record::new(),
         /// The metrics of each step's rollouts: `step` or a `.sql` file.
         metrics: String = "step".into(),
     }
@@ -184,6 +260,10 @@ sections! {
         max_grad_norm: f64 = 1.0,
         /// Tokens per forward pass, counting shared ones once. It sets memory and speed, and not the gradient.
         micro_batch_tokens: usize = 1024,
+        /// Keep the optimizer's state only for this many of the latest policies. By default, for all. Adapters always stay.
+        keep_last: Option<usize> = None,
+        /// With `keep_last`, keep it also after every this many steps. By default `eval.every`.
+        keep_every: Option<usize> = None,
     }
 
     /// Success on held-out tasks.
@@ -196,6 +276,8 @@ sections! {
         skip_failed: bool = false,
         /// Validate after every this many RL steps, and after the last.
         every: usize = 10,
+        /// Stop training once this many validations in a row have found no better policy. By default, never.
+        patience: Option<usize> = None,
         /// Rollouts per held-out task.
         group_size: usize = 1,
         /// By default, that of training. 0 is greedy.
@@ -206,6 +288,24 @@ sections! {
         top_k: Option<usize> = None,
         /// The metrics of held-out rollouts: `held_out` or a `.sql` file.
         metrics: String = "held_out".into(),
+    }
+
+    /// When `rollbook schedule` calls each stage: an interval such as `30s`, a cron line in local time, or `off`.
+    ScheduleSettings {
+        /// After its first call, it finds appended tasks.
+        prepare: String = "10m".into(),
+        /// The warm-up.
+        sft: String = "2s".into(),
+        /// Each call samples one step at most.
+        rollout: String = "2s".into(),
+        /// Each call scores every step that is waiting.
+        score: String = "2s".into(),
+        /// Each call takes every scored step.
+        advantage: String = "2s".into(),
+        /// Each call trains on every step that is ready.
+        train: String = "2s".into(),
+        /// Each call evaluates every policy that is due.
+        eval: String = "2s".into(),
     }
 }
 

@@ -1,17 +1,21 @@
 //! Where each run in a store stands.
 
+use std::time::{Duration, SystemTime};
+
 use anyhow::Result;
 use rollbook_core::Split;
 use rollbook_store::Store;
+use serde::Serialize;
 
-use crate::event::{Derived, Event, Success};
+use crate::event::{Derived, Event, Limits, Success};
+use crate::file::Pipeline;
 use crate::ledger::Ledger;
 use crate::policy::ADAPTER_WEIGHTS;
 use crate::round::Point;
-use crate::scripts::Scripts;
+use crate::stage::Stage;
 
 /// The state of one run.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Status {
     /// Its name.
     pub run: String,
@@ -25,14 +29,35 @@ pub struct Status {
     pub skipped_steps: usize,
     /// The version of the newest policy.
     pub latest_policy: String,
-    /// The stage that the next step is waiting for.
-    pub next_stage: &'static str,
+    /// Whether training and evaluation are over.
+    pub is_finished: bool,
+    /// What it waits for, or why it is over.
+    pub reason: String,
+    /// Each of its stages.
+    pub stages: Vec<StageStatus>,
     /// The base, warmed-up and best policies, as far as they have been evaluated.
     pub milestones: Vec<Milestone>,
 }
 
+/// The state of one stage. Times are in RFC 3339.
+#[derive(Clone, Debug, Serialize)]
+pub struct StageStatus {
+    /// Which.
+    pub stage: Stage,
+    /// The steps, or for `eval` the policies and splits, that it could work on now.
+    pub backlog: usize,
+    /// Its last commit.
+    pub last_success: Option<String>,
+    /// When it last failed.
+    pub last_error_at: Option<String>,
+    /// With what.
+    pub last_error: Option<String>,
+    /// Whether it has work, and has committed nothing since it failed.
+    pub is_failing: bool,
+}
+
 /// One policy's success on the held-out splits.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Milestone {
     /// `base`, `warmed up`, `start` or `best`.
     pub role: &'static str,
@@ -49,59 +74,110 @@ pub struct Milestone {
 impl Status {
     /// The status of every run.
     pub fn of_store(store: &Store) -> Result<Vec<Self>> {
-        Ok(Ledger::all(store)?.iter().map(|ledger| Self::new(ledger, None)).collect())
+        Ledger::all(store)?.iter().map(|ledger| Self::new(ledger, None)).collect()
     }
 
-    /// With `scripts`, only their versions count as having scored the next step.
-    pub(crate) fn new(ledger: &Ledger, scripts: Option<&Scripts>) -> Self {
-        let (run, steps) = (ledger.run(), ledger.trained_steps());
-        let first = match ledger.origin() {
-            Some(origin) => vec![("start", origin.policy)],
-            None => vec![("base", Point::BASE), ("warmed up", Point::SFT)],
-        };
-        let milestones =
-            first.into_iter().chain(ledger.best_policy().map(|best| ("best", best))).filter_map(|(role, point)| {
-                let has_adapter = ledger.policy_files(point).iter().any(|file| file.path.ends_with(ADAPTER_WEIGHTS));
-                Some(Milestone {
-                    role,
-                    policy_version: ledger.version(point),
-                    adapter: has_adapter
-                        .then(|| ledger.store().describe(&format!("policies/{}", ledger.version(point)))),
-                    val: ledger.success(point, Split::Val)?,
-                    test: ledger.success(point, Split::Test),
-                })
-            });
-        let next = ledger.lots_of(steps + 1);
-        let has = |wanted: Derived, own_key: Option<String>| {
-            ledger.owner(steps + 1).events().iter().any(|event| match event {
-                Event::Derive { what, lot, key, .. } => {
-                    *what == wanted
-                        && *lot == next[0]
-                        && own_key.as_ref().is_none_or(|own| own == key)
-                        && ledger.has_derived(steps + 1, key)
+    /// With a pipeline, its limits hold, and only its own versions count as having scored a step.
+    pub(crate) fn new(ledger: &Ledger, pipeline: Option<&Pipeline>) -> Result<Self> {
+        let limits = pipeline.map(|own| own.settings.limits()).or(ledger.limits());
+        let stages = limits.map(|limits| backlogs(ledger, limits, pipeline)).into_iter().flatten();
+        let stages: Vec<_> = stages.map(|(stage, backlog)| of_stage(ledger, stage, backlog)).collect::<Result<_>>()?;
+        let is_skipped = |event: &&Event| matches!(event, Event::Train { made_policy: false, .. });
+        Ok(Self {
+            run: ledger.run().to_owned(),
+            imported: ledger.imported().map(|[count, _]| count),
+            origin: ledger.origin().map(|origin| format!("{}@{}", origin.run, origin.step)),
+            steps: ledger.trained_steps(),
+            skipped_steps: ledger.events().iter().filter(is_skipped).count(),
+            latest_policy: ledger.version(ledger.latest_policy()),
+            is_finished: stages.iter().all(|stage| stage.backlog == 0),
+            reason: limits
+                .map_or("imported rollouts have no stages".to_owned(), |limits| reason(ledger, limits, &stages)),
+            stages,
+            milestones: milestones(ledger),
+        })
+    }
+}
+
+fn backlogs(ledger: &Ledger, limits: Limits, pipeline: Option<&Pipeline>) -> [(Stage, usize); 7] {
+    let mut sampled = ledger.sampled_steps();
+    sampled.retain(|&step| step <= ledger.last_step(limits));
+    let count = |wanted: Derived, own_key: Option<String>| {
+        let has = |&&step: &&usize| {
+            let first = ledger.lots_of(step)[0];
+            ledger.owner(step).events().iter().any(|event| match event {
+                Event::Derive { what, lot, key, .. } if (*what, *lot) == (wanted, first) => {
+                    own_key.as_ref().is_none_or(|own| own == key) && ledger.has_derived(step, key)
                 }
                 _ => false,
             })
         };
-        let stages = [
-            ("sft", !ledger.awaits_warm_up()),
-            ("rollout", !ledger.sampled_steps().is_empty()),
-            ("score", has(Derived::Scores, scripts.map(|own| own.reward.key()))),
-            ("advantage", has(Derived::Advantages, scripts.map(Scripts::advantage_key))),
-        ];
-        Self {
-            run: run.to_owned(),
-            imported: ledger.imported().map(|[count, _]| count),
-            origin: ledger.origin().map(|origin| format!("{}@{}", origin.run, origin.step)),
-            steps,
-            skipped_steps: ledger
-                .events()
-                .iter()
-                .filter(|event| matches!(event, Event::Train { made_policy: false, .. }))
-                .count(),
-            latest_policy: ledger.version(ledger.latest_policy()),
-            next_stage: stages.into_iter().find(|(_, is_done)| !is_done).map_or("train", |(stage, _)| stage),
-            milestones: milestones.collect(),
+        sampled.iter().filter(has).count()
+    };
+    let scored = count(Derived::Scores, pipeline.map(|own| own.scripts.reward.key()));
+    let ready = count(Derived::Advantages, pipeline.map(|own| own.scripts.advantage_key()));
+    [
+        (Stage::Prepare, 0),
+        (Stage::Sft, ledger.awaits_warm_up().into()),
+        (Stage::Rollout, ledger.open_steps(limits).len()),
+        (Stage::Score, sampled.len() - scored),
+        (Stage::Advantage, scored.saturating_sub(ready)),
+        (Stage::Train, ready),
+        (Stage::Eval, ledger.due_rounds(limits).len()),
+    ]
+}
+
+fn of_stage(ledger: &Ledger, stage: Stage, backlog: usize) -> Result<StageStatus> {
+    let time = |at: u64| {
+        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(at.min(u32::MAX.into()));
+        humantime::format_rfc3339_seconds(time).to_string()
+    };
+    let last = ledger.events().iter().rposition(|event| event.stage() == Some(stage));
+    let failure = ledger.log().last_failure(&stage.to_string())?;
+    Ok(StageStatus {
+        stage,
+        backlog,
+        last_success: last.map(|index| time(ledger.log().commits()[index].at)),
+        is_failing: backlog > 0 && failure.as_ref().is_some_and(|failure| last < Some(failure.commits)),
+        last_error_at: failure.as_ref().map(|failure| time(failure.at)),
+        last_error: failure.map(|failure| failure.message),
+    })
+}
+
+/// The oldest step is the furthest along, so it waits for the last stage that has work.
+fn reason(ledger: &Ledger, limits: Limits, stages: &[StageStatus]) -> String {
+    let (steps, mut busy) = (ledger.trained_steps(), stages.iter().rev().filter(|own| own.backlog > 0));
+    let next = busy.clone().find(|own| own.stage != Stage::Eval).or(busy.next());
+    let failing = if next.is_some_and(|next| next.is_failing) { ", which is failing" } else { "" };
+    let is_held = !ledger.awaits_warm_up()
+        && ledger.open_steps(limits).is_empty()
+        && steps + ledger.sampled_steps().len() < ledger.last_step(limits);
+    let held = if is_held { ", and `rollout` waits at the staleness bound" } else { "" };
+    match next.map(|next| next.stage) {
+        Some(Stage::Eval) => format!("training is over, and the run needs `eval`{failing}"),
+        Some(stage) => format!("step {} would need `{stage}` next{failing}{held}", steps + 1),
+        None if steps < limits.steps => {
+            format!("it stopped early, after {} validations with no better policy", limits.patience.unwrap_or(0))
         }
+        None => format!("it is finished, since train.steps is {}", limits.steps),
     }
+}
+
+fn milestones(ledger: &Ledger) -> Vec<Milestone> {
+    let first = match ledger.origin() {
+        Some(origin) => vec![("start", origin.policy)],
+        None => vec![("base", Point::BASE), ("warmed up", Point::SFT)],
+    };
+    let milestones =
+        first.into_iter().chain(ledger.best_policy().map(|best| ("best", best))).filter_map(|(role, point)| {
+            let has_adapter = ledger.policy_files(point).iter().any(|file| file.path.ends_with(ADAPTER_WEIGHTS));
+            Some(Milestone {
+                role,
+                policy_version: ledger.version(point),
+                adapter: has_adapter.then(|| ledger.store().describe(&format!("policies/{}", ledger.version(point)))),
+                val: ledger.success(point, Split::Val)?,
+                test: ledger.success(point, Split::Test),
+            })
+        });
+    milestones.collect()
 }

@@ -5,8 +5,11 @@ use std::ops::RangeBounds;
 
 use anyhow::Result;
 use rollbook_core::refuse;
+use rollbook_train::{Aggregation, Surrogate};
 
+use crate::cadence::Cadence;
 use crate::settings::Settings;
+use crate::stage::Stage;
 
 const MILLION: usize = 1_000_000;
 
@@ -67,8 +70,8 @@ pub(crate) fn validate(settings: &Settings) -> Result<()> {
 
     whole("train.steps", train.steps, 0, MILLION)?;
     real("train.learning_rate", train.learning_rate, positive(1.0))?;
-    real("train.clip_low", train.clip_low, 0.0..1.0)?;
-    real("train.clip_high", train.clip_high, (Excluded(1.0), Included(1e6)))?;
+    whole("train.updates_per_step", train.updates_per_step, 1, rollout.tasks_per_step)?;
+    validate_loss(settings)?;
     whole("train.max_steps_off_policy", train.max_steps_off_policy, 0, 1000)?;
     real("train.max_mismatch", train.max_mismatch, positive(100.0))?;
 
@@ -77,7 +80,11 @@ pub(crate) fn validate(settings: &Settings) -> Result<()> {
     real("optimizer.weight_decay", optimizer.weight_decay, 0.0..=1.0)?;
     real("optimizer.max_grad_norm", optimizer.max_grad_norm, positive(1e6))?;
     whole("optimizer.micro_batch_tokens", optimizer.micro_batch_tokens, 1, 10 * MILLION)?;
+    whole("optimizer.keep_last", optimizer.keep_last.unwrap_or(1), 1, MILLION)?;
+    whole("optimizer.keep_every", optimizer.keep_every.unwrap_or(1), 1, MILLION)?;
+    Stage::ALL.into_iter().try_for_each(|stage| Cadence::of(stage, &settings.schedule).map(drop))?;
 
+    whole("eval.patience", eval.patience.unwrap_or(1), 1, MILLION)?;
     whole("eval.every", eval.every, 1, MILLION)?;
     whole("eval.group_size", eval.group_size, 1, 1024)?;
     whole("eval.top_k", eval.top_k.unwrap_or(0), 0, MILLION)?;
@@ -85,4 +92,23 @@ pub(crate) fn validate(settings: &Settings) -> Result<()> {
     eval.temperature
         .filter(|&value| value != 0.0)
         .map_or(Ok(()), |value| real("eval.temperature, unless 0,", value, 0.01..=10.0))
+}
+
+fn validate_loss(settings: &Settings) -> Result<()> {
+    let (train, loss) = (&settings.train, settings.loss());
+    let above = |least: f64| (Excluded(least), Included(1e6));
+    real("train.clip_low", loss.clip.low, 0.0..=1.0)?;
+    real("train.clip_high", loss.clip.high, above(1.0))?;
+    train.dual_clip.map_or(Ok(()), |dual| real("train.dual_clip", dual, above(1.0)))?;
+    real("train.max_decoupled_weight", train.max_decoupled_weight, above(1.0))?;
+    whole("train.norm_length", loss.norm_length, 1, 10 * MILLION)?;
+    real("train.kl_coefficient", train.kl_coefficient, 0.0..=1e3)?;
+    real("train.entropy_bonus", train.entropy_bonus, 0.0..=1e3)?;
+    if train.loss != Surrogate::Ppo && (train.decoupled || train.dual_clip.is_some()) {
+        refuse!("train.decoupled and train.dual_clip need train.loss = \"ppo\"");
+    }
+    if train.loss == Surrogate::Gspo && loss.aggregation != Aggregation::SeqMeanTokenMean {
+        refuse!("train.loss = \"gspo\" is defined only with train.aggregation = \"seq-mean-token-mean\"");
+    }
+    Ok(())
 }

@@ -7,18 +7,15 @@ use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use rollbook_store::Table;
 
 use crate::snapshot::Rows;
+use crate::views::VIEWS;
 
 /// `None` if `sql` is anything but `describe`, alone or with a table's name.
 pub(crate) fn describe(sql: &str) -> Result<Option<Rows>> {
     let (sql, tables) = (sql.trim().trim_end_matches(';').to_lowercase(), Table::all()?);
     match sql.split_whitespace().take(3).collect::<Vec<_>>()[..] {
         ["describe" | "desc"] => {
-            let view = [
-                "current_rewards",
-                "One row of `rewards` whose version is the newest of its name and kind in its run.",
-            ];
-            let rows =
-                tables.into_iter().map(|table| [table.name.to_owned(), table.row]).chain([view.map(String::from)]);
+            let views = VIEWS.map(|view| [view.name, view.row].map(String::from));
+            let rows = tables.into_iter().map(|table| [table.name.to_owned(), table.row]).chain(views);
             text_rows(["table_name", "row"], rows.collect()).map(Some)
         }
         ["describe" | "desc", name] => {

@@ -8,6 +8,7 @@ use rollbook_core::{BadInput, did_you_mean};
 use rollbook_store::Table;
 
 use crate::script::Script;
+use crate::views::VIEWS;
 
 const MAX_QUOTED_LINE: usize = 160;
 
@@ -58,7 +59,7 @@ fn mistake(error: &DataFusionError, sql: &str) -> Option<Mistake> {
         cause.split_once("table 'datafusion.public.").and_then(|(_, rest)| rest.split('\'').next())
     {
         let tables = Table::all().ok()?;
-        let hint = did_you_mean(name, tables.iter().map(|table| table.name).chain(["current_rewards"]));
+        let hint = did_you_mean(name, tables.iter().map(|table| table.name).chain(VIEWS.map(|view| view.name)));
         cause = format!("there is no table `{name}`{hint}");
     } else if let DataFusionError::SQL(error, _) = root {
         let text = error.to_string().replace("sql parser error: ", "");
@@ -70,6 +71,8 @@ fn mistake(error: &DataFusionError, sql: &str) -> Option<Mistake> {
             .filter(|_| words.ends_with("EOF"))
             .map(|(line, text)| [line as u64 + 1, text.chars().count() as u64 + 1]);
         (at, cause) = (stated.or(end).or(at), words.to_owned());
+    } else if let DataFusionError::Execution(message) = root {
+        cause.clone_from(message);
     } else if cause.contains("DDL not supported")
         || cause.contains("DML not supported")
         || cause.contains("Statement not supported")

@@ -4,21 +4,26 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, StringArray};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Float64Array, ListArray, ListBuilder, StringArray, StringBuilder,
+};
 use arrow::datatypes::DataType::{self, Boolean, Float64, UInt32, Utf8};
 use arrow::datatypes::{Float64Type, UInt32Type};
 use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Signature, SimpleScalarUDF, TypeSignature, Volatility};
 use rollbook_chat::Vocabulary;
-use rollbook_core::tagged;
+use rollbook_core::{Rng, tagged};
 
 use crate::answer::{called_in_order, field_match, last_json, numeric_match};
 use crate::rates::{pass_at_k, pass_power_k, wilson};
+use crate::returns::returns_to_go;
 
 /// Part of every script's version. Raise it whenever a function's result changes for any input.
 pub(crate) const VERSION: u32 = 1;
 pub(crate) const DECODE_TOKENS: &str = "decode_tokens";
 const DEFAULT_TOLERANCE: f64 = 1e-9;
+/// Bounds the work that one row can ask for.
+const MAX_TURNS: f64 = 1e6;
 
 /// `vocabularies` holds the tokenizer of each run.
 pub(crate) fn all(vocabularies: HashMap<String, Vocabulary>) -> Vec<ScalarUDF> {
@@ -57,6 +62,36 @@ pub(crate) fn all(vocabularies: HashMap<String, Vocabulary>) -> Vec<ScalarUDF> {
             Ok(checks.collect::<BooleanArray>())
         }),
         function(DECODE_TOKENS, &[&[list(UInt32), Utf8]], Utf8, move |columns| decode_tokens(columns, &vocabularies)),
+        function("returns_to_go", &[&[list(Float64), Float64, Float64, Float64]], list(Float64), |columns| {
+            let rows = columns[0].as_list::<i32>().iter().enumerate().map(|(row, parts)| {
+                let parts = Vec::from_iter(
+                    parts.iter().flat_map(|parts| parts.as_primitive::<Float64Type>()).map(Option::unwrap_or_default),
+                );
+                let turns = number(&columns[2], row).filter(|turns| (0.0..=MAX_TURNS).contains(turns))?;
+                let returns =
+                    returns_to_go(&parts, number(&columns[1], row)?, turns as usize, number(&columns[3], row)?);
+                Some(returns.into_iter().map(Some))
+            });
+            Ok(ListArray::from_iter_primitive::<Float64Type, _, _>(rows))
+        }),
+        function("seeded_random", &[&[Utf8]], Float64, |columns| {
+            Ok(texts(&columns[0]).map(|name| Some(Rng::named(name?).uniform())).collect::<Float64Array>())
+        }),
+        function("seeded_shuffle", &[&[list(Utf8), Utf8]], list(Utf8), |columns| {
+            let mut lists = ListBuilder::new(StringBuilder::new());
+            for (items, name) in columns[0].as_list::<i32>().iter().zip(texts(&columns[1])) {
+                let mut shuffled = items.as_ref().zip(name).map(|(items, name)| (Vec::from_iter(texts(items)), name));
+                shuffled.iter_mut().for_each(|(items, name)| Rng::named(name).shuffle(items));
+                lists.append_option(shuffled.map(|(items, _)| items));
+            }
+            Ok(lists.finish())
+        }),
+        function("require", &[&[Boolean, Utf8]], Boolean, |columns| {
+            match columns[0].as_boolean().iter().zip(texts(&columns[1])).find(|(holds, _)| *holds != Some(true)) {
+                Some((_, message)) => Err(exec_datafusion_err!("{}", message.unwrap_or("a requirement does not hold"))),
+                None => Ok(columns[0].as_boolean().clone()),
+            }
+        }),
         of_numbers("pass_at_k", |[n, c, k]| pass_at_k(n, c, k)),
         of_numbers("pass_power_k", |[n, c, k]| pass_power_k(n, c, k)),
         of_numbers("wilson_low", |[successes, trials]| Some(wilson(successes, trials)?[0])),

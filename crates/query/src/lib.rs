@@ -8,10 +8,13 @@ mod files;
 mod functions;
 mod params;
 mod rates;
+mod returns;
 mod script;
 mod session;
 mod snapshot;
 mod stages;
+mod views;
 
 pub use script::{Script, ScriptKind};
 pub use snapshot::{Rows, Snapshot};
+pub use stages::Advantage;

@@ -19,6 +19,8 @@ pub enum ScriptKind {
     Advantage,
     /// Which rollouts of a step to leave out.
     Filter,
+    /// Which tasks a step draws.
+    Curriculum,
     /// Metrics.
     Metrics,
     /// Anything that a person asks of the whole store.
@@ -26,12 +28,12 @@ pub enum ScriptKind {
 }
 
 macro_rules! built_in {
-    ($($kind:ident $folder:literal $name:literal,)*) => {
-        [$((ScriptKind::$kind, $name, include_str!(concat!("../../../sql/", $folder, "/", $name, ".sql")))),*]
+    ($($kind:ident $folder:literal $name:literal $(or $alias:literal)?,)*) => {
+        [$((ScriptKind::$kind, &[$name $(, $alias)?], include_str!(concat!("../../../sql/", $folder, "/", $name, ".sql")))),*]
     };
 }
 
-const BUILT_IN: &[(ScriptKind, &str, &str)] = &built_in![
+const BUILT_IN: &[(ScriptKind, &[&str], &str)] = &built_in![
     Reward "rewards" "strict",
     Reward "rewards" "dense",
     Reward "rewards" "costs",
@@ -39,11 +41,28 @@ const BUILT_IN: &[(ScriptKind, &str, &str)] = &built_in![
     Reward "rewards" "tool_order",
     Reward "rewards" "annealed",
     Evaluation "evals" "exact_match",
-    Advantage "advantages" "grpo",
+    Advantage "advantages" "grpo" or "group_based",
+    Advantage "advantages" "dr_grpo",
+    Advantage "advantages" "rloo",
+    Advantage "advantages" "grpo_passk",
+    Advantage "advantages" "opo",
+    Advantage "advantages" "gpg",
+    Advantage "advantages" "reinforce_pp",
+    Advantage "advantages" "reinforce_pp_baseline",
+    Advantage "advantages" "monte_carlo",
+    Advantage "advantages" "group_based_per_turn",
+    Advantage "advantages" "gdpo",
+    Curriculum "batches" "epochs",
+    Curriculum "batches" "learnable_band",
+    Curriculum "batches" "easy_to_hard",
+    Curriculum "batches" "weighted_families",
     Filter "batches" "live_groups",
     Metrics "metrics" "step",
     Metrics "metrics" "held_out",
     Query "metrics" "pass_rates",
+    Query "metrics" "paired",
+    Query "lineage" "trained_on",
+    Query "lineage" "learned_from",
 ];
 
 /// One query.
@@ -83,7 +102,7 @@ impl Script {
 
     /// The names of those that do.
     pub fn built_in<'a>(kind: ScriptKind) -> Vec<&'a str> {
-        BUILT_IN.iter().filter(|(known, ..)| *known == kind).map(|(_, name, _)| *name).collect()
+        BUILT_IN.iter().filter(|(known, ..)| *known == kind).flat_map(|(_, names, _)| *names).copied().collect()
     }
 
     /// `choice` is the name of a built-in script, or the path of a `.sql` file relative to `folder`.
@@ -93,7 +112,8 @@ impl Script {
             let text = std::fs::read_to_string(&path).blame(path.display())?;
             return Ok(Self { name: stem.to_string_lossy().into(), ..Self::new(&path.display().to_string(), &text) });
         }
-        let Some((_, name, text)) = BUILT_IN.iter().find(|(known, name, _)| (*known, *name) == (kind, choice)) else {
+        let Some((.., text)) = BUILT_IN.iter().find(|(known, names, _)| *known == kind && names.contains(&choice))
+        else {
             let names = Self::built_in(kind);
             refuse!(
                 "`{choice}` is neither a .sql file nor built in ({}){}",
@@ -101,7 +121,7 @@ impl Script {
                 did_you_mean(choice, names)
             );
         };
-        Ok(Self { name: name.to_string(), ..Self::new(&format!("the built-in {name}.sql"), text) })
+        Ok(Self { name: choice.to_owned(), ..Self::new(&format!("the built-in {choice}.sql"), text) })
     }
 
     /// A hash of all that decides the script's result: its text and parameters, our functions and `settings`.

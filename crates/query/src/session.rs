@@ -13,18 +13,12 @@ use rollbook_store::{Table, to_batch};
 use crate::files::{Located, STORE_URL, provider};
 use crate::functions;
 use crate::snapshot::Snapshot;
-
-/// Of each name and kind, the version that is newest to its run.
-const CURRENT_REWARDS: &str = "
-    select rewards.* from rewards left semi join (
-        select run_id, reward_name, last_value(reward_version order by ordinal) as reward_version
-        from reward_versions group by run_id, reward_name, kind
-    ) as newest on rewards.run_id = newest.run_id and rewards.reward_name = newest.reward_name
-        and rewards.reward_version = newest.reward_version";
+use crate::views::{CENTRED_REWARDS, CURRENT_REWARDS};
 
 impl Snapshot {
     pub(crate) async fn session(
         &self,
+        text: &str,
         files: &[Located<'_>],
         vocabularies: HashMap<String, Vocabulary>,
     ) -> Result<SessionContext> {
@@ -61,17 +55,20 @@ impl Snapshot {
                 context.table("tasks").await?.join(rollouts, JoinType::LeftSemi, &key, &key, None)?,
             )?;
         }
-        context.register_table("current_rewards", context.sql(CURRENT_REWARDS).await?.into_view())?;
+        context.register_table(CURRENT_REWARDS.name, context.sql(CURRENT_REWARDS.sql).await?.into_view())?;
         if !self.rewards.is_empty() {
             let names: HashSet<&str> = self.rewards.iter().map(|row| row.reward_name.as_str()).collect();
             let is_other = col("reward_name").in_list(names.into_iter().map(lit).collect(), true);
             let given = context.read_batch(to_batch(&self.rewards)?)?;
-            for name in ["rewards", "current_rewards"] {
+            for name in ["rewards", CURRENT_REWARDS.name] {
                 replace(&context, name, context.table(name).await?.filter(is_other.clone())?.union(given.clone())?)?;
             }
         }
-        if !self.verdicts.is_empty() {
-            replace(&context, "verdicts", context.read_batch(to_batch(&self.verdicts)?)?)?;
+        for (table, rows) in &self.stand_ins {
+            replace(&context, table, context.read_batch(rows.clone())?)?;
+        }
+        if text.contains(CENTRED_REWARDS.name) {
+            context.register_table(CENTRED_REWARDS.name, context.sql(CENTRED_REWARDS.sql).await?.into_view())?;
         }
         Ok(context)
     }

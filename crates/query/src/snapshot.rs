@@ -9,8 +9,8 @@ use datafusion::common::config::Dialect;
 use datafusion::prelude::SQLOptions;
 use rollbook_chat::Vocabulary;
 use rollbook_core::{Record, refuse};
-use rollbook_store::rows::{RewardRow, RolloutRow, VerdictRow};
-use rollbook_store::{File, Store};
+use rollbook_store::rows::{RewardRow, RolloutRow};
+use rollbook_store::{File, Row, Store, to_batch};
 use serde::de::DeserializeOwned;
 
 use crate::columns::plain_columns;
@@ -20,6 +20,7 @@ use crate::files::Located;
 use crate::functions::DECODE_TOKENS;
 use crate::params::bind;
 use crate::script::Script;
+use crate::views::with_views;
 
 const MAX_QUERY_BYTES: usize = 1 << 20;
 
@@ -67,8 +68,8 @@ pub struct Snapshot {
     pub(crate) only: Option<BTreeSet<String>>,
     /// Rows that stand in for the stored rewards of their names.
     pub(crate) rewards: Vec<RewardRow>,
-    /// Rows that stand in for all stored verdicts.
-    pub(crate) verdicts: Vec<VerdictRow>,
+    /// Rows that stand in for whole tables.
+    pub(crate) stand_ins: Vec<(&'static str, RecordBatch)>,
 }
 
 impl Snapshot {
@@ -82,7 +83,7 @@ impl Snapshot {
     /// Only `files`, with `tasks` narrowed to those that their rollouts attempt. Queries run in one
     /// partition, so that the order of a sum never depends on timing.
     pub fn for_stage(store: &Store, files: Vec<File>) -> Self {
-        Self { store: store.clone(), files, is_for_stage: true, only: None, rewards: Vec::new(), verdicts: Vec::new() }
+        Self { store: store.clone(), files, is_for_stage: true, only: None, rewards: Vec::new(), stand_ins: Vec::new() }
     }
 
     /// Leaves out the rows of all other rollouts. `None` leaves out nothing.
@@ -95,9 +96,12 @@ impl Snapshot {
         Self { rewards, ..self }
     }
 
-    /// Shows `verdicts`, if there are any, in place of the stored ones.
-    pub fn with_verdicts(self, verdicts: Vec<VerdictRow>) -> Self {
-        Self { verdicts, ..self }
+    /// Shows `rows`, if there are any, in place of their whole table.
+    pub fn with_rows<R: Row>(mut self, rows: &[R]) -> Result<Self> {
+        if !rows.is_empty() {
+            self.stand_ins.push((R::TABLE, to_batch(rows)?));
+        }
+        Ok(self)
     }
 
     /// Its files.
@@ -120,7 +124,7 @@ impl Snapshot {
         if let Some(rows) = describe(&script.text)? {
             return Ok(rows);
         }
-        let text = script.text.to_lowercase();
+        let text = with_views(&script.text);
         let mut files = self.locate(&text)?;
         loop {
             let vocabularies = if text.contains(DECODE_TOKENS) { self.vocabularies()? } else { HashMap::new() };
@@ -137,14 +141,12 @@ impl Snapshot {
 
     /// The files that the query `text` could read.
     fn locate(&self, text: &str) -> Result<Vec<Located<'_>>> {
-        let is_under_view = |table| {
-            [("rollouts", "tasks"), ("reward_versions", "current_rewards")]
-                .iter()
-                .any(|&(under, view)| table == under && text.contains(view))
-        };
+        let is_stored = |table| self.stand_ins.iter().all(|(own, _)| *own != table);
+        // A stage's `tasks` are narrowed by its rollouts.
+        let is_named =
+            |table| text.contains(table) || (table == "rollouts" && text.contains("tasks") && is_stored("tasks"));
         let files = self.files.iter().filter_map(|file| Some((file.table()?, file)));
-        let (tables, files): (Vec<_>, Vec<_>) =
-            files.filter(|&(table, _)| text.contains(table) || is_under_view(table)).unzip();
+        let (tables, files): (Vec<_>, Vec<_>) = files.filter(|&(table, _)| is_named(table) && is_stored(table)).unzip();
         let located = tables.into_iter().zip(self.store.locate(&files)?).zip(files);
         Ok(located.map(|((table, path), file)| Located { table, path, size: file.size }).collect())
     }
@@ -160,7 +162,7 @@ impl Snapshot {
         files: &[Located<'_>],
         vocabularies: HashMap<String, Vocabulary>,
     ) -> Result<Rows> {
-        let context = self.session(files, vocabularies).await?;
+        let context = self.session(&script.text.to_lowercase(), files, vocabularies).await?;
         let state = context.state();
         // The default dialect has more shorthands, but reads `a ->> 'b' = 'c'` as `a ->> ('b' = 'c')`.
         let dialect = if script.text.contains("->") { Dialect::PostgreSQL } else { Dialect::Generic };

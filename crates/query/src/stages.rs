@@ -12,11 +12,22 @@ use rollbook_store::rows::RolloutRow;
 use crate::script::Script;
 use crate::snapshot::Snapshot;
 
+/// What a method says of a rollout, or of one of its turns.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Advantage {
+    /// The rollout.
+    pub rollout_id: String,
+    /// `None` for the whole episode.
+    pub turn: Option<usize>,
+    /// `None` if it has none.
+    pub value: Option<f64>,
+}
+
 impl Snapshot {
     /// One score for every rollout, by its id, whatever the script returns.
     pub fn score(&self, script: &Script, abstain_on: &[StopReason]) -> Result<Vec<(String, Score)>> {
         self.run(script, |result| {
-            let (rewards, turns) = (result.numbers("reward")?, result.turns()?);
+            let (rewards, turns) = (result.numbers("reward")?, result.whole_numbers("turn")?);
             let mut components = result.numeric_columns()?;
             components.retain(|(name, _)| name != "reward" && name != "turn");
             let scores = self.match_rows(result, &turns)?.into_iter().map(|(rollout, rows)| {
@@ -47,19 +58,31 @@ impl Snapshot {
         self.run(script, |result| Ok(result.texts("rollout_id")?.into_iter().flatten().collect()))
     }
 
-    /// The id and advantage of every rollout. The snapshot must hold one reward version.
-    pub fn advantages(&self, script: &Script) -> Result<Vec<(String, Option<f64>)>> {
+    /// For every rollout, one advantage or else one for each turn. The snapshot must hold one reward version.
+    pub fn advantages(&self, script: &Script) -> Result<Vec<Advantage>> {
         self.run(script, |result| {
-            let advantages = result.numbers("advantage")?;
-            let rows = self.match_rows(result, &[])?.into_iter().map(|(rollout, rows)| {
-                match rows.first().and_then(|&row| advantages[row]) {
-                    Some(advantage) if !advantage.is_finite() => {
-                        refuse!("the advantage of {} is {advantage}", rollout.rollout_id)
-                    }
-                    advantage => Ok((rollout.rollout_id, advantage)),
+            let (values, turns, mut advantages) = (result.numbers("advantage")?, result.whole_numbers("turn")?, Vec::new());
+            for (RolloutRow { rollout_id, turn_count, .. }, mut rows) in self.match_rows(result, &turns)? {
+                rows.sort_by_key(|&row| turns[row]);
+                let own = Vec::from_iter(rows.iter().map(|&row| turns[row]));
+                if !matches!(own[..], [] | [None]) && own.into_iter().ne((0..turn_count).map(Some)) {
+                    refuse!("the rollout {rollout_id} needs either one row with no turn, or one for each of its {turn_count} turns, from 0");
                 }
-            });
-            rows.collect()
+                if let Some(value) = rows.iter().filter_map(|&row| values[row]).find(|value| !value.is_finite()) {
+                    refuse!("the advantage of {rollout_id} is {value}");
+                }
+                let parts = rows.iter().map(|&row| (turns[row], values[row])).chain(rows.is_empty().then_some((None, None)));
+                advantages.extend(parts.map(|(turn, value)| Advantage { rollout_id: rollout_id.clone(), turn, value }));
+            }
+            Ok(advantages)
+        })
+    }
+
+    /// The first `count` rows of a curriculum, as tasks and their epochs.
+    pub fn draws(&self, script: &Script, count: usize) -> Result<Vec<(String, Option<usize>)>> {
+        self.run(script, |result| {
+            let rows = result.texts("task_id")?.into_iter().zip(result.whole_numbers("epoch")?);
+            Ok(rows.filter_map(|(task_id, epoch)| Some((task_id?, epoch))).take(count).collect())
         })
     }
 
@@ -145,15 +168,16 @@ impl Columns {
         Ok(cast(column, &DataType::Float64)?.as_primitive::<Float64Type>().iter().collect())
     }
 
-    /// The turn of each row; `None` for the whole episode.
-    fn turns(&self) -> Result<Vec<Option<usize>>> {
-        if self.0.column_by_name("turn").is_none() {
+    /// A column that may be absent.
+    fn whole_numbers(&self, name: &str) -> Result<Vec<Option<usize>>> {
+        if self.0.column_by_name(name).is_none() {
             return Ok(vec![None; self.0.num_rows()]);
         }
-        let whole = |turn: f64| {
-            if turn >= 0.0 && turn.fract() == 0.0 { Ok(turn as usize) } else { refuse!("{turn} is not a turn") }
+        let whole = |value: f64| match value >= 0.0 && value.fract() == 0.0 {
+            true => Ok(value as usize),
+            false => refuse!("its column `{name}` must count from 0, and holds {value}"),
         };
-        self.numbers("turn")?.into_iter().map(|turn| turn.map(whole).transpose()).collect()
+        self.numbers(name)?.into_iter().map(|value| value.map(whole).transpose()).collect()
     }
 
     fn texts(&self, name: &str) -> Result<Vec<Option<String>>> {

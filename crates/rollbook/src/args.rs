@@ -2,11 +2,13 @@
 
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand, ValueEnum};
-use rollbook_pipeline::{DEFAULT_STORE, Selection};
+use rollbook_pipeline::{DEFAULT_STORE, Selection, Stage};
 use rollbook_store::Store;
+use serde::de::DeserializeOwned;
 
 use crate::bench::BenchArgs;
 use crate::export::ExportArgs;
@@ -30,6 +32,21 @@ pub(crate) enum Command {
         /// Stop after this RL step, in place of train.steps
         #[arg(long, value_name = "N")]
         steps: Option<usize>,
+        #[command(flatten)]
+        time: TimeArg,
+    },
+    /// Call each stage on its own cron line or interval, side by side, until the run is finished
+    Schedule {
+        #[command(flatten)]
+        pipeline: PipelineArgs,
+        /// Only these stages, as in rollout,eval
+        #[arg(long, value_name = "STAGE", value_delimiter = ',', value_parser = word::<Stage>)]
+        stages: Vec<Stage>,
+        /// Stop after this RL step, in place of train.steps
+        #[arg(long, value_name = "N")]
+        steps: Option<usize>,
+        #[command(flatten)]
+        time: TimeArg,
     },
     /// Store the tasks and demonstrations, and pin the model
     Prepare(PipelineArgs),
@@ -44,14 +61,32 @@ pub(crate) enum Command {
     /// Train on the steps that have advantages
     Train(PipelineArgs),
     /// Measure success on held-out tasks, for the policies that are due
-    Eval(PipelineArgs),
+    Eval {
+        #[command(flatten)]
+        pipeline: PipelineArgs,
+        /// Evaluate this policy instead, on both splits: a step, best, sft or base
+        #[arg(long, value_name = "STEP")]
+        policy: Option<String>,
+    },
+    /// Compare two policies on the held-out tasks that both attempted, with a paired interval
+    Compare {
+        #[command(flatten)]
+        store: StoreArg,
+        /// RUN@STEP, RUN@sft, RUN@base, or a run: its best policy, or its imported rollouts
+        a: String,
+        /// The same. The difference is its success less that of the first
+        b: String,
+        /// How to print the comparison
+        #[arg(long, value_enum, default_value_t = ReportFormat::Table)]
+        format: ReportFormat,
+    },
     /// Add other tools' logs to the store, as a run
     Import(ImportArgs),
     /// Query the store, read-only; with no query, open a shell
     Sql {
         #[command(flatten)]
         store: StoreArg,
-        /// SQL, a .sql file, or `pass_rates`. Without it, queries are read from standard input
+        /// SQL, a .sql file, or one of pass_rates, trained_on and learned_from. Without it, queries are read from standard input
         #[arg(allow_hyphen_values = true)]
         query: Option<String>,
         /// How to print the rows
@@ -67,10 +102,13 @@ pub(crate) enum Command {
     Export(ExportArgs),
     /// Measure sampling, training and whole steps, or check a device's arithmetic
     Bench(BenchArgs),
-    /// Say where each run stands
+    /// Say where each run stands: each stage's backlog, last success and last error
     Status {
         #[command(flatten)]
         store: StoreArg,
+        /// How to print it
+        #[arg(long, value_enum, default_value_t = ReportFormat::Table)]
+        format: ReportFormat,
     },
     /// Print one episode, turn by turn, with its rewards
     Show {
@@ -115,6 +153,18 @@ impl PipelineArgs {
         overrides.extend(self.fresh_optimizer.then(|| "from.optimizer=false".to_owned()));
         Ok(overrides)
     }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct TimeArg {
+    /// Begin no more work after this long, as in 8h or 90m
+    #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub limit: Option<Duration>,
+}
+
+/// One of an enum's values, as a pipeline file spells it.
+pub(crate) fn word<T: DeserializeOwned>(word: &str) -> serde_json::Result<T> {
+    serde_json::from_value(word.into())
 }
 
 /// Quoted, so that the value stays text.

@@ -11,27 +11,32 @@ mod rescore;
 mod rows;
 mod show;
 mod sql;
+mod stages;
 mod summary;
 mod text;
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
 use rollbook_core::BadInput;
-use rollbook_pipeline::{Pipeline, Progress, Run, Stage, Status, parse_params};
+use rollbook_pipeline::{Paired, Stage, Status, parse_params};
 
-use crate::args::{Args, Command, PipelineArgs};
+use crate::args::{Args, Command, ReportFormat};
 use crate::progress::Console;
+use crate::stages::single;
 
 fn main() -> ExitCode {
     allocator::keep_freed_memory();
-    // As one of the workers, this thread need not sleep and wake for each of the many small products.
-    rayon::ThreadPoolBuilder::new().use_current_thread().build_global().ok();
+    let command = Args::parse().command;
+    // As one of the workers, this thread need not sleep and wake for each of the many small products. Under
+    // `schedule` it only waits, and would leave a core idle.
+    if !matches!(command, Command::Schedule { .. }) {
+        rayon::ThreadPoolBuilder::new().use_current_thread().build_global().ok();
+    }
     let mut out = io::BufWriter::new(io::stdout());
-    let Err(error) = execute(Args::parse().command, &mut out).and_then(|()| Ok(out.flush()?)) else {
+    let Err(error) = execute(command, &mut out).and_then(|()| Ok(out.flush()?)) else {
         return ExitCode::SUCCESS;
     };
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
@@ -44,18 +49,21 @@ fn main() -> ExitCode {
 fn execute(command: Command, out: &mut impl Write) -> Result<()> {
     let console = &Console::default();
     match command {
-        Command::Run { pipeline, steps } => {
-            let (mut run, location) = open(&pipeline, steps, console)?;
-            run.run()?;
-            run.status().map_or(Ok(()), |status| summary::finished(&status, &location, out))
+        Command::Run { pipeline, steps, time } => stages::run(&pipeline, steps, time.limit, console, out),
+        Command::Schedule { pipeline, stages, steps, time } => {
+            stages::schedule(&pipeline, &stages, steps, time.limit, console, out)
         }
-        Command::Prepare(pipeline) => stage(&pipeline, Stage::Prepare, console),
-        Command::Sft(pipeline) => stage(&pipeline, Stage::Sft, console),
-        Command::Rollout(pipeline) => stage(&pipeline, Stage::Rollout, console),
-        Command::Score(pipeline) => stage(&pipeline, Stage::Score, console),
-        Command::Advantage(pipeline) => stage(&pipeline, Stage::Advantage, console),
-        Command::Train(pipeline) => stage(&pipeline, Stage::Train, console),
-        Command::Eval(pipeline) => stage(&pipeline, Stage::Eval, console),
+        Command::Prepare(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Prepare)),
+        Command::Sft(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Sft)),
+        Command::Rollout(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Rollout)),
+        Command::Score(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Score)),
+        Command::Advantage(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Advantage)),
+        Command::Train(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Train)),
+        Command::Eval { pipeline, policy: None } => single(&pipeline, console, |run| run.stage(Stage::Eval)),
+        Command::Eval { pipeline, policy: Some(policy) } => single(&pipeline, console, |run| run.eval_policy(&policy)),
+        Command::Compare { store, a, b, format } => {
+            print(&Paired::of(&store.open()?, [&a, &b])?, format, summary::comparisons, out)
+        }
         Command::Import(args) => import::run(args, console, out),
         Command::Sql { store, query, format, param } => {
             sql::run(&store.open()?, query, format, parse_params(&param)?, out)
@@ -63,28 +71,19 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
         Command::Rescore(args) => rescore::run(args, console, out),
         Command::Export(args) => export::run(args, console, out),
         Command::Bench(args) => bench::run(args, console, out),
-        Command::Status { store } => summary::statuses(&Status::of_store(&store.open()?)?, out),
+        Command::Status { store, format } => print(&Status::of_store(&store.open()?)?, format, summary::statuses, out),
         Command::Show { store, rollout_id } => show::print(&store.open()?, rollout_id.as_deref(), out),
     }
 }
 
-/// The run, and where its store is.
-fn open<'a>(args: &PipelineArgs, steps: Option<usize>, console: &'a Console) -> Result<(Run<'a>, PathBuf)> {
-    let mut overrides = args.overrides()?;
-    overrides.extend(steps.map(|steps| format!("train.steps={steps}")));
-    let pipeline = Pipeline::read(&args.pipeline, &overrides)?;
-    let location = args.store.location(pipeline.store());
-    let mut run = Run::open(pipeline, &location, console)?;
-    if args.accept_reward {
-        run.accept_reward()?;
+fn print<T: serde::Serialize, W: Write>(
+    rows: &[T],
+    format: ReportFormat,
+    for_a_person: fn(&[T], &mut W) -> Result<()>,
+    out: &mut W,
+) -> Result<()> {
+    match format {
+        ReportFormat::Table => for_a_person(rows, out),
+        ReportFormat::Json => Ok(writeln!(out, "{}", serde_json::to_string(rows)?)?),
     }
-    Ok((run, location))
-}
-
-fn stage(args: &PipelineArgs, stage: Stage, console: &Console) -> Result<()> {
-    let (mut run, _) = open(args, None, console)?;
-    let outcome = if run.stage(stage)? { "done" } else { "nothing to do" };
-    let next = run.status().map_or("the run waits for `prepare`".to_owned(), |status| summary::next(&status));
-    console.note(&format!("{outcome}; {next}"));
-    Ok(())
 }

@@ -1,8 +1,8 @@
 //! Progress on standard error: bars on a terminal, and occasional lines in a log.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io::{self, Write};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
@@ -15,7 +15,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(20);
 #[derive(Default)]
 pub(crate) struct Console {
     bars: MultiProgress,
-    activities: RefCell<HashMap<String, Activity>>,
+    activities: Mutex<HashMap<String, Activity>>,
 }
 
 struct Activity {
@@ -39,7 +39,7 @@ impl Console {
 
 impl Progress for Console {
     fn advance(&self, name: &str, done: u64, total: u64) {
-        let mut activities = self.activities.borrow_mut();
+        let mut activities = self.activities.lock().unwrap_or_else(PoisonError::into_inner);
         if done >= total {
             activities.remove(name).inspect(|finished| finished.bar.finish_and_clear());
             return;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use rollbook_core::StopReason;
 use rollbook_pipeline::{Progress, Rescore, parse_params};
 
-use crate::args::{ReportFormat, SelectionArgs, StoreArg};
+use crate::args::{ReportFormat, SelectionArgs, StoreArg, word};
 use crate::report;
 use crate::text::printable;
 
@@ -26,13 +26,16 @@ pub(crate) struct RescoreArgs {
     /// Report what would change from this reward: a stored name or name@version, a file, or a shipped one
     #[arg(long, value_name = "REWARD")]
     against: Option<String>,
-    /// The advantage method: grpo, or a .sql file
+    /// The advantage method: a shipped one such as grpo, dr_grpo or rloo, or a .sql file
     #[arg(long, default_value = "grpo")]
     method: String,
+    /// A parameter of the method
+    #[arg(long, value_name = "NAME=VALUE")]
+    method_param: Vec<String>,
     #[command(flatten)]
     selection: SelectionArgs,
     /// Stop reasons that get no reward; with no value, none
-    #[arg(long, value_name = "REASON", num_args = 0.., value_delimiter = ',', default_value = "time_limit", value_parser = stop_reason)]
+    #[arg(long, value_name = "REASON", num_args = 0.., value_delimiter = ',', default_value = "time_limit", value_parser = word::<StopReason>)]
     abstain_on: Vec<StopReason>,
     /// Give null to a rollout that a program or a model fails on, and go on
     #[arg(long)]
@@ -45,10 +48,6 @@ pub(crate) struct RescoreArgs {
     format: ReportFormat,
 }
 
-fn stop_reason(word: &str) -> serde_json::Result<StopReason> {
-    serde_json::from_value(word.into())
-}
-
 pub(crate) fn run(args: RescoreArgs, progress: &dyn Progress, out: &mut impl Write) -> Result<()> {
     let RescoreArgs {
         store,
@@ -57,6 +56,7 @@ pub(crate) fn run(args: RescoreArgs, progress: &dyn Progress, out: &mut impl Wri
         param,
         against,
         method,
+        method_param,
         selection,
         abstain_on,
         skip_failed,
@@ -71,6 +71,7 @@ pub(crate) fn run(args: RescoreArgs, progress: &dyn Progress, out: &mut impl Wri
         params,
         against,
         method,
+        method_params: parse_params(&method_param)?,
         abstain_on,
         skip_failed,
         is_dry_run: dry_run,

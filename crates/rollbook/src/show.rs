@@ -100,9 +100,10 @@ fn scores(
             format!("{reward_name}@{reward_version} = {value} {}", components.unwrap_or_default()).trim_end()
         )?;
     }
-    for AdvantageRow { reward_name, reward_version, method, advantage, .. } in advantages {
+    for AdvantageRow { reward_name, reward_version, method, turn, advantage, .. } in advantages {
+        let turn = turn.map_or(String::new(), |turn| format!(" in turn {turn}"));
         let value = advantage.map_or("none".to_owned(), |advantage| format!("{advantage:.4}"));
-        writeln!(text, "advantage {method} of {reward_name}@{reward_version} = {value}")?;
+        writeln!(text, "advantage {method} of {reward_name}@{reward_version}{turn} = {value}")?;
     }
     for BatchRow { step, excluded_reason, .. } in batches {
         writeln!(

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, Record, refuse};
+use rollbook_pipeline::default_params;
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::Store;
 use rustyline::DefaultEditor;
@@ -31,6 +32,7 @@ pub(crate) fn run(
         if statements.is_empty() || (statements.len() > 1 && format == Format::Parquet) {
             refuse!("{} has {} queries; give one, as in: rollbook sql describe", script.place, statements.len());
         }
+        let params = Record::from_iter(default_params(&script)?.into_iter().chain(params.clone()));
         statements.into_iter().try_for_each(|text| {
             let rows = snapshot.query(&Script { text, params: params.clone(), ..script.clone() })?;
             out.write_all(&encode(rows, format)?)?;

@@ -1,15 +1,19 @@
-//! What `run` ends with, and what `status` prints.
+//! What `run` ends with, and what `status` and `compare` print.
 
 use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_pipeline::{Milestone, Status, Success};
+use rollbook_pipeline::{Milestone, Paired, StageStatus, Status, Success};
 
-use crate::text::{shell_word, sql_literal};
+use crate::text::{printable, shell_word, sql_literal};
 
-pub(crate) fn finished(status: &Status, store: &Path, out: &mut impl Write) -> Result<()> {
+pub(crate) fn ended(status: &Status, store: &Path, out: &mut impl Write) -> Result<()> {
+    writeln!(out, "Run {}: {} RL steps; {}", status.run, status.steps, status.reason)?;
     milestones(&status.milestones, out)?;
+    if !status.is_finished {
+        return Ok(writeln!(out, "\nRun it again, and it resumes.")?);
+    }
     // Under `cargo run`, the program is probably not on the PATH.
     let program = if std::env::var("CARGO_PKG_NAME").as_deref() == Ok("rollbook") {
         "cargo run --release --"
@@ -40,15 +44,42 @@ pub(crate) fn statuses(statuses: &[Status], out: &mut impl Write) -> Result<()> 
             continue;
         }
         let origin = status.origin.as_ref().map_or(String::new(), |origin| format!(", forked from {origin}"));
-        writeln!(out, "{steps} RL steps ({skipped_steps} skipped){origin}; {}", next(status))?;
+        writeln!(out, "{steps} RL steps ({skipped_steps} skipped){origin}; {}", status.reason)?;
         writeln!(out, "Latest policy: {latest_policy}")?;
+        stages(&status.stages, out)?;
         milestones(&status.milestones, out)?;
     }
     Ok(())
 }
 
-pub(crate) fn next(status: &Status) -> String {
-    format!("step {} would need `{}` next", status.steps + 1, status.next_stage)
+fn stages(stages: &[StageStatus], out: &mut impl Write) -> Result<()> {
+    writeln!(out, "\n  {:9}  backlog  {:20}  last error", "stage", "last success")?;
+    for StageStatus { stage, backlog, last_success, last_error_at, last_error, .. } in stages {
+        let error = last_error_at.as_ref().zip(last_error.as_ref()).map(|(at, error)| format!("{at}  {error}"));
+        let (success, error) = (last_success.as_deref().unwrap_or("never"), error.unwrap_or_default());
+        let line =
+            format!("  {:9}  {backlog:7}  {success:20}  {}", stage.to_string(), error.lines().next().unwrap_or(""));
+        writeln!(out, "{}", printable(line.trim_end()))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn comparisons(rows: &[Paired], out: &mut impl Write) -> Result<()> {
+    for (index, row) in rows.iter().enumerate() {
+        let Paired { a, b, tasks, a_better, b_better, .. } = row;
+        let [success_a, success_b, difference, low, high] =
+            [row.success_a, row.success_b, row.difference, row.low, row.high].map(|share| 100.0 * share);
+        let verdict = match (low > 0.0, high < 0.0) {
+            (true, _) => format!("{b} is better"),
+            (_, true) => format!("{a} is better"),
+            _ => "these tasks do not tell them apart".to_owned(),
+        };
+        let (gap, split) = (if index == 0 { "" } else { "\n" }, row.split.as_deref().unwrap_or("shared"));
+        writeln!(out, "{gap}On {tasks} {split} tasks, by {}:", printable(&row.evaluation))?;
+        writeln!(out, "  {success_a:5.1}%  {a}, ahead on {a_better}\n  {success_b:5.1}%  {b}, ahead on {b_better}")?;
+        writeln!(out, "  {difference:+.1} points (95%: {low:+.1} to {high:+.1}); {verdict}")?;
+    }
+    Ok(())
 }
 
 fn milestones(milestones: &[Milestone], out: &mut impl Write) -> Result<()> {

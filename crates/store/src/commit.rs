@@ -1,6 +1,6 @@
 //! The commit protocol: write an attempt, create the next marker if it is absent, then publish.
 //!
-//! No step uses a clock or a lock. A process may die between any two, and any write may succeed and
+//! No step depends on a clock or a lock. A process may die between any two, and any write may succeed and
 //! still report an error, so the marker that is read back is the only word on who won.
 
 use std::collections::HashSet;
@@ -10,6 +10,7 @@ use bytes::Bytes;
 use rollbook_core::sha256;
 
 use crate::draft::{ATTEMPTS, Draft, attempt_path, new_attempt};
+use crate::hints::now;
 use crate::log::{Commit, File, Log};
 
 /// How often to try a marker that stays absent.
@@ -29,7 +30,8 @@ impl Log {
     pub fn commit(&mut self, draft: &Draft) -> Result<Committed> {
         let attempt = new_attempt();
         let files = [draft.parts.concat(), self.write(draft, &attempt)?].concat();
-        let commit = Commit { attempt, work: draft.work.clone(), event: draft.event.clone(), files };
+        let (work, event, removes) = (draft.work.clone(), draft.event.clone(), draft.removes.clone());
+        let commit = Commit { attempt, work, event, files, removes, at: now() };
         let outcome = self.append(&commit)?;
         match outcome {
             Committed::Ours => self.publish(&commit)?,
@@ -90,7 +92,9 @@ impl Log {
     }
 
     fn publish(&self, commit: &Commit) -> Result<()> {
-        commit.files.iter().try_for_each(|file| self.store.publish(&file.attempt_path, &file.path))?;
+        let mut kept = commit.files.iter().filter(|file| !self.has_removed(file));
+        kept.try_for_each(|file| self.store.publish(&file.attempt_path, &file.path))?;
+        commit.removes.iter().try_for_each(|path| self.store.delete(path))?;
         self.clear(commit)
     }
 

@@ -27,6 +27,7 @@ pub struct Draft {
     pub(crate) outputs: Vec<(Output, Bytes)>,
     /// Outputs that are already in an attempt, in the parts that they were written in.
     pub(crate) parts: Vec<Vec<File>>,
+    pub(crate) removes: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -46,6 +47,7 @@ impl Draft {
             event: serde_json::to_value(event)?,
             outputs: Vec::new(),
             parts: Vec::new(),
+            removes: Vec::new(),
         })
     }
 
@@ -69,6 +71,11 @@ impl Draft {
     /// Adds a file that is published as `policies/<run>/<path>`.
     pub fn add_policy_file(&mut self, path: String, bytes: Vec<u8>) {
         self.outputs.push((Output::Policy(path), bytes.into()));
+    }
+
+    /// Deletes a policy's file, once the draft is committed. Tables are append-only.
+    pub fn remove_policy_file(&mut self, file: &File) {
+        self.removes.extend(file.table().is_none().then(|| file.path.clone()));
     }
 
     /// Names come from the work and not from the attempt, so that equal runs give equal stores.

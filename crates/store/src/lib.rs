@@ -6,6 +6,7 @@
 mod commit;
 mod draft;
 mod episode;
+mod hints;
 mod location;
 mod log;
 pub mod rows;
@@ -15,6 +16,7 @@ mod table;
 pub use commit::Committed;
 pub use draft::Draft;
 pub use episode::EpisodeRows;
+pub use hints::Failure;
 pub use location::is_url;
 pub use log::{Commit, File, Log};
 pub use store::Store;

@@ -21,6 +21,12 @@ pub struct Commit {
     pub event: Value,
     /// Its outputs.
     pub files: Vec<File>,
+    /// The paths of earlier outputs that it deletes. They are never a table's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) removes: Vec<String>,
+    /// The writer's clock, in seconds since 1970. It is only ever shown.
+    #[serde(default)]
+    pub at: u64,
 }
 
 /// A committed file.
@@ -52,6 +58,7 @@ pub struct Log {
     run: String,
     commits: Vec<Commit>,
     completed: HashSet<String>,
+    removed: HashSet<String>,
 }
 
 impl Log {
@@ -66,8 +73,8 @@ impl Log {
                 "`{run}` cannot name a run: use at most {MAX_RUN_NAME} letters, digits, `.`, `_` and `-`, starting with a letter or digit"
             );
         }
-        let mut log =
-            Self { store: store.clone(), run: run.to_owned(), commits: Vec::new(), completed: HashSet::new() };
+        let (completed, removed) = Default::default();
+        let mut log = Self { store: store.clone(), run: run.to_owned(), commits: Vec::new(), completed, removed };
         let listed = store.list(&format!("{COMMITS}/{run}"))?;
         let last = listed.iter().filter_map(|path| path.rsplit('/').next()?.strip_suffix(".json")?.parse().ok()).max();
         log.refresh()?;
@@ -94,12 +101,18 @@ impl Log {
         self.completed.contains(work)
     }
 
+    /// Whether a later commit has deleted `file`.
+    pub fn has_removed(&self, file: &File) -> bool {
+        self.removed.contains(&file.path)
+    }
+
     /// Reads the commits that have been made since the last look.
     pub fn refresh(&mut self) -> Result<()> {
         while let Some(bytes) = self.store.get(&self.next_marker())? {
             let commit: Commit = serde_json::from_slice(&bytes)
                 .with_context(|| format!("{} is damaged", self.store.describe(&self.next_marker())))?;
             self.completed.extend(commit.work.iter().cloned());
+            self.removed.extend(commit.removes.iter().cloned());
             self.commits.push(commit);
         }
         Ok(())

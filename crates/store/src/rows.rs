@@ -230,6 +230,14 @@ rows! {
         settings: String,
     }
 
+    DrawRow in "draws" {
+        run_id: String,
+        step: usize,
+        group_id: String,
+        task_id: String,
+        epoch: Option<usize>,
+    }
+
     MetricRow in "metrics" {
         run_id: String,
         phase: Phase,

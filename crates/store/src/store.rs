@@ -210,12 +210,13 @@ impl Store {
         self.sync(to)
     }
 
-    /// Deletes an object of an attempt, and the attempt's folder once it is empty.
+    /// Deletes an object, and its folder once that is empty.
     pub(crate) fn delete(&self, path: &str) -> Result<()> {
-        found(self.block_on(self.objects.delete(&path.into())))?;
-        if let Some(attempt) = self.folder.as_ref().and_then(|folder| Some(folder.join(path).parent()?.to_owned())) {
+        found(self.block_on(self.objects.delete(&path.into())))
+            .with_context(|| format!("cannot delete {}", self.describe(path)))?;
+        if let Some(parent) = self.folder.as_ref().and_then(|folder| Some(folder.join(path).parent()?.to_owned())) {
             // This fails while other files remain, which is as it should be.
-            std::fs::remove_dir(attempt).ok();
+            std::fs::remove_dir(parent).ok();
         }
         Ok(())
     }

@@ -22,6 +22,7 @@ macro_rules! definitions {
 
 const DEFINITIONS: &[(&str, &str)] = &definitions![
     "tasks",
+    "draws",
     "rollouts",
     "messages",
     "tool_calls",

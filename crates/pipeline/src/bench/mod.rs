@@ -8,13 +8,16 @@ use std::time::Instant;
 
 use anyhow::Result;
 use rollbook_model::Lora;
-use rollbook_train::{Clip, Gap, Job, Objective, Placement, verify};
+use rollbook_store::Store;
+use rollbook_train::{Gap, Job, Loss, Objective, Placement, verify};
 use serde::Serialize;
 
 use crate::file::Pipeline;
 use crate::progress::Progress;
 use crate::resources::Effort;
-use crate::run::{Run, Stage};
+use crate::run::Run;
+use crate::stage::Stage;
+use crate::stop::Stop;
 
 /// Whose speed is measured.
 #[derive(Clone, Debug)]
@@ -81,7 +84,10 @@ impl<'a> Bench<'a> {
         if settings.from.adapter.is_some() {
             (settings.sft.demonstrations, pipeline.scripts.sft) = (None, None);
         }
-        Ok(Self { run: Run::open(pipeline, &folder.path().join("store"), progress)?, _folder: folder })
+        Ok(Self {
+            run: Run::open(pipeline, Store::create(&folder.path().join("store"))?, Stop::default(), progress)?,
+            _folder: folder,
+        })
     }
 
     /// How far the device is from burn's own operations on the CPU, in f32.
@@ -117,7 +123,7 @@ impl<'a> Bench<'a> {
             let mut learner =
                 settings.model.device.load(files, Job { tokens: workload.longest_pass(budget), ..run.job()? })?;
             learner.reset(Lora { rank: settings.model.lora_rank, alpha: settings.model.lora_alpha }, settings.seed);
-            let objective = Objective::Ppo(Clip { low: settings.train.clip_low, high: settings.train.clip_high });
+            let objective = Objective::Rl(Loss { kl: None, ..settings.loss() });
             let adamw = run.adamw(settings.train.learning_rate);
             (seconds, effort) = repeat(&mut || workload.run(&mut *learner, objective, budget, adamw))?;
             placement = learner.placement().clone();

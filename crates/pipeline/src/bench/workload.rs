@@ -52,10 +52,11 @@ impl Work {
         Ok(match *self {
             Self::Train(shape) => {
                 let logprob = -(config.vocab_size as f32).ln();
-                let episodes = random(shape, 0)?.into_iter().map(|mut ids| {
+                let episodes = random(shape, 0)?.into_iter().zip(0..).map(|(mut ids, rollout)| {
                     let sampled = ids.split_off(1);
                     let logprobs = vec![vec![logprob; sampled.len()]];
-                    Saved { context_ids: vec![ids], sampled_ids: vec![sampled], logprobs, advantage: 1.0 }.example()
+                    Saved { context_ids: vec![ids], sampled_ids: vec![sampled], logprobs, advantage: 1.0 }
+                        .example(rollout)
                 });
                 Workload::Update(episodes.collect::<Result<_>>()?)
             }
@@ -70,11 +71,14 @@ impl Work {
 
 fn read_batch(path: &Path) -> Result<Vec<Example>> {
     let records = read_records(path, &["context_ids", "sampled_ids", "logprobs", "advantage"])?.into_iter();
-    records.map(|(place, record)| Saved::deserialize(record).blame(&place)?.example().blame(&place)).collect()
+    records
+        .zip(0..)
+        .map(|((place, record), rollout)| Saved::deserialize(record).blame(&place)?.example(rollout).blame(&place))
+        .collect()
 }
 
 impl Saved {
-    fn example(self) -> Result<Example> {
+    fn example(self, rollout: usize) -> Result<Example> {
         let is_even = self.context_ids.len() == self.sampled_ids.len() && self.sampled_ids.len() == self.logprobs.len();
         let lists = self.context_ids.into_iter().zip(self.sampled_ids).zip(self.logprobs).enumerate();
         let turns = lists.map(|(turn, ((context_ids, sampled_ids), logprobs))| Turn {
@@ -85,7 +89,7 @@ impl Saved {
             kept_ids: None,
         });
         match Sequence::from_turns(&Vec::from_iter(turns))?.pop().filter(|_| is_even) {
-            Some(sequence) => Ok(Example { sequence, temperature: 1.0, advantage: self.advantage }),
+            Some(sequence) => Ok(Example::new(sequence, 1.0, rollout, self.advantage)),
             None => refuse!("each column needs one list for each turn, and some token must be sampled"),
         }
     }

@@ -4,28 +4,17 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_core::{BadInput, BlameInput, Record, did_you_mean, fingerprint, refuse};
+use rollbook_core::{BlameInput, fingerprint, refuse};
 use rollbook_query::{Script, ScriptKind};
 use rollbook_scorer::{Model, ModelSettings, Pool, Program, ProgramSettings, SETTINGS_LINE, Scorer};
 use rollbook_store::rows::{Language, RewardKind};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{Asked, How, IMPORTED, Reward, Terms};
-use crate::file::locate;
+use crate::params::{SqlSettings, override_params, parse, settings_lines};
 
-const SQL_SETTINGS_LINE: &str = "-- rollbook:";
 /// Also ends a reward that uses itself.
 const MAX_DEPTH: usize = 4;
-
-/// What the `-- rollbook:` lines of a query can set.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct SqlSettings {
-    params: Record,
-    uses: Vec<String>,
-}
 
 /// Whether `choice` names a file, as opposed to a built-in or stored reward.
 pub(crate) fn is_file(choice: &str) -> bool {
@@ -74,7 +63,7 @@ impl Reward {
             || terms.kind == RewardKind::Evaluation && !Script::is_built_in(ScriptKind::Reward, choice);
         let mut script =
             Script::find(if is_evaluation { ScriptKind::Evaluation } else { ScriptKind::Reward }, choice, folder)?;
-        let SqlSettings { params, uses } = parse(&settings_lines(&script.text, SQL_SETTINGS_LINE), &script.place)?;
+        let SqlSettings { params, uses } = SqlSettings::of(&script)?;
         if depth >= MAX_DEPTH && !uses.is_empty() {
             refuse!("{}: `uses` can nest at most {MAX_DEPTH} deep; does a reward use itself?", script.place);
         }
@@ -109,25 +98,4 @@ impl Reward {
 
 fn stem(choice: &str) -> String {
     Path::new(choice).file_stem().unwrap_or_default().to_string_lossy().into()
-}
-
-/// The lines that start with `mark`, without it, and each on its own line number.
-fn settings_lines(text: &str, mark: &str) -> String {
-    text.lines().map(|line| line.strip_prefix(mark).unwrap_or_default()).collect::<Vec<_>>().join("\n")
-}
-
-fn parse<T: DeserializeOwned>(text: &str, place: &str) -> Result<T> {
-    toml::from_str(text).map_err(|error| BadInput(locate(&error, text, place)).into())
-}
-
-/// A misspelt parameter would otherwise leave the default in force. `text` reads each after `mark`.
-fn override_params(params: &mut Record, given: Record, text: &str, mark: &str) -> Result<()> {
-    let read =
-        text.split(mark).skip(1).filter_map(|rest| rest.split(|c: char| !c.is_alphanumeric() && c != '_').next());
-    let known: Vec<String> = params.keys().cloned().chain(read.map(str::to_owned)).collect();
-    if let Some(unknown) = given.keys().find(|name| !known.contains(name)) {
-        refuse!("it has no parameter `{unknown}`{}", did_you_mean(unknown, known.iter().map(String::as_str)));
-    }
-    params.extend(given);
-    Ok(())
 }

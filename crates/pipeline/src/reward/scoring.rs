@@ -80,24 +80,23 @@ impl<'a> Scoring<'a> {
             }
         }
         let rewards = used.iter().flat_map(|scores| scores.rows.clone()).collect();
-        Ok(self.snapshot(|_| reward.terms.kind == RewardKind::Training).with_rewards(rewards).with_verdicts(verdicts))
+        self.snapshot(|_| reward.terms.kind == RewardKind::Training).with_rewards(rewards).with_rows(&verdicts)
     }
 
     pub(crate) fn advantages(&self, scores: &Scores<'_>, method: &Script) -> Result<Vec<AdvantageRow>> {
         let scored: HashSet<_> = scores.rows.iter().map(|row| &row.rollout_id).collect();
         let advantages = self.snapshot(|_| false).with_rewards(scores.rows.clone()).advantages(method)?;
         let method_version = method.version(&Value::Null);
-        let rows =
-            advantages.into_iter().filter(|(id, _)| scored.contains(id)).map(|(rollout_id, advantage)| AdvantageRow {
-                run_id: self.ledger.run().to_owned(),
-                rollout_id,
-                turn: None,
-                reward_name: scores.reward.name.clone(),
-                reward_version: scores.reward.version.clone(),
-                method: method.name.clone(),
-                method_version: method_version.clone(),
-                advantage,
-            });
+        let rows = advantages.into_iter().filter(|own| scored.contains(&own.rollout_id)).map(|own| AdvantageRow {
+            run_id: self.ledger.run().to_owned(),
+            rollout_id: own.rollout_id,
+            turn: own.turn,
+            reward_name: scores.reward.name.clone(),
+            reward_version: scores.reward.version.clone(),
+            method: method.name.clone(),
+            method_version: method_version.clone(),
+            advantage: own.value,
+        });
         Ok(rows.collect())
     }
 

@@ -2,33 +2,29 @@
 
 /// What is known of one rollout that is offered to a step.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Offer<'a> {
+pub(super) struct Offer {
     /// Its task has the content of a held-out one, or is unknown.
     pub is_held_out: bool,
     /// `None` if its policy is no ancestor of the trainer's.
     pub staleness: Option<usize>,
     pub reward: Option<f64>,
-    pub advantage: Option<f64>,
+    /// For every one of its turns.
+    pub has_advantage: bool,
     pub has_tokens: bool,
-    /// Why the pipeline's filter would leave it out.
-    pub filtered: Option<&'a str>,
 }
 
-impl<'a> Offer<'a> {
-    /// The advantage to train with, or the first reason not to train.
-    pub(super) fn admit(&self, max_staleness: usize) -> Result<f64, &'a str> {
-        if self.is_held_out {
-            return Err("held_out");
-        }
-        if self.staleness.ok_or("not_ancestor")? > max_staleness {
-            return Err("stale");
-        }
-        self.reward.ok_or("no_reward")?;
-        let advantage = self.advantage.ok_or("no_advantage")?;
-        if !self.has_tokens {
-            return Err("no_tokens");
-        }
-        self.filtered.map_or(Ok(advantage), Err)
+impl Offer {
+    /// The first reason not to train on it.
+    pub(super) fn objection(&self, max_staleness: usize) -> Option<&'static str> {
+        let reasons = [
+            ("held_out", self.is_held_out),
+            ("not_ancestor", self.staleness.is_none()),
+            ("stale", self.staleness > Some(max_staleness)),
+            ("no_reward", self.reward.is_none()),
+            ("no_advantage", !self.has_advantage),
+            ("no_tokens", !self.has_tokens),
+        ];
+        reasons.into_iter().find_map(|(reason, holds)| holds.then_some(reason))
     }
 }
 
@@ -37,26 +33,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_cause_has_its_own_reason_even_if_the_filter_passes_everything() {
-        let good = Offer {
-            is_held_out: false,
-            staleness: Some(3),
-            reward: Some(1.0),
-            advantage: Some(0.5),
-            has_tokens: true,
-            filtered: None,
-        };
-        assert_eq!(good.admit(3), Ok(0.5));
+    fn each_cause_has_its_own_reason() {
+        let good =
+            Offer { is_held_out: false, staleness: Some(3), reward: Some(1.0), has_advantage: true, has_tokens: true };
+        assert_eq!(good.objection(3), None);
         for (offer, reason) in [
             (Offer { is_held_out: true, ..good }, "held_out"),
             (Offer { staleness: None, ..good }, "not_ancestor"),
             (Offer { staleness: Some(4), ..good }, "stale"),
             (Offer { reward: None, ..good }, "no_reward"),
-            (Offer { advantage: None, ..good }, "no_advantage"),
+            (Offer { has_advantage: false, ..good }, "no_advantage"),
             (Offer { has_tokens: false, ..good }, "no_tokens"),
-            (Offer { filtered: Some("dead_group"), ..good }, "dead_group"),
         ] {
-            assert_eq!(offer.admit(3), Err(reason));
+            assert_eq!(offer.objection(3), Some(reason));
         }
     }
 }

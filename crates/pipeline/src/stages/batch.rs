@@ -17,11 +17,10 @@ use crate::run::Run;
 #[derive(Default)]
 pub(super) struct Batch {
     pub rows: Vec<BatchRow>,
-    /// The group of each row.
-    groups: Vec<String>,
+    /// One for each row.
+    rollouts: Vec<RolloutRow>,
+    /// `rollout` is the index of an example's row. Those of a group lie together.
     pub examples: Vec<Example>,
-    /// The row of each example. A rollout has several examples if its template rewrote its history.
-    owners: Vec<usize>,
 }
 
 /// All that the store has for a step. None of it depends on the policy, so it can be read ahead.
@@ -29,14 +28,14 @@ pub(super) struct StoredStep {
     pub metrics: Metrics,
     episodes: Vec<(RolloutRow, Episode)>,
     rewards: HashMap<String, Option<f64>>,
-    advantages: HashMap<String, AdvantageRow>,
-    /// The filter's reason for each rollout that it leaves out.
-    filtered: HashMap<String, String>,
+    /// One row for a rollout, or one for each of its turns, in order.
+    advantages: HashMap<String, Vec<AdvantageRow>>,
+    snapshot: Snapshot,
 }
 
 impl StoredStep {
     /// `files` hold the step's rollouts, with one version of their rewards and advantages.
-    pub(super) fn read(store: &Store, files: Vec<File>, metrics: &Script, filter: &Script) -> Result<Self> {
+    pub(super) fn read(store: &Store, files: Vec<File>, metrics: &Script) -> Result<Self> {
         let mut episodes = Vec::new();
         let keep = |rollout, episode| {
             episodes.push((rollout, episode));
@@ -44,26 +43,28 @@ impl StoredStep {
         };
         EpisodeRows::visit(store, &files, |_| true, keep)?;
         let rewards = store.rows::<RewardRow>(&files)?.into_iter().map(|row| (row.rollout_id, row.reward)).collect();
-        let advantages =
-            store.rows::<AdvantageRow>(&files)?.into_iter().map(|row| (row.rollout_id.clone(), row)).collect();
+        let mut advantages: HashMap<_, Vec<_>> = HashMap::new();
+        for row in store.rows::<AdvantageRow>(&files)? {
+            advantages.entry(row.rollout_id.clone()).or_default().push(row);
+        }
         let snapshot = Snapshot::for_stage(store, files);
-        Ok(Self {
-            metrics: snapshot.metrics(metrics, &[])?,
-            filtered: snapshot.exclusions(filter)?,
-            episodes,
-            rewards,
-            advantages,
-        })
+        Ok(Self { metrics: snapshot.metrics(metrics, &[])?, episodes, rewards, advantages, snapshot })
     }
+}
+
+/// `None` unless every target has one.
+fn token_advantages(sequence: &Sequence, rows: &[AdvantageRow]) -> Option<Vec<f32>> {
+    let of_turn = |turn| rows.first().filter(|row| row.turn.is_none()).or(rows.get(turn))?.advantage;
+    sequence.targets.iter().map(|target| Some(of_turn(target.turn)? as f32)).collect()
 }
 
 impl Run<'_> {
     pub(super) fn batch(&self, step: usize, stored: StoredStep) -> Result<Batch> {
-        let StoredStep { episodes, rewards, advantages, filtered, .. } = stored;
-        let latest = self.ledger.latest_policy();
+        let StoredStep { episodes, rewards, advantages, snapshot, .. } = stored;
+        let (latest, tasks) = (self.ledger.latest_policy(), self.tasks()?);
         let (parents, trainer) = (self.ledger.descent(latest), self.ledger.version(latest));
         let trainable: HashSet<_> =
-            self.tasks()?.iter().filter(|task| task.split == Some(Split::Train)).map(|task| &task.task_id).collect();
+            tasks.iter().filter(|task| task.split == Some(Split::Train)).map(|task| &task.task_id).collect();
 
         let mut batch = Batch::default();
         for (rollout, episode) in episodes {
@@ -71,40 +72,44 @@ impl Run<'_> {
             let sequences =
                 Sequence::from_turns(&episode.turns).with_context(|| format!("the rollout {id} is damaged"))?;
             let compared = advantages.get(id).with_context(|| format!("the rollout {id} has no row in advantages"))?;
+            let by_token: Option<Vec<_>> = sequences.iter().map(|own| token_advantages(own, compared)).collect();
             let offer = Offer {
                 is_held_out: rollout.split != Some(Split::Train) || !trainable.contains(&rollout.task_id),
                 staleness: rollout.policy_version.as_ref().and_then(|sampler| staleness(&parents, &trainer, sampler)),
                 reward: rewards.get(id).copied().flatten(),
-                advantage: compared.advantage,
+                has_advantage: by_token.is_some(),
                 has_tokens: !sequences.is_empty(),
-                filtered: filtered.get(id).map(String::as_str),
             };
-            let verdict = offer.admit(self.settings().train.max_steps_off_policy);
-            if let Ok(advantage) = verdict {
-                let temperature =
-                    rollout.temperature.with_context(|| format!("the rollout {id} has no temperature"))?;
-                batch.examples.extend(sequences.into_iter().map(|sequence| Example {
-                    sequence,
-                    temperature,
-                    advantage,
-                }));
-                batch.owners.resize(batch.examples.len(), batch.rows.len());
+            let temperature = rollout.temperature.with_context(|| format!("the rollout {id} has no temperature"))?;
+            for (sequence, advantages) in sequences.into_iter().zip(by_token.into_iter().flatten()) {
+                batch
+                    .examples
+                    .push(Example { advantages, ..Example::new(sequence, temperature, batch.rows.len(), 0.0) });
             }
+            let AdvantageRow { reward_name, reward_version, method, method_version, .. } = compared[0].clone();
             batch.rows.push(BatchRow {
-                reward_name: Some(compared.reward_name.clone()),
-                reward_version: Some(compared.reward_version.clone()),
-                method: Some(compared.method.clone()),
-                method_version: Some(compared.method_version.clone()),
-                excluded_reason: verdict.err().map(str::to_owned),
+                reward_name: Some(reward_name),
+                reward_version: Some(reward_version),
+                method: Some(method),
+                method_version: Some(method_version),
+                excluded_reason: offer.objection(self.settings().train.max_steps_off_policy).map(str::to_owned),
                 staleness: offer.staleness,
                 ..self.batch_row(step, id)
             });
-            batch.groups.push(rollout.group_id);
+            batch.rollouts.push(rollout);
         }
+
+        let Batch { rows, examples, .. } = &mut batch;
+        let mut filtered = snapshot.with_rows(rows)?.exclusions(&self.pipeline.scripts.filter)?;
+        for row in rows.iter_mut().filter(|row| row.excluded_reason.is_none()) {
+            row.excluded_reason = filtered.remove(&row.rollout_id);
+        }
+        examples.retain(|example| rows[example.rollout].excluded_reason.is_none());
         // With no gradient, momentum alone would still move the weights.
-        if batch.examples.iter().all(|example| example.advantage == 0.0) {
-            batch.examples.clear();
-            batch.owners.drain(..).for_each(|row| batch.rows[row].excluded_reason = Some("dead_group".to_owned()));
+        if examples.iter().flat_map(|example| &example.advantages).all(|&advantage| advantage == 0.0) {
+            examples
+                .drain(..)
+                .for_each(|example| rows[example.rollout].excluded_reason = Some("dead_group".to_owned()));
         }
         Ok(batch)
     }
@@ -112,14 +117,25 @@ impl Run<'_> {
 
 impl Batch {
     /// Whether an example was sampled from the very weights that are being trained.
-    pub(super) fn is_fresh(&self, example: usize) -> bool {
-        self.rows[self.owners[example]].staleness == Some(0)
+    pub(super) fn is_fresh(&self, example: &Example) -> bool {
+        self.rows[example.rollout].staleness == Some(0)
+    }
+
+    /// The version of the policy that sampled an example.
+    pub(super) fn sampler(&self, example: &Example) -> Option<&str> {
+        self.rollouts[example.rollout].policy_version.as_deref()
+    }
+
+    /// The examples of each group that is trained on.
+    pub(super) fn groups(&self) -> Vec<&[Example]> {
+        let group = |example: &Example| &self.rollouts[example.rollout].group_id;
+        self.examples.chunk_by(|a, b| group(a) == group(b)).collect()
     }
 
     /// Notes in each row what the trainer saw of it.
     pub(super) fn record(&mut self, update: &Update) {
-        for (&owner, measured) in self.owners.iter().zip(&update.measured) {
-            let row = &mut self.rows[owner];
+        for (example, measured) in self.examples.iter().zip(&update.measured) {
+            let row = &mut self.rows[example.rollout];
             row.trainer_logprobs.get_or_insert_default().extend(&measured.logprobs);
             *row.clipped_tokens.get_or_insert(0) += measured.clipped;
         }
@@ -131,8 +147,7 @@ impl Batch {
 
     /// How many groups were trained on, and how many offered.
     fn group_counts(&self) -> [usize; 2] {
-        let trained: HashSet<_> = self.owners.iter().map(|&row| &self.groups[row]).collect();
-        [trained.len(), self.groups.iter().collect::<HashSet<_>>().len()]
+        [self.groups().len(), HashSet::<_>::from_iter(self.rollouts.iter().map(|row| &row.group_id)).len()]
     }
 
     pub(super) fn metrics(&self) -> Metrics {

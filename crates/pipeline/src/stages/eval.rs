@@ -1,23 +1,25 @@
 //! `eval`: success on held-out tasks. The validation split chooses the best policy; the test split only reports.
 
 use anyhow::Result;
-use rollbook_core::{Phase, Sampling, Split, refuse};
+use rollbook_core::{Sampling, Split, Task, refuse};
 use rollbook_query::Snapshot;
-use rollbook_store::rows::RolloutRow;
+use rollbook_store::rows::{RolloutRow, TaskRow};
 
 use super::rollout::Plan;
 use super::score::score;
 use super::update_metrics::value;
 use crate::event::{Event, Success};
+use crate::policy::PolicyChoice;
 use crate::round::{Lot, Round};
 use crate::run::Run;
 use crate::scripts::SUCCESS_METRICS;
+use crate::stage::Stage;
 
 impl Run<'_> {
     pub(crate) fn eval(&mut self) -> Result<bool> {
         let mut has_worked = false;
-        while let Some(round) =
-            self.due().into_iter().find(|round| self.ledger.success(round.point, round.split).is_none())
+        while let Some(&round) =
+            self.ledger.due_rounds(self.settings().limits()).first().filter(|_| !self.stop.is_due())
         {
             self.evaluate(round)?;
             has_worked = true;
@@ -25,21 +27,22 @@ impl Run<'_> {
         Ok(has_worked)
     }
 
-    /// The rounds that should have been evaluated by now. The best policy's test comes last, so that
-    /// every candidate has been validated before it is chosen.
-    fn due(&self) -> Vec<Round> {
-        let (policies, trained, every) =
-            (self.ledger.policies(), self.ledger.trained_steps(), self.settings().eval.every);
-        let is_finished = trained >= self.settings().train.steps && !self.ledger.awaits_warm_up();
-        let round = |split| move |point| Round { point, split };
+    /// Evaluates one policy of the run on both held-out splits, due or not. `place` is a step, `best`, `sft` or `base`.
+    pub fn eval_policy(&mut self, place: &str) -> Result<bool> {
+        self.as_stage(Stage::Eval, |run| {
+            let own = place.strip_prefix(run.ledger.run()).and_then(|rest| rest.strip_prefix(['@', '/']));
+            let (.., point) = PolicyChoice { run: run.ledger.run(), place: own.unwrap_or(place) }.find(&run.store)?;
+            let mut splits = vec![Split::Val, Split::Test];
+            splits.retain(|&split| run.ledger.success(point, split).is_none());
+            splits.iter().try_for_each(|&split| run.evaluate(Round { point, split }))?;
+            Ok(!splits.is_empty())
+        })
+    }
 
-        let before_rl = policies.iter().filter(|&point| point.phase != Phase::Rl || Some(point) == policies.first());
-        let mut rounds: Vec<_> =
-            before_rl.flat_map(|&point| [Split::Val, Split::Test].map(|split| Round { point, split })).collect();
-        let steps = (every..=trained).step_by(every).chain(is_finished.then_some(trained));
-        rounds.extend(steps.filter_map(|step| self.ledger.policy_after(step)).map(round(Split::Val)));
-        rounds.extend(self.ledger.best_policy().filter(|_| is_finished).map(round(Split::Test)));
-        rounds
+    /// Appended tasks are left out, or a later policy could be the best only because its tasks were easier.
+    fn held_out_tasks(&self, split: Split) -> Result<Vec<Task>> {
+        let rows: Vec<TaskRow> = self.store.rows(&self.ledger.files(|event| matches!(event, Event::Prepare { .. })))?;
+        Ok(rows.iter().filter(|row| row.split == Some(split)).map(TaskRow::task).collect())
     }
 
     /// Every policy is sampled as the first was, or a lower temperature would pass for learning.
@@ -68,12 +71,15 @@ impl Run<'_> {
         let plan = Plan {
             round,
             policy: round.point,
-            tasks: self.tasks_in(round.split)?,
+            tasks: self.held_out_tasks(round.split)?,
             group_size: eval.group_size,
             sampling,
         };
         self.check_comparable(sampling)?;
         self.sample(&plan)?;
+        if !self.ledger.is_sampled(round) {
+            return Ok(());
+        }
         let scripts = &self.pipeline.scripts;
         for reward in [&scripts.evaluation, &scripts.reward] {
             score(&mut self.ledger, Lot::Round(round), reward, self.progress)?;

@@ -3,19 +3,21 @@
 use std::collections::{BTreeSet, HashMap};
 
 use anyhow::{Context, Result};
-use rollbook_core::{BlameInput, Split, refuse, staleness};
+use rollbook_core::{BlameInput, Phase, Split, refuse, staleness};
+use rollbook_store::Draft;
 use rollbook_store::rows::TaskRow;
 
+use super::append::first_change;
 use crate::event::{Event, Origin, Pins};
-use crate::policy::PolicyChoice;
-use crate::resources::{ENVIRONMENT_PIN, MODEL_PIN, TASKS_PIN};
+use crate::policy::{OPTIMIZER, PolicyChoice};
+use crate::resources::{ENVIRONMENT_PIN, MODEL_PIN};
 use crate::round::{Point, Round};
 use crate::run::Run;
 
 /// What an adapter is only meaningful with.
 const SHARED_PINS: [&str; 3] = [MODEL_PIN, "model.lora_rank", "model.lora_alpha"];
 /// What a rollout is only meaningful with.
-const ROLLOUT_PINS: [&str; 3] = [TASKS_PIN, ENVIRONMENT_PIN, "model.template_options"];
+const ROLLOUT_PINS: [&str; 2] = [ENVIRONMENT_PIN, "model.template_options"];
 
 impl Run<'_> {
     /// Opens the run that `from.policy` names, and gives the step and the policy to start from.
@@ -36,7 +38,7 @@ impl Run<'_> {
 
     /// What any ancestor held out stays held out, and what one trained on cannot be.
     pub(super) fn keep_ancestors_splits(&self, tasks: &mut [TaskRow]) -> Result<()> {
-        for ancestor in std::iter::successors(self.ledger.parent.as_deref(), |ledger| ledger.parent.as_deref()) {
+        for ancestor in self.ledger.line().skip(1) {
             let theirs = self.store.rows::<TaskRow>(&ancestor.prepared_files())?;
             let theirs: HashMap<_, _> = theirs.iter().map(|task| (&task.content_hash, task.split)).collect();
             for task in &mut *tasks {
@@ -54,7 +56,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    pub(super) fn origin(&self, step: usize, policy: Point, pins: &Pins) -> Result<Origin> {
+    pub(super) fn origin(&self, step: usize, policy: Point, pins: &Pins, tasks: &[TaskRow]) -> Result<Origin> {
         let parent = self.ledger.parent.as_ref().context("a fork has no parent")?;
         let (run, theirs) = (parent.run(), parent.pins().context("the parent is not prepared")?);
         let differs = |name: &&str| theirs.get(*name) != pins.get(*name);
@@ -76,7 +78,9 @@ impl Run<'_> {
             _ => None,
         });
         let mut reused: BTreeSet<usize> = steps.filter(|&step| parent.is_sampled(Round::of_step(step))).collect();
-        let reuse = match (ROLLOUT_PINS.into_iter().find(differs), reused.first().zip(reused.last())) {
+        let changed =
+            first_change(&self.store.rows(&parent.prepared_files())?, tasks).map(|_| "the tasks or their prompts");
+        let reuse = match (changed.or(ROLLOUT_PINS.into_iter().find(differs)), reused.first().zip(reused.last())) {
             (Some(name), _) => {
                 reused.clear();
                 format!("no rollouts are reused, since {name} changed")
@@ -90,13 +94,19 @@ impl Run<'_> {
             "prepare: `{}` forks from {trainer}, with no warm-up of its own; {reuse}",
             self.pipeline.name
         ));
-        Ok(Origin {
-            run: run.to_owned(),
-            step,
-            policy,
-            has_optimizer: self.settings().from.optimizer,
-            task_cursor: parent.task_cursor(step.max(reused.last().copied().unwrap_or(0)) + 1),
-            reused_steps: reused.into_iter().collect(),
-        })
+        Ok(Origin { run: run.to_owned(), step, policy, reused_steps: reused.into_iter().collect() })
+    }
+
+    pub(super) fn inherit_optimizer(&self, policy: Point, draft: &mut Draft) -> Result<()> {
+        let is_wanted = self.settings().from.optimizer && policy.phase == Phase::Rl;
+        let Some(parent) = self.ledger.parent.as_ref().filter(|_| is_wanted) else { return Ok(()) };
+        let Some(state) = parent.optimizer(policy)? else {
+            refuse!(
+                "the run `{}` has kept no optimizer state for {policy}; pass --fresh-optimizer, or fork from another step",
+                parent.run()
+            );
+        };
+        draft.add_policy_file(format!("start/{OPTIMIZER}"), state);
+        Ok(())
     }
 }

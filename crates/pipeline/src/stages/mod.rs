@@ -2,19 +2,27 @@
 
 mod admission;
 mod advantage;
+mod append;
 mod batch;
+mod draw;
 mod eval;
 mod fork;
 mod inherit;
 mod prepare;
 mod records;
+mod retention;
 mod rollout;
 mod score;
 mod sft;
 mod train;
+mod turns;
+mod update;
 mod update_metrics;
 
 use std::collections::BTreeMap;
+
+pub(crate) use turns::Turns;
+pub(crate) use update::Mismatch;
 
 /// Counts words for a person, as in `3 dead_group, 1 stale`.
 fn tally<'a>(words: impl IntoIterator<Item = &'a str>) -> String {

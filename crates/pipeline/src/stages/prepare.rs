@@ -14,12 +14,12 @@ use serde_json::{Value, json};
 use super::inherit::inherited_splits;
 use crate::event::Event;
 use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
-use crate::resources::{ENVIRONMENT_PIN, FROM_PIN, MODEL_PIN, TASKS_PIN};
+use crate::resources::{ENVIRONMENT_PIN, FROM_PIN, MODEL_PIN};
 use crate::round::Point;
 use crate::run::Run;
 
 impl Run<'_> {
-    /// On a prepared run, this only checks that the files are still those that it was prepared from.
+    /// On a prepared run, this checks that the files are still those that it was prepared from, and adds new tasks.
     pub(crate) fn prepare(&mut self) -> Result<bool> {
         // The user's own files come before the model, whose download is slow.
         self.pipeline.scripts.check(&self.store)?;
@@ -31,11 +31,9 @@ impl Run<'_> {
         let (rows, adapter) = (self.demonstration_rows(&demonstrations, &tasks), self.outside_adapter()?);
 
         let mut pins = self.setting_pins();
-        let each_task = tasks.iter().map(|task| fingerprint(json!(TaskRow { run_id: String::new(), ..task.clone() })));
         let query = self.pipeline.scripts.tasks.as_ref().map(|query| json!([query.text, self.task_settings()]));
         let found = [
             ("tasks.query, or how its rows are read,", query.map_or("none".to_owned(), fingerprint)),
-            (TASKS_PIN, fingerprint(each_task.collect())),
             ("the demonstrations", fingerprint(json!([rows.messages, rows.tool_calls]))),
             (ENVIRONMENT_PIN, self.environment()?.fingerprint().to_owned()),
             (MODEL_PIN, self.model_files()?.revision.clone()),
@@ -48,11 +46,14 @@ impl Run<'_> {
 
         if is_new {
             self.check_lengths(&tasks, &demonstrations)?;
+            self.choose(1, &tasks)?;
             let mut kept = pins.clone();
             kept.entry(FROM_PIN.to_owned()).or_insert("the base model".to_owned());
             let has_warm_up = !is_fork && (!demonstrations.is_empty() || self.pipeline.scripts.sft.is_some());
-            let origin = fork.map(|(step, policy)| self.origin(step, policy, &pins)).transpose()?;
-            let mut draft = Event::Prepare { pins: kept, has_warm_up, origin }.draft(None)?;
+            let origin = fork.map(|(step, policy)| self.origin(step, policy, &pins, &tasks)).transpose()?;
+            let mut draft =
+                Event::Prepare { pins: kept, has_warm_up, origin, limits: self.settings().limits() }.draft(None)?;
+            fork.iter().try_for_each(|&(_, policy)| self.inherit_optimizer(policy, &mut draft))?;
             draft.add_rows(&tasks)?;
             draft.add_rows(&inherited_splits(&self.store, &tasks, "source = 'imported'")?)?;
             rows.write(&mut draft)?;
@@ -68,7 +69,7 @@ impl Run<'_> {
             self.ledger.refuse_if_imported()?;
         }
         pins.iter().try_for_each(|(name, now)| self.check_pin(name, now))?;
-        Ok(is_new)
+        Ok(self.append(&tasks)? || is_new)
     }
 
     /// The tokenizer and template are kept, so that tokens can be decoded and a policy exported with no model.
@@ -148,7 +149,7 @@ impl Run<'_> {
     }
 
     /// A prompt that fills a budget would end every episode before its first token.
-    fn check_lengths(&self, tasks: &[TaskRow], demonstrations: &[Demonstration]) -> Result<()> {
+    pub(super) fn check_lengths(&self, tasks: &[TaskRow], demonstrations: &[Demonstration]) -> Result<()> {
         let (chat, context_length) = (self.chat()?, self.model_files()?.config.context_length);
         let budget = self.settings().rollout.max_tokens_per_episode;
         for task in tasks.iter().map(TaskRow::task) {

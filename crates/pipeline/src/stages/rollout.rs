@@ -1,14 +1,16 @@
 //! `rollout`: samples the groups of one RL step. `eval` samples its rounds the same way.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use rollbook_core::{Rng, Sampling, Split, Task};
 use rollbook_rollout::{Budgets, Harness};
-use rollbook_store::rows::{RolloutRow, Source, TaskRow};
+use rollbook_store::rows::{RolloutRow, Source};
 use rollbook_store::{Draft, EpisodeRows};
 
-use crate::event::Event;
+use super::turns::claim_name;
+use crate::event::{Event, Limits};
 use crate::round::{Point, Round};
 use crate::run::Run;
 
@@ -23,50 +25,65 @@ pub(super) struct Plan {
 }
 
 impl Run<'_> {
-    /// Samples the first step that lacks rollouts, unless more than `max_ahead` earlier ones await training.
+    /// Works on the first step that lacks rollouts and is at most `max_ahead` steps ahead of the trainer.
     pub(crate) fn rollout(&mut self, max_ahead: usize) -> Result<bool> {
-        let (settings, ahead) = (self.settings(), self.ledger.sampled_steps().len());
-        let step = self.ledger.trained_steps() + ahead + 1;
-        if self.ledger.awaits_warm_up() || step > settings.train.steps || ahead > max_ahead {
+        for step in self.ledger.open_steps(Limits { max_steps_off_policy: max_ahead, ..self.settings().limits() }) {
+            let (drawn, tasks) = (self.draw(step)?, self.tasks()?);
+            let tasks: HashMap<_, _> = tasks.iter().map(|task| (&task.task_id, task)).collect();
+            let task =
+                |id| tasks.get(id).map(|row| row.task()).with_context(|| format!("the task `{id}` is not stored"));
+            let rollout = &self.settings().rollout;
+            let plan = Plan {
+                round: Round::of_step(step),
+                policy: self.ledger.latest_policy(),
+                tasks: drawn.iter().map(task).collect::<Result<_>>()?,
+                group_size: rollout.group_size,
+                sampling: Sampling { temperature: rollout.temperature, top_p: rollout.top_p, top_k: rollout.top_k },
+            };
+            if self.sample(&plan)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Samples and commits groups that the store lacks, as many at once as `max_concurrency` allows. It leaves
+    /// some only when told to stop, or to other workers. Returns whether it sampled any.
+    pub(super) fn sample(&mut self, plan: &Plan) -> Result<bool> {
+        let (round, mut has_worked) = (plan.round, false);
+        let groups_at_once = (self.settings().rollout.max_concurrency / plan.group_size).max(1);
+        while !self.stop.is_due() {
+            let (stored, _) = self.ledger.groups(round);
+            if round.split != Split::Train {
+                let activity = format!("{} on {} tasks", plan.policy, round.split);
+                self.progress.advance(&activity, stored.len() as u64, plan.tasks.len() as u64);
+            }
+            let missing = Vec::from_iter((0..plan.tasks.len()).filter(|group| !stored.contains(group)));
+            let sets = missing.chunks(groups_at_once).map(<[_]>::to_vec).collect();
+            let Some(groups) = self.turns.take(self.ledger.log(), round, sets, round.split == Split::Train) else {
+                break;
+            };
+            let (claim, outcome) = (claim_name(round, &groups), self.sample_claimed(plan, groups));
+            self.ledger.log().release(&claim);
+            has_worked |= outcome?;
+        }
+        Ok(has_worked)
+    }
+
+    fn sample_claimed(&mut self, plan: &Plan, groups: Vec<usize>) -> Result<bool> {
+        // The claim may have been free because its work is done.
+        self.ledger.refresh()?;
+        let (stored, _) = self.ledger.groups(plan.round);
+        if groups.iter().any(|group| stored.contains(group)) {
             return Ok(false);
         }
-        let (round, rollout, pool) = (Round::of_step(step), &settings.rollout, self.tasks_in(Split::Train)?);
-        let groups = self.ledger.groups(round).1.unwrap_or(rollout.tasks_per_step);
-        let order = Rng::epochs(settings.seed, "tasks", pool.len(), self.ledger.task_cursor(step));
-        self.sample(&Plan {
-            round,
-            policy: self.ledger.latest_policy(),
-            tasks: order.take(groups).map(|index| pool[index].clone()).collect(),
-            group_size: rollout.group_size,
-            sampling: Sampling { temperature: rollout.temperature, top_p: rollout.top_p, top_k: rollout.top_k },
-        })?;
-        Ok(true)
-    }
-
-    pub(super) fn tasks_in(&self, split: Split) -> Result<Vec<Task>> {
-        Ok(self.tasks()?.iter().filter(|row| row.split == Some(split)).map(TaskRow::task).collect())
-    }
-
-    /// Samples and commits the groups that the store lacks, as many at once as `max_concurrency` allows.
-    pub(super) fn sample(&mut self, plan: &Plan) -> Result<()> {
-        let groups_at_once = (self.settings().rollout.max_concurrency / plan.group_size).max(1);
-        loop {
-            let (stored, _) = self.ledger.groups(plan.round);
-            if plan.round.split != Split::Train {
-                self.progress.advance(
-                    &format!("{} on {} tasks", plan.policy, plan.round.split),
-                    stored.len() as u64,
-                    plan.tasks.len() as u64,
-                );
-            }
-            let groups: Vec<_> =
-                (0..plan.tasks.len()).filter(|group| !stored.contains(group)).take(groups_at_once).collect();
-            if groups.is_empty() {
-                return Ok(());
-            }
-            let draft = self.play(plan, groups)?;
-            self.ledger.commit(&draft)?;
+        let (started, count, draft) = (Instant::now(), groups.len(), self.play(plan, groups)?);
+        if self.ledger.commit(&draft)? && self.turns.is_patient && plan.round.split == Split::Train {
+            self.progress
+                .note(&format!("rollout: {count} groups of step {} from {}", plan.round.point.step, plan.policy));
         }
+        self.turns.pace = Some(started.elapsed());
+        Ok(true)
     }
 
     fn play(&self, plan: &Plan, groups: Vec<usize>) -> Result<Draft> {
@@ -105,7 +122,7 @@ impl Run<'_> {
 
         let mut rows = EpisodeRows::default();
         for (((group, sample), (task, seed)), episode) in members.into_iter().zip(starts).zip(episodes) {
-            let group_id = format!("{run}/{round}/g{group:04}");
+            let group_id = round.group_id(run, group);
             let ids = [task.task_id.clone(), group_id.clone(), format!("{group_id}/{sample}")];
             let rollout = RolloutRow {
                 split: Some(round.split),

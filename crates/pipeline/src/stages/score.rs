@@ -12,7 +12,7 @@ use crate::run::Run;
 impl Run<'_> {
     pub(crate) fn score(&mut self) -> Result<bool> {
         let mut has_worked = false;
-        for step in self.ledger.sampled_steps() {
+        for step in self.ledger.sampled_steps().into_iter().take_while(|_| !self.stop.is_due()) {
             for lot in self.ledger.lots_of(step) {
                 has_worked |= score(self.ledger.owner_mut(step)?, lot, &self.pipeline.scripts.reward, self.progress)?;
             }

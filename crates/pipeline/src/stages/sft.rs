@@ -43,10 +43,13 @@ impl Run<'_> {
         let Offered { rows: mut batches, usable } = self.offered()?;
         let sft = &self.settings().sft;
         let schedule = Schedule { peak: sft.learning_rate, warmup: sft.warmup_steps, total: Some(sft.steps) };
-        let mut order = Rng::epochs(self.settings().seed, "demonstrations", usable.len(), 0);
+        let mut order = Rng::epochs(self.settings().seed, "demonstrations", usable.len());
         let mut learner = self.learner(Point::BASE, true)?;
         let (mut metrics, context_length) = (Vec::new(), self.model_files()?.config.context_length);
         for step in 1..=sft.steps {
+            if self.stop.is_flagged() {
+                return Ok(false);
+            }
             self.progress.advance("warm-up steps", step as u64 - 1, sft.steps as u64);
             let mut examples = Vec::new();
             let (mut drawn, mut misses) = (0, 0);
@@ -64,7 +67,7 @@ impl Run<'_> {
                 });
                 batches[*row].excluded_reason = sequences.as_ref().err().map(|&reason| reason.to_owned());
                 (drawn, misses) = if sequences.is_ok() { (drawn + 1, 0) } else { (drawn, misses + 1) };
-                let example = |sequence| Example { sequence, temperature: 1.0, advantage: 0.0 };
+                let example = |sequence| Example::new(sequence, 1.0, *row, 0.0);
                 examples.extend(sequences.into_iter().flatten().map(example));
             }
             let adamw = self.adamw(schedule.rate(step));
@@ -135,7 +138,7 @@ impl Run<'_> {
             if chosen.is_empty() {
                 refuse!("{}: it selects no rollout", query.place);
             }
-            let splits = inherited_splits(&self.store, self.tasks()?, "true")?.into_iter();
+            let splits = inherited_splits(&self.store, &self.tasks()?, "true")?.into_iter();
             let held_out = splits.filter(|row| row.split != Split::Train).map(|row| row.rollout_id).collect();
             let is_chosen = |rollout: &RolloutRow| chosen.contains(&rollout.rollout_id);
             EpisodeRows::visit(&self.store, snapshot.files(), is_chosen, |rollout, episode| {

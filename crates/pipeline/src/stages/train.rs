@@ -1,15 +1,12 @@
-//! `train`: one PPO update for each step whose advantages are in.
+//! `train`: a new policy for each step whose advantages are in.
 
 use std::thread::JoinHandle;
-use std::time::Instant;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use rollbook_core::refuse;
-use rollbook_store::Draft;
-use rollbook_train::{Clip, Objective, Schedule};
 
-use super::batch::{Batch, StoredStep};
-use super::update_metrics::{self, MISMATCH, Metrics, value};
+use super::batch::StoredStep;
+use super::update_metrics::value;
 use crate::event::Event;
 use crate::reward::is_file;
 use crate::round::Point;
@@ -21,16 +18,21 @@ impl Run<'_> {
         let (mut has_worked, mut ahead) = (false, None::<(usize, JoinHandle<_>)>);
         loop {
             let step = self.ledger.trained_steps() + 1;
-            if step <= self.settings().train.steps {
-                self.check_reward()?;
+            if self.stop.is_due() || self.ledger.is_trained(self.settings().limits()) {
+                return Ok(has_worked);
             }
+            self.check_reward()?;
             let Some((_, reading)) = ahead.take().filter(|(own, _)| *own == step).or_else(|| self.start_reading(step))
             else {
                 return Ok(has_worked);
             };
             let stored = reading.join().map_err(|_| anyhow!("reading step {step} failed"))??;
             ahead = self.start_reading(step + 1);
-            self.train_step(step, stored)?;
+            let outcome = self.train_step(step, stored);
+            // Another trainer may be so far ahead that it has deleted the state that this one wanted.
+            if outcome.is_err() && (self.ledger.catch_up().is_err() || self.ledger.trained_steps() < step) {
+                outcome?;
+            }
             has_worked = true;
         }
     }
@@ -46,8 +48,8 @@ impl Run<'_> {
         let mut files: Vec<_> = self.ledger.lots_of(step).into_iter().flat_map(of_lot).collect();
         files.sort_by(|a, b| a.path.cmp(&b.path));
         files.dedup_by(|a, b| a.path == b.path);
-        let (store, metrics, filter) = (self.store.clone(), scripts.step_metrics.clone(), scripts.filter.clone());
-        Some((step, std::thread::spawn(move || StoredStep::read(&store, files, &metrics, &filter))))
+        let (store, metrics) = (self.store.clone(), scripts.step_metrics.clone());
+        Some((step, std::thread::spawn(move || StoredStep::read(&store, files, &metrics))))
     }
 
     /// What the old reward taught is still in the policy, and only the user knows whether that is wanted.
@@ -82,7 +84,8 @@ impl Run<'_> {
         let mut batch = self.batch(step, stored)?;
 
         let made_policy = !batch.examples.is_empty();
-        let mut draft = Event::Train { step, made_policy, reward: scripts.reward.label() }.draft(None)?;
+        let (reward, limits) = (scripts.reward.label(), self.settings().limits());
+        let mut draft = Event::Train { step, made_policy, reward, limits }.draft(None)?;
         let mut metrics = batch.metrics();
         if made_policy {
             metrics.extend(self.update(step, &mut batch, &mut draft)?);
@@ -101,33 +104,5 @@ impl Run<'_> {
             self.progress.note(&format!("step {step}: {reward}{}", batch.summary()));
         }
         Ok(())
-    }
-
-    /// Updates the latest policy, and adds the new one to `draft`.
-    fn update(&self, step: usize, batch: &mut Batch, draft: &mut Draft) -> Result<Metrics> {
-        let (train, started) = (&self.settings().train, Instant::now());
-        let mut learner = self.learner(self.ledger.latest_policy(), true)?;
-        let schedule = Schedule { peak: train.learning_rate, warmup: train.warmup_steps, total: None };
-        let adamw = self.adamw(schedule.rate(learner.updates() + 1));
-        let objective = Objective::Ppo(Clip { low: train.clip_low, high: train.clip_high });
-        let updating = Instant::now();
-        let update = learner.update(&batch.examples, objective, self.settings().optimizer.micro_batch_tokens, adamw)?;
-        let mut effort = self.resources.effort.borrow_mut();
-        effort.seconds += updating.elapsed().as_secs_f64();
-        effort.computed_tokens += update.computed_tokens;
-
-        let mut metrics = update_metrics::of_update(&batch.examples, &update, adamw);
-        metrics.extend(update_metrics::of_ratios(&batch.examples, &update, |example| batch.is_fresh(example)));
-        if let Some(mismatch) = value(&metrics, MISMATCH).filter(|&mismatch| mismatch > train.max_mismatch) {
-            bail!(
-                "step {step} was not trained: on the same weights, the sampler's and the trainer's log-probabilities differ by {mismatch:.1e} nats a token, \
-                 and train.max_mismatch is {:e}; check that both ran on the same kind of device, in the same model.precision",
-                train.max_mismatch
-            );
-        }
-        batch.record(&update);
-        self.add_policy(draft, Point::rl(step), learner.as_ref())?;
-        metrics.push(("timing_s/training".to_owned(), started.elapsed().as_secs_f64()));
-        Ok(metrics)
     }
 }

@@ -3,7 +3,6 @@
 use rollbook_train::{AdamWSettings, Example, Measured, Update};
 
 pub(super) const LOSS: &str = "training/loss";
-pub(super) const MISMATCH: &str = "training/mismatch/mean";
 
 pub(super) type Metrics = Vec<(String, f64)>;
 
@@ -29,7 +28,7 @@ fn per_token(update: &Update, value: fn(&Measured) -> f64) -> f64 {
 pub(super) fn of_update(examples: &[Example], update: &Update, adamw: AdamWSettings) -> Metrics {
     let total = |count: fn(&Example) -> usize| examples.iter().map(count).sum::<usize>() as f64;
     named([
-        (LOSS, per_token(update, |measured| measured.loss)),
+        (LOSS, update.measured.iter().map(|measured| measured.loss).sum()),
         ("training/entropy", per_token(update, |measured| measured.entropy)),
         ("training/grad_norm", update.grad_norm),
         ("training/learning_rate", adamw.learning_rate),
@@ -40,22 +39,27 @@ pub(super) fn of_update(examples: &[Example], update: &Update, adamw: AdamWSetti
     ])
 }
 
-/// Those that compare the trainer with the sampler. `is_fresh` tells whether an example was sampled
-/// from the weights being trained, in which case any difference is a fault and not drift.
-pub(super) fn of_ratios(examples: &[Example], update: &Update, is_fresh: impl Fn(usize) -> bool) -> Metrics {
-    let (mut divergences, mut mismatches) = (Vec::new(), Vec::new());
-    for (index, (example, measured)) in examples.iter().zip(&update.measured).enumerate() {
-        for (target, &trainer) in example.sequence.targets.iter().zip(&measured.logprobs) {
-            let log_ratio = f64::from(trainer - target.sampler_logprob.unwrap_or(f32::NAN));
-            divergences.push(log_ratio.exp_m1() - log_ratio);
-            mismatches.extend(is_fresh(index).then(|| log_ratio.abs()));
-        }
+/// The log-ratio of `logprobs` to the sampler's, for each of an example's targets.
+pub(super) fn log_ratios(example: &Example, logprobs: &[f32]) -> impl Iterator<Item = f64> {
+    let pairs = example.sequence.targets.iter().zip(logprobs);
+    pairs.map(|(target, now)| f64::from(now - target.sampler_logprob.unwrap_or(f32::NAN)))
+}
+
+/// Those that compare the trainer with other policies. `mismatches` are its gaps to the sampler on the same weights.
+pub(super) fn of_ratios(examples: &[Example], update: &Update, mismatches: &[f64]) -> Metrics {
+    let (mut to_sampler, mut to_reference) = (Vec::new(), Vec::new());
+    let k3 = |log_ratio: f64| log_ratio.exp_m1() - log_ratio;
+    for (example, Measured { logprobs, .. }) in examples.iter().zip(&update.measured) {
+        to_sampler.extend(log_ratios(example, logprobs).map(k3));
+        to_reference
+            .extend(example.reference.iter().zip(logprobs).map(|(reference, now)| k3((reference - now).into())));
     }
     named([
         ("training/clip_fraction", per_token(update, |measured| measured.clipped as f64)),
-        ("training/kl", mean(&divergences)),
-        (MISMATCH, mean(&mismatches)),
-        ("training/mismatch/max", max(&mismatches)),
+        ("training/kl", mean(&to_sampler)),
+        ("training/reference_kl", mean(&to_reference)),
+        ("training/mismatch/mean", mean(mismatches)),
+        ("training/mismatch/max", max(mismatches)),
     ])
 }
 

@@ -1,120 +1,17 @@
 //! The shipped SQL, and the contracts that every stage's SQL is held to.
 
-#![allow(clippy::unwrap_used)]
-
-#[path = "../../../tests/support.rs"]
-mod support;
-
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::object_store::memory::InMemory;
 use datafusion::object_store::prefix::PrefixStore;
-use rollbook_core::{BadInput, Episode, Message, Missing, Rng, Role, Split, StopReason};
-use rollbook_query::{Script, ScriptKind, Snapshot};
-use rollbook_store::rows::{RewardKind, RewardRow, RolloutRow, Source, TaskRow};
-use rollbook_store::{Draft, Log, Row, Store};
-use support::*;
+use rollbook_core::{BadInput, Missing, Split, StopReason};
+use rollbook_query::{Script, ScriptKind};
+use rollbook_store::Store;
+use rollbook_store::rows::{RewardKind, RolloutRow, TaskRow};
 
-struct Shelf {
-    folder: tempfile::TempDir,
-    store: Store,
-}
-
-impl Shelf {
-    fn new() -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        Self { store: Store::create(folder.path()).unwrap(), folder }
-    }
-
-    fn add<R: Row>(&self, rows: &[R]) -> &Self {
-        let mut log = Log::open(&self.store, "run").unwrap();
-        let mut draft = Draft::new(format!("part-{}", log.commits().len()), None, &()).unwrap();
-        draft.add_rows(rows).unwrap();
-        log.commit(&draft).unwrap();
-        self
-    }
-
-    fn snapshot(&self) -> Snapshot {
-        let log = Log::open(&self.store, "run").unwrap();
-        Snapshot::for_stage(&self.store, log.commits().iter().flat_map(|commit| commit.files.clone()).collect())
-    }
-}
-
-/// Every rollout attempts the same task, so only its group can keep it apart from others.
-fn rollout(id: usize, group: &str, stop_reason: StopReason, text: &str) -> RolloutRow {
-    let episode = Episode {
-        messages: vec![Message::new(Role::Assistant, text)],
-        calls: vec![],
-        turns: vec![],
-        stop_reason,
-        error: None,
-        seconds: None,
-    };
-    RolloutRow::new("run", ["task".into(), group.into(), id.to_string()], Source::Sampled, &episode)
-}
-
-fn reward(id: usize, kind: RewardKind, reward: Option<f64>) -> RewardRow {
-    let (reward_name, reward_version) = (format!("{kind:?}"), "1".to_owned());
-    RewardRow {
-        run_id: "run".into(),
-        rollout_id: id.to_string(),
-        reward_name,
-        reward_version,
-        kind,
-        reward,
-        missing_reason: None,
-        turn_rewards: None,
-        components: None,
-    }
-}
-
-fn built_in(kind: ScriptKind, name: &str) -> Script {
-    Script::find(kind, name, Path::new("")).unwrap()
-}
-
-fn script(text: &str) -> Script {
-    Script::new("mine.sql", text)
-}
-
-/// GRPO over rows of group and reward, which are stored shuffled and across several files.
-fn grpo(rows: &[(&str, Option<f64>)]) -> Vec<Option<f64>> {
-    let (shelf, mut order) = (Shelf::new(), Vec::from_iter(0..rows.len()));
-    Rng::new(0, "rows").shuffle(&mut order);
-    for part in order.chunks(rows.len().div_ceil(3)) {
-        shelf.add(&part.iter().map(|&id| rollout(id, rows[id].0, StopReason::Completed, "")).collect::<Vec<_>>());
-        shelf.add(&part.iter().rev().map(|&id| reward(id, RewardKind::Training, rows[id].1)).collect::<Vec<_>>());
-    }
-    let advantages: HashMap<_, _> =
-        shelf.snapshot().advantages(&built_in(ScriptKind::Advantage, "grpo")).unwrap().into_iter().collect();
-    (0..rows.len()).map(|id| advantages[&id.to_string()]).collect()
-}
-
-fn grpo_of_group(rewards: &[f64]) -> Vec<f64> {
-    grpo(&rewards.iter().map(|&reward| ("g", Some(reward))).collect::<Vec<_>>())
-        .into_iter()
-        .map(Option::unwrap)
-        .collect()
-}
-
-#[test]
-fn reference_grpo() {
-    let vectors = read_json(vectors().join("advantages.json"));
-    assert!(!items(&vectors["cases"]).is_empty());
-    for case in items(&vectors["cases"]) {
-        let rows = items(&case["group"])
-            .iter()
-            .zip(items(&case["reward"]))
-            .map(|(group, reward)| (group.as_str().unwrap(), reward.as_f64()));
-        let got: Vec<_> = grpo(&rows.collect::<Vec<_>>()).into_iter().map(Option::unwrap).collect();
-        let tolerance = ["atol", "rtol"].map(|key| case[key].as_f64().unwrap());
-        assert_close(&got, &numbers(&case["expected"]["grpo"]), tolerance, case["name"].as_str().unwrap());
-        assert!(
-            ["flat_rows", "singleton_rows"].iter().flat_map(|key| ids(&case[key])).all(|row| got[row as usize] == 0.0)
-        );
-    }
-}
+use crate::support::*;
+use crate::{Shelf, built_in, reward, rollout, script};
 
 #[test]
 fn reference_pass_rates() {
@@ -146,31 +43,44 @@ fn reference_pass_rates() {
     }
 }
 
+/// The shipped queries know a few values of k; the functions take them all.
 #[test]
-fn groups_are_found_by_id_and_a_missing_reward_shifts_no_sibling() {
-    let rows = [
-        ("a", Some(1.0)),
-        ("b", Some(5.0)),
-        ("a", Some(0.0)),
-        ("c", Some(9.0)),
-        ("a", None),
-        ("b", Some(3.0)),
-        ("b", Some(4.0)),
-        ("a", None),
-    ];
-    let (pair, triple) = (0.5 / (0.5f64.sqrt() + 1e-6), 1.0 / (1.0 + 1e-6));
-    assert_eq!(grpo(&rows), [Some(pair), Some(triple), Some(-pair), Some(0.0), None, Some(-triple), Some(0.0), None]);
-}
-
-#[test]
-fn rounding_is_a_tie_and_a_small_real_difference_is_not() {
-    assert_eq!(grpo_of_group(&[0.1, 0.1, 0.1]), [0.0; 3]);
-    assert_eq!(grpo_of_group(&[0.1 + 0.2, 0.3]), [0.0; 2]);
-    let small = 0.5e-5 / (1e-5 * 0.5f64.sqrt() + 1e-6);
-    assert_close(&grpo_of_group(&[1.0, 1.00001]), &[-small, small], [1e-9, 0.0], "advantages");
-    assert!(
-        grpo_of_group(&[0.35, 0.35, 0.35, 0.35, 0.35, 0.35, 0.35, 0.0]).iter().all(|advantage| advantage.abs() < 2.5)
-    );
+fn reference_pass_rates_of_suites() {
+    let vectors = read_json(vectors().join("pass_at_k.json"));
+    assert!(!items(&vectors["suites"]).is_empty());
+    for suite in items(&vectors["suites"]) {
+        let tasks = items(&suite["rewards"]).iter().enumerate();
+        let trials = tasks.flat_map(|(task, rewards)| numbers(rewards).into_iter().map(move |reward| (task, reward)));
+        let (rollouts, rewards): (Vec<_>, Vec<_>) = (trials.enumerate())
+            .map(|(id, (task, value))| {
+                let row = RolloutRow { task_id: task.to_string(), ..rollout(id, "g", StopReason::Completed, "") };
+                (row, reward(id, RewardKind::Training, Some(value)))
+            })
+            .unzip();
+        let shelf = Shelf::new();
+        let snapshot = shelf.add(&rollouts).add(&rewards).snapshot();
+        let shipped =
+            HashMap::<_, _>::from_iter(snapshot.metrics(&built_in(ScriptKind::Metrics, "held_out"), &[]).unwrap());
+        let sql = format!(
+            "select avg(pass_at_k(n, c, k)), avg(pass_power_k(n, c, k)) from unnest({}) as sizes (k) cross join (
+                select count(*) as n, count(*) filter (where reward >= 1 - 1e-6) as c
+                from rollouts join rewards using (rollout_id) group by task_id
+            ) group by k order by k",
+            suite["k"]
+        );
+        let (any, all): (Vec<f64>, Vec<f64>) =
+            snapshot.query(&script(&sql)).unwrap().read::<(f64, f64)>().unwrap().into_iter().unzip();
+        let (tolerance, name) = ([vectors["atol"].as_f64().unwrap(), 0.0], suite["name"].as_str().unwrap());
+        for (got, list, metric) in [(any, "pass_at_k", "pass_at"), (all, "pass_hat_k", "pass_power")] {
+            let expected = numbers(&suite["expected"][list]);
+            assert_close(&got, &expected, tolerance, name);
+            for (k, expected) in
+                ids(&suite["k"]).into_iter().zip(expected).filter(|(k, _)| k.is_power_of_two() && *k <= 32)
+            {
+                assert_close(&[shipped[&format!("reward/{metric}_{k}")]], &[expected], tolerance, name);
+            }
+        }
+    }
 }
 
 #[test]

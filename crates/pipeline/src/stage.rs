@@ -1,0 +1,34 @@
+//! The names of the stages.
+
+use serde::{Deserialize, Serialize};
+
+/// A part of the loop that can be run alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// Stores the tasks and demonstrations, and pins the model.
+    Prepare,
+    /// Warms the model up on the demonstrations.
+    Sft,
+    /// Samples the next RL step.
+    Rollout,
+    /// Scores sampled steps.
+    Score,
+    /// Computes the advantages of scored steps.
+    Advantage,
+    /// Trains on steps that have advantages.
+    Train,
+    /// Evaluates the policies that are due.
+    Eval,
+}
+
+impl Stage {
+    pub(crate) const ALL: [Self; 7] =
+        [Self::Prepare, Self::Sft, Self::Rollout, Self::Score, Self::Advantage, Self::Train, Self::Eval];
+}
+
+impl std::fmt::Display for Stage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}

@@ -1,0 +1,52 @@
+//! How rollout workers split a round. Claims only save effort: whoever commits a group first has it.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use rollbook_store::Log;
+
+use crate::round::Round;
+
+/// How long to wait for another worker, with no idea yet how long its work takes.
+const FIRST_PATIENCE: Duration = Duration::from_secs(10);
+
+/// One worker's view of the others.
+#[derive(Default)]
+pub(crate) struct Turns {
+    /// A scheduled worker will be called again, so it can leave claimed groups alone for a while.
+    pub is_patient: bool,
+    /// When each claim was first met. Only this process's clock is used, so machines need not agree on the time.
+    met: HashMap<String, Instant>,
+    /// How long its own last set of groups took.
+    pub pace: Option<Duration>,
+}
+
+pub(super) fn claim_name(round: Round, groups: &[usize]) -> String {
+    format!("{round}-g{:04}", groups.first().unwrap_or(&0))
+}
+
+impl Turns {
+    /// The first of `sets` that nobody has claimed, or else one whose worker may have died.
+    pub(super) fn take(
+        &mut self,
+        log: &Log,
+        round: Round,
+        sets: Vec<Vec<usize>>,
+        can_wait: bool,
+    ) -> Option<Vec<usize>> {
+        let patience = self.pace.map_or(FIRST_PATIENCE, |pace| 3 * pace + Duration::from_secs(1));
+        let mut overdue = None;
+        for set in sets {
+            let name = claim_name(round, &set);
+            if log.claim(&name) {
+                return Some(set);
+            }
+            // The oldest claims come first, and are the likeliest to be about to end.
+            if self.met.entry(name).or_insert_with(Instant::now).elapsed() >= patience || !(self.is_patient && can_wait)
+            {
+                overdue = Some(set);
+            }
+        }
+        overdue
+    }
+}

@@ -1,0 +1,11 @@
+-- One row per reward whose version is, of its name and kind, the newest to its run.
+select rewards.*
+from rewards
+left semi join (
+    select run_id, reward_name, last_value(reward_version order by ordinal) as reward_version
+    from reward_versions
+    group by run_id, reward_name, kind
+) as newest
+    on rewards.run_id = newest.run_id
+    and rewards.reward_name = newest.reward_name
+    and rewards.reward_version = newest.reward_version
