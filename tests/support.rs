@@ -78,13 +78,23 @@ pub(crate) fn write_tiny_chat(folder: &Path, template: &str) {
     std::fs::write(folder.join("tokenizer_config.json"), r#"{"eos_token": "<|endoftext|>"}"#).unwrap();
 }
 
+pub(crate) fn python() -> String {
+    std::env::var("ROLLBOOK_PYTHON").unwrap_or("python3".into())
+}
+
+/// The processes whose command lines hold `word`.
+pub(crate) fn processes_with(word: &str) -> usize {
+    let commands =
+        std::fs::read_dir("/proc").unwrap().filter_map(|entry| std::fs::read(entry.ok()?.path().join("cmdline")).ok());
+    commands.filter(|command| String::from_utf8_lossy(command).contains(word)).count()
+}
+
 /// Runs a script of `tests/peers` with the Python that `ROLLBOOK_PYTHON` names, and parses what it prints.
 pub(crate) fn ask_peer(script: &str, question: &Value) -> Value {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, question.to_string()).unwrap();
-    let python = std::env::var_os("ROLLBOOK_PYTHON").unwrap_or("python3".into());
     let script = repository().join("tests/peers").join(script);
-    let output = std::process::Command::new(python).arg(script).arg(file.path()).output().unwrap();
+    let output = std::process::Command::new(python()).arg(script).arg(file.path()).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     serde_json::from_slice(&output.stdout).unwrap()
 }

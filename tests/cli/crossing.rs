@@ -108,6 +108,19 @@ impl Crossing {
         crossing
     }
 
+    /// Puts `sections` in place of the declared tool.
+    pub(crate) fn with_environment(self, sections: &str) -> Self {
+        self.edit("crossing.toml", |text| {
+            let (start, end) = (text.find("[environment.").unwrap(), text.find("[sft]").unwrap());
+            format!("{}{sections}\n{}", &text[..start], &text[end..])
+        });
+        self
+    }
+
+    pub(crate) fn success(&self, split: &str, phase: &str) -> f64 {
+        self.number(&format!("select value from metrics where name = '{split}/success_rate' and phase = '{phase}'"))
+    }
+
     /// Prepared and warmed up, with nothing sampled yet.
     pub(crate) fn warmed_up() -> Self {
         let crossing = Self::new();

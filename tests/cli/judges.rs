@@ -10,17 +10,13 @@ use crate::folder::{Folder, assert_says, finish};
 use crate::logs::{counting, episode, imported, scores};
 use crate::server::{Answer, Request, serve};
 
-fn answer(status: u16, body: Value) -> Option<Answer> {
-    Some(Answer { status, header: "retry-after: 0".into(), body: body.to_string().into() })
-}
-
 fn prompt(request: &Request) -> String {
     serde_json::from_slice::<Value>(&request.body).unwrap()["messages"][0]["content"].as_str().unwrap().to_owned()
 }
 
 /// The judge says whatever it is shown.
 fn echo(request: &Request) -> Option<Answer> {
-    answer(200, json!({"choices": [{"message": {"content": format!("So. <score>{}</score>", prompt(request))}}]}))
+    Answer::json(200, json!({"choices": [{"message": {"content": format!("So. <score>{}</score>", prompt(request))}}]}))
 }
 
 pub(crate) fn write_judge(folder: &Folder, url: &str, more: &str) {
@@ -40,8 +36,8 @@ fn a_judge_is_retried_within_its_limit_on_concurrency_and_is_asked_nothing_twice
         std::thread::sleep(Duration::from_millis(30));
         busy.fetch_sub(1, SeqCst);
         match count.fetch_add(1, SeqCst) {
-            0 => answer(429, json!({})),
-            2 => answer(500, json!({})),
+            0 => Answer::json(429, json!({})),
+            2 => Answer::json(500, json!({})),
             4 => None,
             _ => echo(&request),
         }
@@ -85,8 +81,8 @@ fn a_reward_model_gets_the_messages_and_its_key_reaches_no_log_or_table() {
         let messages = serde_json::from_slice::<Value>(&request.body).unwrap()["messages"].take();
         let score: f64 = messages[1]["content"].as_str().unwrap().parse().unwrap();
         match key {
-            "sk-right" => answer(200, json!({"data": [{"data": [[9.0], [-score]]}]})),
-            _ => answer(401, json!({"error": format!("{key} is no key")})),
+            "sk-right" => Answer::json(200, json!({"data": [{"data": [[9.0], [-score]]}]})),
+            _ => Answer::json(401, json!({"error": format!("{key} is no key")})),
         }
     });
     let folder = counting(3);

@@ -6,15 +6,11 @@ use crate::crossing::Crossing;
 
 const STEPS: &str = "--steps 16 --set eval.group_size=2";
 
-fn success(crossing: &Crossing, split: &str, phase: &str) -> f64 {
-    crossing.number(&format!("select value from metrics where name = '{split}/success_rate' and phase = '{phase}'"))
-}
-
 #[test]
 fn a_tiny_model_learns_a_tiny_task() {
     let crossing = Crossing::new();
     let (summary, log) = crossing.ok(&format!("run crossing.toml {STEPS}"));
-    let [base, warmed_up, best] = ["base", "sft", "rl"].map(|phase| success(&crossing, "test", phase));
+    let [base, warmed_up, best] = ["base", "sft", "rl"].map(|phase| crossing.success("test", phase));
     assert!(base < 0.05 && (0.5..0.8).contains(&warmed_up) && best > 0.85 && best > warmed_up + 0.15, "{log}");
     assert!(
         summary.contains("best       crossing/rl-") && summary.contains(&format!("{:.1}% (", 100.0 * best)),
@@ -53,6 +49,6 @@ fn a_negated_reward_makes_it_worse() {
     let strict = std::fs::read_to_string(crate::support::repository().join("sql/rewards/strict.sql")).unwrap();
     crossing.write("negated.sql", format!("select rollout_id, -(reward::double) as reward from ({strict})"));
     let (summary, log) = crossing.ok(&format!("run crossing.toml {STEPS} --set score.reward=negated.sql"));
-    assert!(success(&crossing, "val", "sft") > success(&crossing, "val", "rl") + 0.2, "{log}");
+    assert!(crossing.success("val", "sft") > crossing.success("val", "rl") + 0.2, "{log}");
     assert!(summary.contains("best       crossing/sft"), "{summary}");
 }

@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod agents;
 mod algorithms;
 mod bench;
 mod checkpoints;
@@ -16,14 +17,20 @@ mod from_logs;
 mod imports;
 mod judges;
 mod learning;
+mod llama_cpp;
 mod logs;
+mod mcp;
+mod mock_sampler;
 mod peers;
 mod programs;
 mod refusals;
+mod replay;
 mod rescoring;
+mod samplers;
 mod schedule;
 mod server;
 mod stages;
+mod starters;
 #[path = "../support.rs"]
 mod support;
 mod traces;

@@ -75,7 +75,7 @@ fn a_failing_stage_backs_off_and_status_says_why_nothing_moves() {
     let url = serve(move |request| {
         let body = json!({"choices": [{"message": {"content": format!("<score>{}</score>", request.body.len() % 2)}}]});
         let status = if seen.load(std::sync::atomic::Ordering::SeqCst) { 200 } else { 503 };
-        Some(Answer { status, header: "retry-after: 0".into(), body: body.to_string().into() })
+        Answer::json(status, body)
     });
     crate::judges::write_judge(&crossing, &url, "");
     let flags = "--set score.reward=judge.toml --set train.max_steps_off_policy=1 --set schedule.eval=off";

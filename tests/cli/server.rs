@@ -42,3 +42,14 @@ fn exchange(mut stream: &TcpStream, answer: &dyn Fn(Request) -> Option<Answer>) 
     write!(stream, "HTTP/1.1 {status} -\r\n{header}\r\ncontent-length: {}\r\nconnection: close\r\n\r\n", body.len())?;
     stream.write_all(if lines[0].starts_with("HEAD") { &[] } else { &body })
 }
+
+impl Answer {
+    pub(crate) fn json(status: u16, body: serde_json::Value) -> Option<Self> {
+        Some(Self { status, header: "retry-after: 0".into(), body: body.to_string().into() })
+    }
+}
+
+/// One that was free a moment ago.
+pub(crate) fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}

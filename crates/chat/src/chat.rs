@@ -1,6 +1,7 @@
 //! From messages to tokens and back, for one model and one set of tools.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use rollbook_core::{BlameInput, Message, Record, Role, ToolSpec, Turn, refuse};
@@ -12,9 +13,10 @@ use crate::tools::{Syntax, tool_prompt};
 use crate::vocabulary::Vocabulary;
 
 /// The chat format of one model, offering one set of tools.
+#[derive(Clone)]
 pub struct Chat {
-    vocabulary: Vocabulary,
-    template: Template,
+    vocabulary: Arc<Vocabulary>,
+    template: Arc<Template>,
     tools: Vec<ToolSpec>,
     syntax: Syntax,
     /// The special token with which the template ends an assistant's message.
@@ -63,7 +65,19 @@ impl Chat {
         }
         let prompt = template.render(vec![json!({"role": "user", "content": "?"})], None, true).blame(&place)?;
         let opens_reasoning = prompt.trim_end().ends_with("<think>");
+        let (vocabulary, template) = (Arc::new(vocabulary), Arc::new(template));
         Ok(Self { vocabulary, template, tools: tools.to_vec(), syntax, closer, stop_ids, opens_reasoning })
+    }
+
+    /// The same format, offering other tools.
+    pub fn with_tools(&self, tools: Vec<ToolSpec>) -> Result<Self> {
+        let syntax = if tools.is_empty() { self.syntax } else { Syntax::of(&self.template)? };
+        Ok(Self { tools, syntax, ..self.clone() })
+    }
+
+    /// The tools that it offers.
+    pub fn tools(&self) -> &[ToolSpec] {
+        &self.tools
     }
 
     /// The tokens that end a turn.
@@ -88,13 +102,18 @@ impl Chat {
         self.vocabulary.encode(text)
     }
 
-    /// The context of the turn that follows `messages`.
-    ///
-    /// What follows the last assistant message is the difference between two renderings, taken from
-    /// that message's closing token on. So the separator after it is kept, though it was never sampled.
+    /// The context of the turn that follows `messages`, continuing from the last assistant message.
     pub fn context(&self, messages: &[Message]) -> Result<Context> {
+        self.context_after(messages, messages.iter().rposition(|message| message.role == Role::Assistant))
+    }
+
+    /// The same, continuing from the assistant message at `last`, whose tokens the caller has.
+    ///
+    /// What follows that message is the difference between two renderings, taken from
+    /// that message's closing token on. So the separator after it is kept, though it was never sampled.
+    pub fn context_after(&self, messages: &[Message], last: Option<usize>) -> Result<Context> {
         let whole = self.render(messages, true)?;
-        if let Some(last) = messages.iter().rposition(|message| message.role == Role::Assistant) {
+        if let Some(last) = last {
             let answered = self.render(&messages[..=last], false)?;
             let end = answered.rfind(&self.closer).context("the template did not close an assistant's message")?;
             let keeps_prompt = whole.starts_with(&self.render(&messages[..last], true)?);
@@ -106,12 +125,21 @@ impl Chat {
         Ok(Context { continues: false, ids: self.encode(&whole)? })
     }
 
+    /// The text of tokens, special ones too.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.vocabulary.decode(ids)
+    }
+
     /// Parses one turn's sampled tokens.
     pub fn reply(&self, sampled_ids: &[u32]) -> Result<Reply> {
         let stop = sampled_ids.split_last().filter(|(last, _)| self.stop_ids.contains(last));
-        let text = self.vocabulary.decode(stop.map_or(sampled_ids, |(_, body)| body))?;
-        let text = if self.opens_reasoning { format!("<think>{text}") } else { text };
-        Ok(Reply::parse(&text, (!self.tools.is_empty()).then_some(self.syntax)))
+        Ok(self.parse(&self.decode(stop.map_or(sampled_ids, |(_, body)| body))?))
+    }
+
+    /// Parses the text of one turn.
+    pub fn parse(&self, text: &str) -> Reply {
+        let opening = if self.opens_reasoning { "<think>" } else { "" };
+        Reply::parse(&format!("{opening}{text}"), (!self.tools.is_empty()).then_some(self.syntax))
     }
 
     /// The turns that a policy would have sampled to write the assistant's part of `messages`.

@@ -27,6 +27,10 @@ pub enum StopReason {
     SamplerError,
     /// The environment failed.
     EnvironmentError,
+    /// An outside agent crashed, or reported a failure.
+    AgentError,
+    /// The policy made a call that has no recording, and that no live tool could answer.
+    ReplayMiss,
     /// An imported episode neither says why it ended, nor ends on a reply.
     Unknown,
 }
@@ -34,12 +38,12 @@ pub enum StopReason {
 impl StopReason {
     /// Whether the infrastructure failed. That says nothing about the policy, so it earns no reward.
     pub fn is_failure(self) -> bool {
-        matches!(self, Self::SamplerError | Self::EnvironmentError)
+        matches!(self, Self::SamplerError | Self::EnvironmentError | Self::AgentError | Self::ReplayMiss)
     }
 }
 
 /// What became of a tool call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CallStatus {
     /// The tool ran and answered.
@@ -55,6 +59,7 @@ pub enum CallStatus {
     /// The arguments do not fit the tool's schema.
     InvalidArguments,
     /// The episode ended before the call had a result.
+    #[default]
     Unanswered,
 }
 
@@ -65,8 +70,18 @@ impl CallStatus {
     }
 }
 
+/// Whether a call of a replayed tool had a recording.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Replay {
+    /// It had.
+    Hit,
+    /// It had none.
+    Miss,
+}
+
 /// One tool call and its outcome.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Call {
     /// The turn that made it, from 0. A user's call counts with the turn before it.
     pub turn: usize,
@@ -88,6 +103,8 @@ pub struct Call {
     pub status: CallStatus,
     /// Seconds that the tool took, where that was measured.
     pub seconds: Option<f64>,
+    /// `None` if the tool is not replayed.
+    pub replay: Option<Replay>,
 }
 
 /// One model call, in the exact tokens that the sampler saw and chose.
@@ -120,6 +137,10 @@ pub struct Episode {
     pub error: Option<String>,
     /// Seconds from start to end, where that was measured.
     pub seconds: Option<f64>,
+    /// What a stateful environment held at the end, as JSON.
+    pub final_state: Option<String>,
+    /// The rewards and metrics that an outside agent gave itself, as JSON.
+    pub agent_report: Option<String>,
 }
 
 impl Episode {
@@ -132,6 +153,8 @@ impl Episode {
             stop_reason: StopReason::Unknown,
             error: None,
             seconds: None,
+            final_state: None,
+            agent_report: None,
         }
     }
 

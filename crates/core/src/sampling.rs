@@ -21,7 +21,7 @@ impl Sampling {
 }
 
 /// A request for one turn.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
     /// Every token that precedes the turn.
     pub context: &'a [u32],

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Message, Role, fingerprint};
+use crate::{Message, Record, Role, fingerprint};
 
 /// The use to which a task is put.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -18,7 +18,7 @@ pub enum Split {
 
 /// What an agent is given of a task. The expected answer is absent, so that neither the agent loop
 /// nor an environment can leak it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Task {
     /// Unique in its run.
     pub task_id: String,
@@ -26,6 +26,8 @@ pub struct Task {
     pub system: Option<String>,
     /// The first user message.
     pub prompt: String,
+    /// Its columns.
+    pub input: Record,
 }
 
 impl Task {

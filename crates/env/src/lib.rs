@@ -1,35 +1,28 @@
-//! The tools that an agent can call, behind one trait.
+//! What an agent acts on: tools of several kinds behind one trait, recordings of them, and a simulated user.
 
+mod code;
+mod database;
+mod environment;
+mod mcp;
+mod replay;
+mod session;
 mod settings;
-mod sqlite;
+mod specs;
+mod sql_tools;
+mod user;
 mod validate;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rollbook_core::{CallStatus, Task, ToolCall, ToolSpec};
+use rollbook_core::{CallStatus, Record, Task, ToolCall};
 
-pub use settings::{ColumnType, EnvironmentSettings, FixtureSettings, ToolSettings};
-pub use sqlite::{Fixture, SqliteEnvironment};
+pub use environment::{Environment, Inputs};
+pub use session::{Answer, Session};
+pub use settings::EnvironmentSettings;
 
-/// A set of tools.
-pub trait Environment {
-    /// What the model is told about each tool.
-    fn tools(&self) -> &[ToolSpec];
-
-    /// Identifies the tools and their data.
-    fn fingerprint(&self) -> &str;
-
-    /// Starts an episode. Nothing that happens in it reaches another.
-    fn start(&self, task: &Task) -> Result<Box<dyn Session + '_>>;
-}
-
-/// The tools of one episode.
-pub trait Session {
-    /// Runs a call, giving up at `deadline`. The policy's mistakes are outcomes, which go back to it;
-    /// an error means that the environment itself failed.
-    fn call(&mut self, call: &ToolCall, deadline: Instant) -> Result<Outcome>;
-}
+/// The rows of a file or a query, each with a description of where it stands.
+pub type Rows = Vec<(String, Record)>;
 
 /// A tool's answer.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,8 +34,57 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    fn ok(text: impl Into<String>) -> Self {
+        Self { status: CallStatus::Ok, text: text.into() }
+    }
+
     /// Every error that the model sees has this one shape.
     pub fn error(status: CallStatus, cause: impl std::fmt::Display) -> Self {
         Self { status, text: serde_json::json!({"error": cause.to_string()}).to_string() }
+    }
+
+    fn failed(cause: impl std::fmt::Display) -> Self {
+        Self::error(CallStatus::Error, cause)
+    }
+}
+
+/// What one call may take.
+#[derive(Clone, Copy, Debug)]
+struct Allowance {
+    time: Duration,
+    /// The episode's.
+    deadline: Instant,
+    bytes: usize,
+}
+
+impl Allowance {
+    /// When a call that begins now must end.
+    fn end(self) -> Instant {
+        self.deadline.min(Instant::now() + self.time)
+    }
+
+    fn out_of_time() -> Outcome {
+        Outcome::failed("out of time")
+    }
+
+    fn too_long(self) -> Outcome {
+        Outcome::failed(format_args!("the result is over {} bytes", self.bytes))
+    }
+}
+
+/// Tools that run in one way.
+trait Toolset: Send + Sync {
+    /// Starts an episode. Nothing that happens in it may reach another.
+    fn start<'a>(&'a self, task: &'a Task) -> Result<Box<dyn Live + 'a>>;
+}
+
+/// A toolset within one episode. Dropping it tears down whatever it set up.
+trait Live {
+    /// The policy's mistakes are outcomes, which go back to it; an error means that the tool itself is broken.
+    fn call(&mut self, call: &ToolCall, allowance: Allowance) -> Result<Outcome>;
+
+    /// What the episode has left behind.
+    fn final_state(&mut self, _: Allowance) -> Result<Option<String>> {
+        Ok(None)
     }
 }

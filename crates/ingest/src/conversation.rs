@@ -84,13 +84,10 @@ impl Conversation {
                 .filter(|last| last.turn == turn)
                 .map_or(0, |last| last.call_index + 1),
             message_index: self.episode.messages.len(),
-            result_index: None,
             call_id: id,
             name,
             arguments,
-            result: None,
-            status: CallStatus::Unanswered,
-            seconds: None,
+            ..Call::default()
         };
         if call.well_formed().is_none() {
             call.status = CallStatus::Malformed;

@@ -8,10 +8,12 @@ mod logs;
 mod message;
 mod parquet;
 mod records;
+mod sop_bench;
 mod splits;
 mod tasks;
 
 pub use demonstrations::{Demonstration, read_demonstrations};
 pub use logs::{Entry, Format, Imported, Layout, LogFile, Unreadable};
 pub use records::read_records;
+pub use sop_bench::SopBench;
 pub use tasks::{Expected, PreparedTask, TaskSettings, read_tasks};

@@ -24,6 +24,8 @@ pub struct TaskSettings {
     pub path: Option<PathBuf>,
     /// In place of `path`: a query over the store, or a `.sql` file of one, whose rows are the tasks.
     pub query: Option<String>,
+    /// In place of `path`: a domain folder of SOP-Bench, which also brings the system message, tools and recordings.
+    pub sop_bench: Option<PathBuf>,
     /// A file of validation tasks.
     pub val_path: Option<PathBuf>,
     /// A file of test tasks.
@@ -84,7 +86,7 @@ pub struct PreparedTask {
     pub(crate) place: String,
 }
 
-/// Reads every task, and gives each its split. `queried` holds the rows of `settings.query`.
+/// Reads every task, and gives each its split. `queried` holds the rows of `settings.query` or `settings.sop_bench`.
 pub fn read_tasks(settings: &TaskSettings, queried: Option<Vec<Record>>, seed: u64) -> Result<Vec<PreparedTask>> {
     let mut jinja = Environment::new();
     jinja.set_undefined_behavior(UndefinedBehavior::SemiStrict);

@@ -62,12 +62,9 @@ impl Paired {
 }
 
 fn side(store: &Store, text: &str) -> Result<String> {
-    let mut choice = PolicyChoice::parse(text);
-    if choice.place.is_empty() {
-        if Ledger::find(store, text)?.imported().is_some() {
-            return Ok(text.to_owned());
-        }
-        choice.place = "best";
+    let choice = PolicyChoice::parse(text);
+    if choice.place.is_empty() && Ledger::find(store, text)?.imported().is_some() {
+        return Ok(text.to_owned());
     }
-    choice.find(store).map(|(ledger, _, policy)| ledger.version(policy))
+    choice.or_best().find(store).map(|(ledger, _, policy)| ledger.version(policy))
 }

@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rollbook_core::{BadInput, BlameInput, Record, did_you_mean, refuse};
+use rollbook_ingest::SopBench;
+use rollbook_query::{Script, ScriptKind};
 use rollbook_store::is_url;
 use toml::{Table, Value};
 
@@ -20,6 +22,8 @@ pub struct Pipeline {
     pub(crate) name: String,
     pub(crate) settings: Settings,
     pub(crate) scripts: Scripts,
+    /// Where the file is, and where its commands run.
+    pub(crate) folder: PathBuf,
     /// Set if `model.name` is a folder.
     pub(crate) model_folder: Option<PathBuf>,
 }
@@ -31,14 +35,21 @@ impl Pipeline {
         let mut settings = parse(path, overrides)?;
         validate(&settings).blame(path.display())?;
 
-        let Settings { store, from, tasks, environment, sft, .. } = &mut settings;
-        let optional =
-            [&mut tasks.path, &mut tasks.val_path, &mut tasks.test_path, &mut sft.demonstrations, &mut from.adapter];
-        let fixtures = environment.fixtures.values_mut().map(|fixture| &mut fixture.path);
-        for path in optional.into_iter().flatten().chain(fixtures).chain(store.as_mut().filter(|store| !is_url(store)))
-        {
+        let Settings { store, from, tasks, environment, sampler, sft, .. } = &mut settings;
+        let optional = [
+            &mut tasks.path,
+            &mut tasks.sop_bench,
+            &mut tasks.val_path,
+            &mut tasks.test_path,
+            &mut sft.demonstrations,
+            &mut from.adapter,
+        ];
+        let store = store.as_mut().filter(|store| !is_url(store));
+        for path in optional.into_iter().flatten().chain(store).chain([&mut sampler.adapter_folder]) {
             *path = folder.join(&path);
         }
+        environment.resolve(folder);
+        adopt_sop_bench(&mut settings)?;
 
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
         let mut name = settings.name.clone().unwrap_or_else(|| stem.into());
@@ -49,16 +60,42 @@ impl Pipeline {
         }
         Ok(Self {
             name,
+            folder: folder.to_owned(),
             scripts: Scripts::find(&settings, folder)?,
             model_folder: model_folder(&settings.model.name, folder).blame(path.display())?,
             settings,
         })
     }
 
+    /// Whether an outside agent plays its episodes.
+    pub fn has_agent(&self) -> bool {
+        self.settings.agent.identity(&self.folder).is_some()
+    }
+
     /// The store that the file names, if it names one.
     pub fn store(&self) -> Option<&Path> {
         self.settings.store.as_deref()
     }
+}
+
+/// A domain fills in what the file does not say.
+fn adopt_sop_bench(Settings { tasks, environment, score, eval, .. }: &mut Settings) -> Result<()> {
+    let Some(domain) = tasks.sop_bench.as_deref().map(SopBench::read).transpose()? else { return Ok(()) };
+    tasks.system.get_or_insert(domain.procedure);
+    environment.specs.get_or_insert(domain.specs);
+    environment.replay.path = environment.replay.path.take().or(domain.recordings);
+    // Some of its right answers break its own schemas.
+    environment.validate.get_or_insert(false);
+    for (choice, params) in [(&score.reward, &mut score.params), (&eval.evaluation, &mut eval.params)] {
+        let mut shipped =
+            [ScriptKind::Reward, ScriptKind::Evaluation].into_iter().filter(|&kind| Script::is_built_in(kind, choice));
+        if shipped
+            .any(|kind| Script::find(kind, choice, Path::new("")).is_ok_and(|script| script.text.contains("$tag")))
+        {
+            params.entry("tag").or_insert(domain.tag.as_str().into());
+        }
+    }
+    Ok(())
 }
 
 fn parse(path: &Path, overrides: &[String]) -> Result<Settings> {

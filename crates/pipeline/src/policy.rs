@@ -24,6 +24,11 @@ impl<'a> PolicyChoice<'a> {
         Self { run, place }
     }
 
+    /// A run's name alone stands for its best policy.
+    pub(crate) fn or_best(self) -> Self {
+        Self { place: if self.place.is_empty() { "best" } else { self.place }, ..self }
+    }
+
     /// The run, the step, and the policy in force after that step.
     pub(crate) fn find(&self, store: &Store) -> Result<(Ledger, usize, Point)> {
         let (Self { run, place }, ledger) = (self, Ledger::find(store, self.run)?);
@@ -57,7 +62,7 @@ impl Ledger {
         self.read_named(&self.files(|event| event.policy() == Some(policy)), OPTIMIZER)
     }
 
-    fn read_named(&self, files: &[File], name: &str) -> Result<Option<Vec<u8>>> {
+    pub(crate) fn read_named(&self, files: &[File], name: &str) -> Result<Option<Vec<u8>>> {
         let file = files.iter().find(|file| file.table().is_none() && file.path.ends_with(&format!("/{name}")));
         file.map(|file| self.store().read(file).map(Vec::from)).transpose()
     }

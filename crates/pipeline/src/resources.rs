@@ -1,14 +1,18 @@
 //! What stages need that is slow to load. Each is loaded once, and checked against the run's pins.
 
 use std::cell::{Cell, OnceCell, RefCell, RefMut};
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use rollbook_chat::Chat;
-use rollbook_env::{Environment, SqliteEnvironment};
+use rollbook_core::Record;
+use rollbook_env::{Environment, Inputs};
 use rollbook_ingest::read_records;
 use rollbook_model::{Lora, ModelFiles};
+use rollbook_query::Snapshot;
+use rollbook_rollout::{Agent, Server};
 use rollbook_store::rows::TaskRow;
 use rollbook_train::{Checkpoint, Job, Learner, Placement};
 
@@ -21,10 +25,16 @@ use crate::settings::Settings;
 pub(crate) const FROM_PIN: &str = "what the run starts from";
 pub(crate) const MODEL_PIN: &str = "the model's files";
 pub(crate) const ENVIRONMENT_PIN: &str = "the environment's tools or fixtures";
+pub(crate) const RECORDINGS: &str = "recordings.json";
 
 #[derive(Default)]
 pub(crate) struct Resources {
-    environment: OnceCell<SqliteEnvironment>,
+    environment: OnceCell<Environment>,
+    /// The rows of `environment.replay.query`.
+    queried: OnceCell<Vec<Record>>,
+    server: OnceCell<Option<Server>>,
+    /// The adapters on the server that have passed their probe.
+    pub probed: RefCell<HashSet<Option<String>>>,
     model_files: OnceCell<ModelFiles>,
     chat: OnceCell<Chat>,
     /// With the number of files that they were read from.
@@ -43,6 +53,8 @@ pub(crate) struct Shared {
     downloads: Mutex<()>,
     /// It has the frozen weights, and no policy.
     model: Mutex<Option<Box<dyn Learner>>>,
+    /// One gateway serves every stage, since its port may be fixed.
+    agent: Mutex<Option<Arc<Agent>>>,
 }
 
 /// What RL has had the model do.
@@ -71,7 +83,7 @@ pub(crate) fn download(name: &str, revision: &str, progress: &dyn Progress) -> R
 impl Run<'_> {
     /// The pins that the pipeline file alone decides.
     pub(crate) fn setting_pins(&self) -> Pins {
-        let Settings { model, tasks, .. } = self.settings();
+        let Settings { model, tasks, sampler, .. } = self.settings();
         let source = if self.pipeline.model_folder.is_some() {
             "a folder".into()
         } else {
@@ -81,6 +93,11 @@ impl Run<'_> {
             ("seed", self.settings().seed.to_string()),
             ("tasks.val_share or tasks.test_share", format!("{} and {}", tasks.val_share, tasks.test_share)),
             ("model.name or model.revision", source),
+            (
+                "the policy on a fixed sampler",
+                self.fixed_model()
+                    .map_or("none".to_owned(), |name| format!("{name} on {}", serde_json::json!(sampler.kind))),
+            ),
             ("model.lora_rank", model.lora_rank.to_string()),
             ("model.lora_alpha", model.lora_alpha.to_string()),
             ("model.template_options", serde_json::Value::from(model.template_options.clone()).to_string()),
@@ -98,6 +115,12 @@ impl Run<'_> {
             .collect()
     }
 
+    /// The name of the model that samples, if that cannot be trained.
+    pub(crate) fn fixed_model(&self) -> Option<&str> {
+        let Settings { sampler, model, .. } = self.settings();
+        sampler.kind.is_fixed().then(|| sampler.model.as_deref().unwrap_or(&model.name))
+    }
+
     /// Refuses to continue a run under something other than it started with.
     pub(crate) fn check_pin(&self, name: &str, now: &str) -> Result<()> {
         match self.ledger.pins().and_then(|pins| pins.get(name)) {
@@ -113,14 +136,50 @@ impl Run<'_> {
             .into()
     }
 
-    pub(crate) fn environment(&self) -> Result<&dyn Environment> {
+    /// A query runs only once, since the store that it reads keeps growing. `prepare` keeps its rows.
+    pub(crate) fn queried_recordings(&self) -> Result<&[Record]> {
+        let rows = once(&self.resources.queried, || match &self.pipeline.scripts.replay {
+            None => Ok(Vec::new()),
+            Some(query) if self.ledger.pins().is_none() => Snapshot::of_store(&self.store)?.query(query)?.records(),
+            Some(_) => {
+                let kept = self.ledger.read_named(&self.ledger.prepared_files(), RECORDINGS)?;
+                Ok(kept.map(|json| serde_json::from_slice(&json)).transpose()?.unwrap_or_default())
+            }
+        });
+        Ok(rows?)
+    }
+
+    pub(crate) fn environment(&self) -> Result<&Environment> {
         let environment = once(&self.resources.environment, || {
-            SqliteEnvironment::new(&self.settings().environment, self.settings().seed, |fixture| {
-                read_records(&fixture.path, &fixture.columns.keys().map(String::as_str).collect::<Vec<_>>())
-            })
+            let (settings, folder) = (self.settings(), &self.pipeline.folder);
+            let queried = (1..)
+                .zip(self.queried_recordings()?)
+                .map(|(row, own)| (format!("environment.replay.query, row {row}"), own.clone()));
+            let agent = settings.agent.identity(folder);
+            Environment::new(
+                &settings.environment,
+                Inputs { seed: settings.seed, folder, read: &read_records, queried: queried.collect(), agent },
+            )
         })?;
         self.check_pin(ENVIRONMENT_PIN, environment.fingerprint())?;
         Ok(environment)
+    }
+
+    /// The outside agent, with its gateway listening, if the pipeline has one.
+    pub(crate) fn agent(&self) -> Result<Option<Arc<Agent>>> {
+        let (settings, folder) = (&self.settings().agent, &self.pipeline.folder);
+        let mut agent = self.resources.shared.agent.lock().unwrap_or_else(PoisonError::into_inner);
+        if agent.is_none() && settings.identity(folder).is_some() {
+            let started = agent.insert(Arc::new(Agent::new(settings, folder)?));
+            self.progress.note(&format!("gateway: at {}", started.gateway_url()));
+        }
+        Ok(agent.clone())
+    }
+
+    /// `None` for the built-in sampler.
+    pub(crate) fn server(&self) -> Result<Option<&Server>> {
+        let Settings { sampler, model, .. } = self.settings();
+        Ok(once(&self.resources.server, || Server::new(sampler, &model.name))?.as_ref())
     }
 
     pub(crate) fn model_files(&self) -> Result<&ModelFiles> {

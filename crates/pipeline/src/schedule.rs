@@ -35,6 +35,9 @@ pub fn schedule(
             cadence => cadences.extend(cadence.map(|cadence| (stage, cadence))),
         }
     }
+    if pipeline.settings.sampler.sleep {
+        refuse!("with sampler.sleep, sampling and training take turns on one GPU; use `run`");
+    }
     let mut watched = Run::open(pipeline, store.clone(), stop.clone(), progress)?;
     let (shared, is_over) = (&Arc::<Shared>::default(), &AtomicBool::new(false));
     std::thread::scope(|scope| {

@@ -17,6 +17,7 @@ pub(crate) const SUCCESS_METRICS: [&str; 3] = ["success_rate", "success_rate_low
 
 pub(crate) struct Scripts {
     pub tasks: Option<Script>,
+    pub replay: Option<Script>,
     pub sft: Option<Script>,
     pub curriculum: Script,
     pub reward: Reward,
@@ -39,6 +40,7 @@ impl Scripts {
         let evaluation = Terms::new(RewardKind::Evaluation, &[], eval.skip_failed, &eval.params);
         Ok(Self {
             tasks: query("tasks.query", &tasks.query)?,
+            replay: query("environment.replay.query", &settings.environment.replay.query)?,
             sft: query("sft.query", &sft.query)?,
             curriculum: find(ScriptKind::Curriculum, "curriculum.method", &curriculum.method, &curriculum.params)?,
             reward: Reward::read(&score.reward, folder, reward).blame("score.reward")?,

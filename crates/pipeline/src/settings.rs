@@ -1,11 +1,13 @@
 //! The keys of a pipeline file. `schemas/pipeline.json` is generated from these types.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use rollbook_core::{Record, StopReason};
+use rollbook_core::{Record, Sampling, StopReason, sections};
 use rollbook_env::EnvironmentSettings;
 use rollbook_ingest::TaskSettings;
 use rollbook_model::Precision;
+use rollbook_rollout::{AgentSettings, Budgets, SamplerSettings};
 use rollbook_train::{Aggregation, Clip, Device, KlEstimator, Loss, Surrogate};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -29,6 +31,10 @@ pub(crate) struct Settings {
     pub tasks: TaskSettings,
     #[serde(default)]
     pub environment: EnvironmentSettings,
+    #[serde(default)]
+    pub agent: AgentSettings,
+    #[serde(default)]
+    pub sampler: SamplerSettings,
     #[serde(default)]
     pub sft: SftSettings,
     #[serde(default)]
@@ -75,6 +81,22 @@ impl Settings {
     }
 }
 
+impl RolloutSettings {
+    pub(crate) fn sampling(&self) -> Sampling {
+        Sampling { temperature: self.temperature, top_p: self.top_p, top_k: self.top_k }
+    }
+
+    pub(crate) fn budgets(&self) -> Budgets {
+        Budgets {
+            turns: self.max_turns,
+            tokens_per_turn: self.max_tokens_per_turn,
+            tokens_per_episode: self.max_tokens_per_episode,
+            invalid_calls: self.max_invalid_calls,
+            time: Duration::from_secs_f64(self.max_seconds),
+        }
+    }
+}
+
 /// The frozen policy of a KL penalty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -85,27 +107,9 @@ pub(crate) enum Reference {
     Base,
 }
 
-/// Declares a section whose every key has a default, with the default beside the key.
-macro_rules! sections {
-    ($($(#[$about:meta])* $name:ident { $($(#[$meaning:meta])* $key:ident: $kind:ty = $default:expr,)* })*) => {$(
-        $(#[$about])*
-        #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-        #[serde(default, deny_unknown_fields)]
-        pub(crate) struct $name {
-            $($(#[$meaning])* pub $key: $kind,)*
-        }
-
-        impl Default for $name {
-            fn default() -> Self {
-                Self { $($key: $default,)* }
-            }
-        }
-    )*};
-}
-
 sections! {
     /// The base model and its adapter.
-    ModelSettings {
+    pub(crate) ModelSettings {
         /// A model on the Hugging Face hub, or a folder that holds one. It must be set.
         name: String = String::new(),
         /// A branch, tag or commit on the hub. The run keeps the commit that it first found there.
@@ -123,7 +127,7 @@ sections! {
     }
 
     /// What the run starts from, if not the base model.
-    FromSettings {
+    pub(crate) FromSettings {
         /// `RUN@STEP`: fork from the policy that a run in the store had after that step.
         policy: Option<String> = None,
         /// Whether a fork takes on the optimizer's state too.
@@ -133,7 +137,7 @@ sections! {
     }
 
     /// The warm-up: cross-entropy on the assistant's tokens in demonstrations.
-    SftSettings {
+    pub(crate) SftSettings {
         /// A file of `{"messages": [...]}` in OpenAI's chat format. With neither this nor `query`, there is no warm-up.
         demonstrations: Option<PathBuf> = None,
         /// A query, or a `.sql` file of one, whose column `rollout_id` names stored rollouts to imitate.
@@ -149,7 +153,7 @@ sections! {
     }
 
     /// Which tasks each RL step draws.
-    CurriculumSettings {
+    pub(crate) CurriculumSettings {
         /// `epochs`, `learnable_band`, `easy_to_hard`, `weighted_families` or a `.sql` file.
         method: String = "epochs".into(),
         /// The method's parameters.
@@ -157,7 +161,7 @@ sections! {
     }
 
     /// Sampling episodes. The budgets hold for evaluation too.
-    RolloutSettings {
+    pub(crate) RolloutSettings {
         /// Groups per RL step.
         tasks_per_step: usize = 8,
         /// Rollouts per group.
@@ -183,7 +187,7 @@ sections! {
     }
 
     /// The training reward.
-    ScoreSettings {
+    pub(crate) ScoreSettings {
         /// A shipped reward, or a `.sql`, `.py` or `.toml` file.
         reward: String = "strict".into(),
         /// The reward's parameters.
@@ -195,7 +199,7 @@ sections! {
     }
 
     /// From rewards to advantages.
-    AdvantageSettings {
+    pub(crate) AdvantageSettings {
         /// A [shipped method](algorithms.md#advantages), or a `.sql` file.
         method: String = "grpo".into(),
         /// The method's parameters.
@@ -203,7 +207,7 @@ sections! {
     }
 
     /// Reinforcement learning.
-    TrainSettings {
+    pub(crate) TrainSettings {
         /// RL steps.
         steps: usize = 50,
         /// The rate after the warm-up.
@@ -249,7 +253,7 @@ sections! {
     }
 
     /// AdamW, for both the warm-up and RL.
-    OptimizerSettings {
+    pub(crate) OptimizerSettings {
         /// The decay of the mean gradient.
         beta1: f64 = 0.9,
         /// The decay of the mean squared gradient.
@@ -267,7 +271,7 @@ sections! {
     }
 
     /// Success on held-out tasks.
-    EvalSettings {
+    pub(crate) EvalSettings {
         /// `exact_match`, or a `.sql`, `.py` or `.toml` file. A score of 1 is a success.
         evaluation: String = "exact_match".into(),
         /// The evaluation's parameters.
@@ -291,7 +295,7 @@ sections! {
     }
 
     /// When `rollbook schedule` calls each stage: an interval such as `30s`, a cron line in local time, or `off`.
-    ScheduleSettings {
+    pub(crate) ScheduleSettings {
         /// After its first call, it finds appended tasks.
         prepare: String = "10m".into(),
         /// The warm-up.

@@ -4,7 +4,8 @@ use std::ops::Bound::{Excluded, Included};
 use std::ops::RangeBounds;
 
 use anyhow::Result;
-use rollbook_core::refuse;
+use rollbook_core::{BlameInput, refuse};
+use rollbook_rollout::Server;
 use rollbook_train::{Aggregation, Surrogate};
 
 use crate::cadence::Cadence;
@@ -42,9 +43,12 @@ pub(crate) fn validate(settings: &Settings) -> Result<()> {
     if model.name.is_empty() {
         refuse!("model.name must name a model on the Hugging Face hub, or a folder");
     }
-    if tasks.path.is_some() == tasks.query.is_some() {
-        refuse!("set either tasks.path or tasks.query");
+    if [tasks.path.is_some(), tasks.query.is_some(), tasks.sop_bench.is_some()].iter().filter(|&&is_set| is_set).count()
+        != 1
+    {
+        refuse!("set one of tasks.path, tasks.query and tasks.sop_bench");
     }
+    validate_sampler(settings)?;
     if from.policy.is_some() && from.adapter.is_some() {
         refuse!("set from.policy or from.adapter, not both");
     }
@@ -109,6 +113,21 @@ fn validate_loss(settings: &Settings) -> Result<()> {
     }
     if train.loss == Surrogate::Gspo && loss.aggregation != Aggregation::SeqMeanTokenMean {
         refuse!("train.loss = \"gspo\" is defined only with train.aggregation = \"seq-mean-token-mean\"");
+    }
+    Ok(())
+}
+
+fn validate_sampler(settings: &Settings) -> Result<()> {
+    let Settings { sampler, rollout, from, .. } = settings;
+    Server::new(sampler, "").blame("[sampler]")?;
+    real("sampler.max_probe_gap", sampler.max_probe_gap, (Excluded(0.0), Included(100.0)))?;
+    if sampler.kind.loads_adapters() && rollout.sampling().truncates() {
+        refuse!(
+            "a server does not say which tokens top-p or top-k kept, so RL needs rollout.top_p = 1 and rollout.top_k = 0; [eval] can have others"
+        );
+    }
+    if sampler.kind.is_fixed() && (from.policy.is_some() || from.adapter.is_some()) {
+        refuse!("this sampler cannot be given an adapter; export the policy with --merged, and serve that");
     }
     Ok(())
 }

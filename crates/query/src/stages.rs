@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::{DataType, Float64Type};
-use rollbook_core::{Missing, Score, StopReason, refuse};
+use rollbook_core::{BlameInput, Missing, Record, Score, StopReason, refuse};
 use rollbook_store::rows::RolloutRow;
 
 use crate::script::Script;
@@ -30,6 +30,12 @@ impl Snapshot {
             let (rewards, turns) = (result.numbers("reward")?, result.whole_numbers("turn")?);
             let mut components = result.numeric_columns()?;
             components.retain(|(name, _)| name != "reward" && name != "turn");
+            let named = result
+                .0
+                .column_by_name("components")
+                .map(|_| result.texts("components"))
+                .transpose()?
+                .unwrap_or_default();
             let scores = self.match_rows(result, &turns)?.into_iter().map(|(rollout, rows)| {
                 let parts: Vec<_> = rows.iter().map(|&row| (turns[row], rewards[row])).collect();
                 let Some(score) = Score::of_parts(&parts, rollout.turn_count) else {
@@ -47,7 +53,14 @@ impl Snapshot {
                     .iter()
                     .filter(|_| !rows.is_empty())
                     .map(|(name, values)| (name.clone(), sum(values).into()));
-                Ok((rollout.rollout_id, Score { components: components.collect(), ..score }))
+                let mut components: Record = components.collect();
+                for text in rows.iter().filter_map(|&row| named.get(row)?.as_deref()) {
+                    components.extend(
+                        serde_json::from_str::<Record>(text)
+                            .blame("its column `components` must hold a JSON object")?,
+                    );
+                }
+                Ok((rollout.rollout_id, Score { components, ..score }))
             });
             scores.collect()
         })

@@ -13,7 +13,9 @@ use serde::de::DeserializeOwned;
 use crate::bench::BenchArgs;
 use crate::export::ExportArgs;
 use crate::import::ImportArgs;
+use crate::init::Template;
 use crate::rescore::RescoreArgs;
+use crate::serve::ServeArgs;
 
 /// Trains multi-turn, tool-using LLM agents with reinforcement learning, as a batch pipeline over Parquet.
 #[derive(Parser)]
@@ -25,6 +27,12 @@ pub(crate) struct Args {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
+    /// Write a small working project into this folder
+    Init {
+        /// Where its tools are: declared in the pipeline file, on an MCP server, or in an agent of your own
+        #[arg(long, value_enum, default_value_t = Template::Tools)]
+        template: Template,
+    },
     /// Run the whole loop; run it again and it resumes
     Run {
         #[command(flatten)]
@@ -68,6 +76,8 @@ pub(crate) enum Command {
         #[arg(long, value_name = "STEP")]
         policy: Option<String>,
     },
+    /// Be the OpenAI-compatible gateway: for a pipeline's agent while it is trained, or for a stored policy
+    Serve(ServeArgs),
     /// Compare two policies on the held-out tasks that both attempted, with a paired interval
     Compare {
         #[command(flatten)]
@@ -140,6 +150,10 @@ pub(crate) struct PipelineArgs {
 }
 
 impl PipelineArgs {
+    pub(crate) fn new(pipeline: PathBuf, store: StoreArg, set: Vec<String>) -> Self {
+        Self { pipeline, store, set, from: None, fresh_optimizer: false, accept_reward: false }
+    }
+
     /// The flags, as keys of the pipeline file.
     pub(crate) fn overrides(&self) -> Result<Vec<String>> {
         let mut overrides = self.set.clone();

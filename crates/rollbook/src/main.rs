@@ -5,10 +5,12 @@ mod args;
 mod bench;
 mod export;
 mod import;
+mod init;
 mod progress;
 mod report;
 mod rescore;
 mod rows;
+mod serve;
 mod show;
 mod sql;
 mod stages;
@@ -32,7 +34,7 @@ fn main() -> ExitCode {
     let command = Args::parse().command;
     // As one of the workers, this thread need not sleep and wake for each of the many small products. Under
     // `schedule` it only waits, and would leave a core idle.
-    if !matches!(command, Command::Schedule { .. }) {
+    if !matches!(&command, Command::Schedule { .. } | Command::Serve(serve::ServeArgs { pipeline: Some(_), .. })) {
         rayon::ThreadPoolBuilder::new().use_current_thread().build_global().ok();
     }
     let mut out = io::BufWriter::new(io::stdout());
@@ -64,6 +66,8 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
         Command::Compare { store, a, b, format } => {
             print(&Paired::of(&store.open()?, [&a, &b])?, format, summary::comparisons, out)
         }
+        Command::Init { template } => init::run(template, out),
+        Command::Serve(args) => serve::run(args, console, out),
         Command::Import(args) => import::run(args, console, out),
         Command::Sql { store, query, format, param } => {
             sql::run(&store.open()?, query, format, parse_params(&param)?, out)

@@ -14,7 +14,7 @@ use crate::text::printable;
 pub(crate) struct RescoreArgs {
     #[command(flatten)]
     store: StoreArg,
-    /// A .sql, .py or .toml file, or a shipped reward: strict, dense, costs, progress, tool_order, annealed
+    /// A .sql, .py or .toml file, or a shipped reward such as strict or dense
     #[arg(long, required_unless_present = "evaluation")]
     reward: Option<String>,
     /// An evaluation to run, and to measure agreement with [default: the run's own, or its imported score]

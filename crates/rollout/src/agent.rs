@@ -1,196 +1,254 @@
-//! One episode, as a state that each completion moves on.
+//! An outside agent: starts it on a task, and answers it through the gateway until its episode is over.
 
-use std::time::Instant;
+use std::io::{Seek, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
-use anyhow::{Error, Result};
-use rollbook_chat::Malformed;
-use rollbook_core::{
-    Call, CallStatus, Completion, Episode, Finish, Message, Request, Rng, Role, StopReason, Task, ToolCall, Turn,
-};
-use rollbook_env::{Outcome, Session};
+use anyhow::{Result, anyhow, bail, ensure};
+use rollbook_chat::Chat;
+use rollbook_core::{StopReason, refuse, sections};
+use rollbook_remote::{Endpoint, Limits, Process, files_named, without_secrets};
+use serde_json::{Value, json};
 
-use crate::Harness;
+use crate::Start;
+use crate::gateway::{Action, Conversation, Gateway, Letter, Refusal, Report};
+use crate::recorder::{Recorder, Stop};
 
-pub(crate) struct Agent<'a> {
-    harness: &'a Harness<'a>,
-    /// `None` once the episode has ended.
-    session: Option<Box<dyn Session + 'a>>,
-    episode: Episode,
-    /// Every token that the next turn is sampled after.
-    context: Vec<u32>,
-    /// The next turn, without its sampled part.
-    next: Turn,
-    context_length: usize,
-    seed: u64,
-    started: Instant,
-}
+const TIME_TO_LISTEN: Duration = Duration::from_secs(120);
+/// How long a reward may follow the word that the episode is over.
+const TIME_TO_REWARD: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(10);
 
-/// Ends an episode.
-struct Stop(StopReason, Option<Error>);
-
-impl From<StopReason> for Stop {
-    fn from(reason: StopReason) -> Self {
-        Self(reason, None)
+sections! {
+    /// Your own agent, which reaches the policy through the gateway. Set `command` or `url`.
+    pub AgentSettings {
+        /// A program and its arguments. It runs once for each episode, and gets the task on standard input.
+        command: Vec<String> = Vec::new(),
+        /// Start `command` only once, as a server on the loopback port in `$PORT`, and post each task to its `/rollout`.
+        persistent: bool = false,
+        /// An address to post each task to.
+        url: Option<String> = None,
+        /// The variable that holds a bearer token for `url`.
+        api_key_env: Option<String> = None,
+        /// The agent answers the post at once, and reports the episode's end later. An answer of 202 says the same.
+        background: bool = false,
+        /// Where the gateway listens. Port 0 is any that is free.
+        listen: String = "127.0.0.1:0".into(),
+        /// The gateway's address as the agent sees it, if that is not `listen`.
+        gateway_url: Option<String> = None,
+        /// The size of one request to the gateway.
+        max_request_bytes: usize = 16 << 20,
     }
 }
 
-fn sampler_failed(cause: Error) -> Stop {
-    Stop(StopReason::SamplerError, Some(cause))
+impl AgentSettings {
+    /// What identifies the agent; `None` if there is none. Of one behind a URL, nothing is known.
+    pub fn identity(&self, folder: &Path) -> Option<Value> {
+        (self.url.is_some() || !self.command.is_empty()).then(|| json!(files_named(&self.command, folder)))
+    }
 }
 
-fn environment_failed(cause: Error) -> Stop {
-    Stop(StopReason::EnvironmentError, Some(cause))
+/// An agent with its gateway.
+pub struct Agent {
+    settings: AgentSettings,
+    folder: PathBuf,
+    gateway: Gateway,
+    /// Where tasks are posted, unless each has a process.
+    endpoint: Option<Arc<Endpoint>>,
+    /// A persistent agent's port, and its process once it listens.
+    server: Option<(u16, Mutex<Option<Process>>)>,
 }
 
-impl<'a> Agent<'a> {
-    pub(crate) fn start(harness: &'a Harness<'a>, task: &Task, seed: u64, context_length: usize) -> Self {
-        let episode = Episode {
-            messages: task.opening(),
-            calls: Vec::new(),
-            turns: Vec::new(),
-            stop_reason: StopReason::Completed,
-            error: None,
-            seconds: None,
+/// The agent at work on one task.
+enum Attempt {
+    Process(Process),
+    /// Gives the status of the answer.
+    Post(Option<JoinHandle<Result<u16>>>),
+}
+
+impl Agent {
+    /// Starts the gateway. `folder` is where commands run.
+    pub fn new(settings: &AgentSettings, folder: &Path) -> Result<Self> {
+        if settings.command.is_empty() == settings.url.is_none() || settings.persistent && settings.url.is_some() {
+            refuse!("set either agent.command, perhaps with agent.persistent, or agent.url");
+        } else if !(1 << 10..=1 << 30).contains(&settings.max_request_bytes) {
+            refuse!("agent.max_request_bytes must be from 1024 to {}", 1 << 30);
+        }
+        let gateway = Gateway::start(&settings.listen, settings.max_request_bytes)?;
+        if gateway.address.ip().is_unspecified() && settings.gateway_url.is_none() {
+            refuse!("the gateway listens on every address, so agent.gateway_url must say which the agent is to use");
+        }
+        let port = settings
+            .persistent
+            .then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr())
+            .transpose()?
+            .map(|free| free.port());
+        // A post is never repeated, since the agent may have begun. The episode's deadline is its time limit.
+        let limits =
+            Limits { max_seconds: 604_800.0, max_retries: 0, max_concurrency: 4096, max_requests_per_second: None };
+        let url = settings.url.clone().or(port.map(|port| format!("http://127.0.0.1:{port}/rollout")));
+        let endpoint =
+            url.map(|url| Endpoint::new(&url, settings.api_key_env.as_deref(), limits)).transpose()?.map(Arc::new);
+        endpoint.iter().try_for_each(|endpoint| endpoint.check())?;
+        Ok(Self {
+            settings: settings.clone(),
+            folder: folder.to_owned(),
+            gateway,
+            endpoint,
+            server: port.map(|port| (port, Mutex::default())),
+        })
+    }
+
+    /// The gateway, as the agent sees it.
+    pub fn gateway_url(&self) -> String {
+        let url = self.settings.gateway_url.as_deref().map(|url| url.trim_end_matches('/').to_owned());
+        url.unwrap_or_else(|| format!("http://{}", self.gateway.address))
+    }
+
+    /// Has a persistent agent listening, as it may have died since the last episodes.
+    pub fn wake(&self) -> Result<()> {
+        let Some((port, server)) = &self.server else { return Ok(()) };
+        let mut server = server.lock().unwrap_or_else(PoisonError::into_inner);
+        if server.as_mut().is_some_and(|running| matches!(running.child.try_wait(), Ok(None))) {
+            return Ok(());
+        }
+        *server = None;
+        let (mut process, started) =
+            (Process::start(self.command()?.env("PORT", port.to_string()).stdin(Stdio::null()))?, Instant::now());
+        while TcpStream::connect((Ipv4Addr::LOCALHOST, *port)).is_err() {
+            if process.child.try_wait()?.is_some() || started.elapsed() > TIME_TO_LISTEN {
+                bail!("the agent did not listen on $PORT: {}", process.last_words());
+            }
+            std::thread::sleep(POLL);
+        }
+        *server = Some(process);
+        Ok(())
+    }
+
+    fn command(&self) -> Result<Command> {
+        let mut command = Process::command(&self.settings.command, &self.folder)?;
+        let direct =
+            format!("127.0.0.1,{}", std::env::var("no_proxy").or(std::env::var("NO_PROXY")).unwrap_or_default());
+        command.env("NO_PROXY", &direct).env("no_proxy", direct).stdout(Stdio::null());
+        Ok(command)
+    }
+
+    pub(crate) fn play(&self, chat: &Chat, start: &Start<'_>, recorder: &mut Recorder<'_>) -> Stop {
+        // Each attempt has its own token, so a late call from an earlier one reaches nothing.
+        let (id, token) = (start.id.replace('/', "."), uuid::Uuid::new_v4().simple().to_string());
+        let (letters, mut conversation, mut report) =
+            (self.gateway.open(&id, &token), Conversation::default(), Report::default());
+        let ending =
+            self.launch(self.assignment(&id, &token, start, recorder), recorder.deadline()).and_then(|mut attempt| {
+                let mut reported = None;
+                loop {
+                    if let Ok(Letter { action, body, answer }) = letters.recv_timeout(POLL) {
+                        let (turns, has_failed) = (
+                            recorder.episode.turns.len(),
+                            conversation.stop.as_ref().is_some_and(|stop| stop.0.is_failure()),
+                        );
+                        let answered = match action {
+                            Action::Chat if report.ending.is_some() || has_failed => Err(Refusal::ended()),
+                            Action::Chat => conversation.complete(&body, chat, recorder),
+                            Action::Complete => report.complete(&body, turns).map(|()| json!({"status": "ok"})),
+                            Action::Reward => report.update(&body, turns).map(|()| json!({"status": "ok"})),
+                        };
+                        answer.send(answered).ok();
+                    }
+                    let is_settled = report.ending.as_ref().is_some_and(|ending| {
+                        ending.is_err()
+                            || report.rewards.is_some()
+                            || reported.get_or_insert_with(Instant::now).elapsed() > TIME_TO_REWARD
+                    });
+                    if Instant::now() >= recorder.deadline() {
+                        return Ok(report.ending.is_some());
+                    } else if attempt.has_ended(self.settings.background, is_settled)? {
+                        return Ok(true);
+                    }
+                }
+            });
+        self.gateway.close(&token);
+        recorder.episode.agent_report = report.to_json();
+        if recorder.episode.messages.is_empty() {
+            recorder.episode.messages = start.task.opening();
+        }
+        let failed = |cause: String| {
+            Stop(StopReason::AgentError, Some(anyhow!(without_secrets(&cause.replace(&token, "[redacted]")))))
         };
-        let (context, next, started) = (Vec::new(), Turn::default(), Instant::now());
-        let mut agent = Self { harness, session: None, episode, context, next, context_length, seed, started };
-        let result = harness.environment.start(task).map_err(environment_failed).and_then(|session| {
-            agent.session = Some(session);
-            agent.prepare_turn()
-        });
-        agent.settle(result);
-        agent
-    }
-
-    pub(crate) fn is_running(&self) -> bool {
-        self.session.is_some()
-    }
-
-    pub(crate) fn into_episode(self) -> Episode {
-        self.episode
-    }
-
-    pub(crate) fn request(&self) -> Request<'_> {
-        Request {
-            context: &self.context,
-            max_tokens: self.room().0,
-            stop_ids: self.harness.chat.stop_ids(),
-            sampling: self.harness.sampling,
-            seed: Rng::new(self.seed, self.episode.turns.len()).bits(),
-            deadline: self.deadline(),
+        // An agent that crashes on being told of a budget was ended by that budget.
+        match (conversation.stop, report.ending, ending) {
+            (Some(stop), ..) => stop,
+            (_, Some(Err(cause)), _) => failed(format!("the agent reported a failure: {cause}")),
+            (_, None, Err(cause)) => failed(format!("{cause:#}")),
+            _ if recorder.episode.turns.is_empty() => {
+                failed("the agent never called the model at its base URL".to_owned())
+            }
+            (.., Ok(false)) => StopReason::TimeLimit.into(),
+            _ => StopReason::Completed.into(),
         }
     }
 
-    pub(crate) fn take_turn(&mut self, completion: Result<Completion>) {
-        let result = completion.map_err(sampler_failed).and_then(|completion| self.advance(completion));
-        self.settle(result);
+    /// What the agent is told. The fields from `instance` on are those of SageMaker's two shapes.
+    fn assignment(&self, id: &str, token: &str, start: &Start<'_>, recorder: &Recorder<'_>) -> Value {
+        let (task, gateway, sampling, tokens) =
+            (start.task, self.gateway_url(), recorder.sampling, recorder.budgets.tokens_per_turn);
+        json!({
+            "rollout_id": start.id,
+            "task_id": task.task_id,
+            "system": task.system,
+            "prompt": task.prompt,
+            "input": task.input,
+            "base_url": format!("{gateway}/rollouts/{id}/v1"),
+            "api_key": token,
+            "instance": task.input,
+            "metadata": {"jobArn": "rollbook", "rolloutId": id, "job_arn": "rollbook", "trajectory_id": id, "endpoint": gateway},
+            "inferenceParams": {"temperature": sampling.temperature, "topP": sampling.top_p, "maxTokens": tokens},
+            "inference_params": {"temperature": sampling.temperature, "top_p": sampling.top_p, "max_tokens": tokens},
+            "model_name": "default",
+            "model_endpoint": gateway,
+        })
     }
 
-    fn settle(&mut self, result: Result<(), Stop>) {
-        if let Err(Stop(reason, cause)) = result {
-            self.session = None;
-            self.episode.stop_reason = reason;
-            self.episode.error = cause.map(|cause| format!("{cause:#}"));
-            self.episode.seconds = Some(self.started.elapsed().as_secs_f64());
+    fn launch(&self, assignment: Value, deadline: Instant) -> Result<Attempt> {
+        if let Some(endpoint) = self.endpoint.clone() {
+            let post = move || endpoint.post_for("", &assignment, Some(deadline + POLL * 100), |status, _| Ok(status));
+            return Ok(Attempt::Post(Some(std::thread::Builder::new().spawn(post)?)));
         }
-    }
-
-    fn deadline(&self) -> Instant {
-        self.started + self.harness.budgets.time
-    }
-
-    /// How many tokens the next turn may sample, and the budget that sets that.
-    fn room(&self) -> (usize, StopReason) {
-        let left = |limit: usize| limit.saturating_sub(self.context.len());
-        let context = (left(self.context_length), StopReason::ContextLimit);
-        let episode = (left(self.harness.budgets.tokens_per_episode), StopReason::EpisodeTokenLimit);
-        let turn = (self.harness.budgets.tokens_per_turn, StopReason::TurnTokenLimit);
-        [episode, turn].into_iter().fold(context, |least, next| if next.0 < least.0 { next } else { least })
-    }
-
-    fn prepare_turn(&mut self) -> Result<(), Stop> {
-        let context = self.harness.chat.context(&self.episode.messages).map_err(sampler_failed)?;
-        if !context.continues {
-            self.context.clear();
-        }
-        self.context.extend(&context.ids);
-        let parent_turn = self.episode.turns.len().checked_sub(1).filter(|_| context.continues);
-        self.next = Turn { parent_turn, context_ids: context.ids, ..Turn::default() };
-        match self.room() {
-            (0, budget) => Err(budget.into()),
-            _ => Ok(()),
-        }
-    }
-
-    fn advance(&mut self, completion: Completion) -> Result<(), Stop> {
-        let Completion { ids, logprobs, kept_ids, finish } = completion;
-        let reply = self.harness.chat.reply(&ids).map_err(sampler_failed)?;
-        let (turn, (_, tightest_budget)) = (self.episode.turns.len(), self.room());
-        self.context.extend(&ids);
-        self.episode.turns.push(Turn { sampled_ids: ids, logprobs, kept_ids, ..std::mem::take(&mut self.next) });
-        self.episode.messages.push(reply.message);
-
-        // Calls are recorded before any budget is checked. A turn that was cut off is no fault of syntax.
-        let attempts: Vec<_> = reply.calls.into_iter().filter(|call| call.is_ok() || finish == Finish::Stop).collect();
-        let (first, message) = (self.episode.calls.len(), self.episode.messages.len() - 1);
-        self.episode
-            .calls
-            .extend(attempts.iter().enumerate().map(|(index, attempt)| unanswered([turn, index, message], attempt)));
-        match finish {
-            Finish::Deadline => return Err(StopReason::TimeLimit.into()),
-            Finish::Length => return Err(tightest_budget.into()),
-            Finish::Stop if attempts.is_empty() => return Err(StopReason::Completed.into()),
-            Finish::Stop if turn + 1 >= self.harness.budgets.turns => return Err(StopReason::TurnLimit.into()),
-            Finish::Stop => {}
-        }
-        for (index, attempt) in attempts.iter().enumerate() {
-            self.answer(first + index, attempt)?;
-        }
-        if self.episode.calls.iter().filter(|call| call.status.is_invalid()).count()
-            > self.harness.budgets.invalid_calls
+        // A file with no name, so that an agent which never reads it blocks nothing.
+        let (mut input, mut command) = (tempfile::tempfile()?, self.command()?);
+        input.write_all(assignment.to_string().as_bytes()).and_then(|()| input.rewind())?;
+        for (name, field) in
+            [("OPENAI_BASE_URL", "base_url"), ("OPENAI_API_BASE", "base_url"), ("OPENAI_API_KEY", "api_key")]
         {
-            return Err(StopReason::InvalidCallLimit.into());
+            command.env(name, assignment[field].as_str().unwrap_or_default());
         }
-        self.prepare_turn()
-    }
-
-    fn answer(&mut self, index: usize, attempt: &Result<ToolCall, Malformed>) -> Result<(), Stop> {
-        let (started, deadline) = (Instant::now(), self.deadline());
-        let Some(session) = self.session.as_mut().filter(|_| started < deadline) else {
-            return Err(StopReason::TimeLimit.into());
-        };
-        let outcome = match attempt {
-            Ok(call) => session.call(call, deadline).map_err(environment_failed)?,
-            Err(malformed) => Outcome::error(CallStatus::Malformed, format!("malformed call: {}", malformed.cause)),
-        };
-        self.episode.messages.push(Message::new(Role::Tool, &outcome.text));
-        let call = &mut self.episode.calls[index];
-        call.result_index = Some(self.episode.messages.len() - 1);
-        (call.status, call.result, call.seconds) =
-            (outcome.status, Some(outcome.text), Some(started.elapsed().as_secs_f64()));
-        if Instant::now() < deadline { Ok(()) } else { Err(StopReason::TimeLimit.into()) }
+        Process::start(command.stdin(input)).map(Attempt::Process)
     }
 }
 
-fn unanswered([turn, call_index, message_index]: [usize; 3], attempt: &Result<ToolCall, Malformed>) -> Call {
-    let (name, arguments, status) = match attempt {
-        Ok(call) => (
-            Some(call.name.clone()),
-            serde_json::Value::from(call.arguments.clone()).to_string(),
-            CallStatus::Unanswered,
-        ),
-        Err(malformed) => (None, malformed.text.clone(), CallStatus::Malformed),
-    };
-    Call {
-        turn,
-        call_index,
-        message_index,
-        result_index: None,
-        call_id: None,
-        name,
-        arguments,
-        result: None,
-        status,
-        seconds: None,
+impl Attempt {
+    /// `is_settled` says that the agent has reported all that it is going to.
+    fn has_ended(&mut self, is_background: bool, is_settled: bool) -> Result<bool> {
+        match self {
+            Self::Process(process) => {
+                let Some(status) = process.child.try_wait()? else { return Ok(false) };
+                ensure!(status.success(), "the agent ended with {status}: {}", process.last_words());
+                Ok(true)
+            }
+            Self::Post(post) => match post.take_if(|post| post.is_finished()) {
+                Some(answered) => {
+                    let status = answered
+                        .join()
+                        .map_err(|_| anyhow!("the post crashed"))?
+                        .map_err(|cause| anyhow!("the agent: {cause:#}"))?;
+                    Ok(status != 202 && !is_background)
+                }
+                None => Ok(post.is_none() && is_settled),
+            },
+        }
     }
 }

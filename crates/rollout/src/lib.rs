@@ -1,17 +1,31 @@
-//! The agent loop: many episodes at once, over any sampler and any environment.
+//! Plays episodes: with rollbook's own agent loop or an outside agent, on the built-in sampler or a server.
 //!
-//! Episodes advance together, one turn at a time, so that what the sampler is asked, and with it
-//! every sampled token, depends on the seeds alone and never on timing.
+//! Each episode has a thread. On the built-in sampler they advance together, one turn at a time, so that what
+//! the sampler is asked, and with it every sampled token, depends on the seeds alone and never on timing.
 
 mod agent;
+mod batcher;
+mod gateway;
+mod openai;
+mod recorder;
+mod servers;
+mod tool_loop;
 
 use std::time::Duration;
 
+use anyhow::anyhow;
 use rollbook_chat::Chat;
 use rollbook_core::{Episode, Sampler, Sampling, Task};
 use rollbook_env::Environment;
 
-use crate::agent::Agent;
+pub use agent::{Agent, AgentSettings};
+pub use gateway::PolicyServer;
+pub use servers::{SamplerKind, SamplerSettings, Served, Server};
+
+use crate::recorder::{Recorder, Seat, environment_failed};
+
+/// An outside agent may never call again, so the sampler waits only this long for more calls to join a batch.
+const LINGER: Duration = Duration::from_millis(150);
 
 /// The budgets of one episode. Each has its own stop reason.
 #[derive(Clone, Copy, Debug)]
@@ -28,12 +42,32 @@ pub struct Budgets {
     pub time: Duration,
 }
 
+/// Where turns come from.
+pub enum Policy<'a> {
+    /// A model in this process.
+    Local(&'a mut dyn Sampler),
+    /// One on a server.
+    Served(Served<'a>),
+}
+
+/// What makes one episode.
+pub struct Start<'a> {
+    /// Its rollout's id.
+    pub id: &'a str,
+    /// What it attempts.
+    pub task: &'a Task,
+    /// Its turns' random streams derive from this.
+    pub seed: u64,
+}
+
 /// All that the episodes of one policy have in common.
 pub struct Harness<'a> {
     /// The model's chat format.
     pub chat: &'a Chat,
     /// The tools.
-    pub environment: &'a dyn Environment,
+    pub environment: &'a Environment,
+    /// If set, it plays in place of rollbook's own loop.
+    pub agent: Option<&'a Agent>,
     /// How tokens are drawn.
     pub sampling: Sampling,
     /// When an episode is cut short.
@@ -41,23 +75,34 @@ pub struct Harness<'a> {
 }
 
 impl Harness<'_> {
-    /// Plays one episode for each task and seed, and returns them in that order. A failure ends only
-    /// the episode that it happened in.
-    pub fn play(&self, sampler: &mut dyn Sampler, starts: &[(&Task, u64)]) -> Vec<Episode> {
-        let mut agents: Vec<Agent<'_>> =
-            starts.iter().map(|&(task, seed)| Agent::start(self, task, seed, sampler.context_length())).collect();
-        loop {
-            let mut waiting: Vec<_> = agents.iter_mut().filter(|agent| agent.is_running()).collect();
-            if waiting.is_empty() {
-                return agents.into_iter().map(Agent::into_episode).collect();
+    /// Plays one episode for each start, and returns them in that order. A failure ends only the episode that it happened in.
+    pub fn play(&self, policy: Policy<'_>, starts: &[Start<'_>]) -> Vec<Episode> {
+        let (seats, local): (Vec<_>, _) = match policy {
+            Policy::Local(sampler) => {
+                let (seats, batcher) =
+                    batcher::seats(starts.len(), sampler.context_length(), self.agent.map(|_| LINGER));
+                (seats.into_iter().map(Seat::Local).collect(), Some((batcher, sampler)))
             }
-            let requests: Vec<_> = waiting.iter().map(|agent| agent.request()).collect();
-            let mut completions = sampler.sample(&requests).into_iter();
-            for agent in &mut waiting {
-                agent.take_turn(
-                    completions.next().unwrap_or_else(|| Err(anyhow::anyhow!("the sampler gave no answer"))),
-                );
+            Policy::Served(served) => (starts.iter().map(|_| Seat::Served(served)).collect(), None),
+        };
+        std::thread::scope(|scope| {
+            let threads = Vec::from_iter(starts.iter().zip(seats).map(|(start, seat)| {
+                std::thread::Builder::new().spawn_scoped(scope, move || {
+                    let mut recorder = Recorder::new(&seat, self.sampling, self.budgets, start.seed);
+                    let stop = match self.agent {
+                        Some(agent) => agent.play(self.chat, start, &mut recorder),
+                        None => tool_loop::play(self.chat, self.environment, start.task, &mut recorder),
+                    };
+                    recorder.finish(stop)
+                })
+            }));
+            if let Some((batcher, sampler)) = local {
+                batcher.drive(sampler);
             }
-        }
+            let episodes = threads.into_iter().map(|thread| thread?.join().map_err(|_| anyhow!("the episode crashed")));
+            episodes
+                .map(|episode| episode.unwrap_or_else(|cause| environment_failed(cause).end(Episode::new(Vec::new()))))
+                .collect()
+        })
     }
 }

@@ -1,22 +1,17 @@
 //! A model behind an OpenAI-compatible endpoint: a prompted judge, or a reward model.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use minijinja::value::Serde;
 use minijinja::{Environment, UndefinedBehavior};
-use rollbook_core::{BadInput, BlameInput, Missing, Record, Score, refuse, tagged, value_at};
+use rollbook_core::{BlameInput, Missing, Record, Score, refuse, tagged, value_at};
+use rollbook_remote::{Endpoint, Limits};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use ureq::Agent;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::{Scorer, Session, Verdict, check_limits};
 
-const FIRST_WAIT: Duration = Duration::from_millis(500);
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
-const MAX_REPLY_BYTES: u64 = 16 << 20;
 /// Ends a prompt template that loops without end.
 const FUEL: u64 = 10_000_000;
 
@@ -36,6 +31,7 @@ pub struct ModelSettings {
     max_seconds: f64,
     max_retries: u32,
     max_concurrency: usize,
+    max_requests_per_second: Option<f64>,
     /// Variables of the prompt.
     pub params: Record,
 }
@@ -53,6 +49,7 @@ impl Default for ModelSettings {
             max_seconds: 120.0,
             max_retries: 4,
             max_concurrency: 8,
+            max_requests_per_second: None,
             params: Record::new(),
         }
     }
@@ -63,46 +60,33 @@ impl Default for ModelSettings {
 pub struct Model {
     settings: ModelSettings,
     templates: Arc<Environment<'static>>,
-    agent: Agent,
+    endpoint: Arc<Endpoint>,
 }
 
 impl Model {
     /// Checks the settings, and sends nothing.
-    pub fn new(mut settings: ModelSettings) -> Result<Self> {
-        let ModelSettings { url, model, prompt, scale, max_retries, .. } = &mut settings;
-        if !url.starts_with("http://") && !url.starts_with("https://") || model.is_empty() {
+    pub fn new(settings: ModelSettings) -> Result<Self> {
+        let ModelSettings { url, model, api_key_env, prompt, scale, .. } = &settings;
+        let ModelSettings { max_seconds, max_retries, max_concurrency, max_requests_per_second, .. } = settings;
+        if url.is_empty() || model.is_empty() {
             refuse!("it must set `model`, and `url` to an http:// or https:// address");
-        } else if url.contains('@') {
-            refuse!("`url` must hold no password; name the variable that has the key in `api_key_env`");
         } else if scale.is_some_and(|[low, high]| !(high - low).is_normal() || high < low) {
             refuse!("`scale` must be the lowest score and then the highest");
-        } else if *max_retries > 20 {
-            refuse!("max_retries is {max_retries}, and must be at most 20");
         }
+        check_limits(max_seconds, max_concurrency)?;
         let mut templates = Environment::new();
         templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
         templates.set_fuel(Some(FUEL));
         if let Some(prompt) = prompt {
             templates.add_template_owned("prompt", prompt.clone()).blame("`prompt`")?;
-            if !url.contains("/chat/completions") {
-                *url = format!("{}/chat/completions", url.trim_end_matches('/'));
-            }
         }
-        let agent = Agent::config_builder()
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_global(Some(check_limits(settings.max_seconds, settings.max_concurrency)?));
-        Ok(Self { settings, templates: Arc::new(templates), agent: agent.build().into() })
-    }
-
-    fn key(&self) -> Result<Option<String>> {
-        let Some(name) = &self.settings.api_key_env else { return Ok(None) };
-        // The name is not shown, in case the key itself was put there.
-        match std::env::var(name) {
-            Ok(key) if !key.trim().is_empty() => Ok(Some(key.trim().to_owned())),
-            _ => refuse!("the environment variable that `api_key_env` names is not set"),
-        }
+        let open = if prompt.is_some() { Endpoint::for_chat } else { Endpoint::new };
+        let endpoint = open(
+            url,
+            api_key_env.as_deref(),
+            Limits { max_seconds, max_retries, max_concurrency, max_requests_per_second },
+        )?;
+        Ok(Self { settings, templates: Arc::new(templates), endpoint: Arc::new(endpoint) })
     }
 
     fn verdict(&self, reply: &Value) -> Result<Verdict> {
@@ -127,37 +111,6 @@ impl Model {
         });
         Ok(Verdict { score: Score::from(scaled.ok_or(Missing::Unreadable)), reason })
     }
-
-    /// One request.
-    fn send(&self, body: &str, key: Option<&str>) -> Result<Value, Failure> {
-        let mut request = self.agent.post(&self.settings.url).content_type("application/json");
-        if let Some(key) = key {
-            request = request.header("authorization", format!("Bearer {key}"));
-        }
-        let passing = |cause: ureq::Error| Failure::Passing(anyhow!("no answer: {cause}"), None);
-        let mut response = request.send(body).map_err(passing)?;
-        let text = response.body_mut().with_config().limit(MAX_REPLY_BYTES).read_to_string().map_err(passing)?;
-        // Servers quote a key that they refuse.
-        let text = key.map_or(text.clone(), |key| text.replace(key, "[redacted]"));
-        let (status, start) = (response.status().as_u16(), text.chars().take(300).collect::<String>());
-        let cause = format!("the server answered {status}: {start}");
-        match status {
-            200..300 => serde_json::from_str(&text)
-                .map_err(|_| Failure::Passing(anyhow!("the answer is not JSON: {start}"), None)),
-            408 | 409 | 429 | 500.. => {
-                let asked = response.headers().get("retry-after").and_then(|wait| wait.to_str().ok()?.parse().ok());
-                Err(Failure::Passing(anyhow!(cause), asked.map(Duration::from_secs)))
-            }
-            300..=399 | 401..=405 => Err(Failure::Lasting(BadInput(cause).into())),
-            _ => Err(Failure::Lasting(anyhow!(cause))),
-        }
-    }
-}
-
-enum Failure {
-    /// Worth another try, after as long as the server asks.
-    Passing(anyhow::Error, Option<Duration>),
-    Lasting(anyhow::Error),
 }
 
 impl Scorer for Model {
@@ -167,7 +120,7 @@ impl Scorer for Model {
     }
 
     fn check(&self, example: Value) -> Result<()> {
-        self.key()?;
+        self.endpoint.check()?;
         let Ok(template) = self.templates.get_template("prompt") else { return Ok(()) };
         let is_known = |name: &String| {
             ["transcript", "params"].contains(&name.as_str())
@@ -208,18 +161,7 @@ impl Session for Model {
             ("model".to_owned(), self.settings.model.as_str().into()),
             ("messages".to_owned(), messages.clone()),
         ]);
-        let (body, key, mut retries) = (Value::from(body).to_string(), self.key()?, 0);
-        loop {
-            match self.send(&body, key.as_deref()) {
-                Ok(reply) => return self.verdict(&reply),
-                Err(Failure::Passing(_, asked)) if retries < self.settings.max_retries => {
-                    std::thread::sleep(asked.unwrap_or(FIRST_WAIT * (1 << retries)).min(LONGEST_WAIT));
-                    retries += 1;
-                }
-                Err(Failure::Passing(cause, _)) => return Err(cause.context(format!("after {retries} retries"))),
-                Err(Failure::Lasting(cause)) => return Err(cause),
-            }
-        }
+        self.verdict(&self.endpoint.post("", &body.into(), None)?)
     }
 }
 

@@ -52,6 +52,8 @@ impl RolloutRow {
             file: None,
             line: None,
             metadata: None,
+            final_state: episode.final_state.clone(),
+            agent_report: episode.agent_report.clone(),
         }
     }
 }
@@ -60,8 +62,19 @@ impl EpisodeRows {
     /// Adds `episode` as the rollout that `rollout` describes.
     pub fn push(&mut self, rollout: RolloutRow, episode: Episode) {
         let ids = || (rollout.run_id.clone(), rollout.rollout_id.clone());
-        for Call { turn, call_index, message_index, result_index, call_id, name, arguments, result, status, seconds } in
-            episode.calls
+        for Call {
+            turn,
+            call_index,
+            message_index,
+            result_index,
+            call_id,
+            name,
+            arguments,
+            result,
+            status,
+            seconds,
+            replay,
+        } in episode.calls
         {
             let ((run_id, rollout_id), caller) = (ids(), episode.messages[message_index].role);
             self.tool_calls.push(ToolCallRow {
@@ -78,6 +91,7 @@ impl EpisodeRows {
                 message_index,
                 result_index,
                 call_id,
+                replay,
             });
         }
         let mut turn = None;
@@ -170,6 +184,7 @@ impl EpisodeRows {
             message_index,
             result_index,
             call_id,
+            replay,
             ..
         } in self.tool_calls
         {
@@ -184,6 +199,7 @@ impl EpisodeRows {
                 result,
                 status,
                 seconds,
+                replay,
             });
         }
         for TurnRow { rollout_id, turn, parent_turn, context_ids, sampled_ids, logprobs, kept_ids, .. } in self.turns {
@@ -200,6 +216,8 @@ impl EpisodeRows {
                 stop_reason: rollout.stop_reason,
                 error: rollout.error.clone(),
                 seconds: rollout.seconds,
+                final_state: rollout.final_state.clone(),
+                agent_report: rollout.agent_report.clone(),
             };
             for call in &episode.calls {
                 let last = call.message_index.max(call.result_index.unwrap_or(0));

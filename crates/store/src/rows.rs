@@ -2,7 +2,7 @@
 
 #![allow(missing_docs)]
 
-use rollbook_core::{CallStatus, Missing, Phase, Record, Role, Score, Split, StopReason, Task};
+use rollbook_core::{CallStatus, Missing, Phase, Record, Replay, Role, Score, Split, StopReason, Task};
 use serde::{Deserialize, Serialize};
 
 use crate::table::Row;
@@ -99,6 +99,8 @@ rows! {
         file: Option<String>,
         line: Option<usize>,
         metadata: Option<String>,
+        final_state: Option<String>,
+        agent_report: Option<String>,
     }
 
     MessageRow in "messages" {
@@ -126,6 +128,7 @@ rows! {
         message_index: usize,
         result_index: Option<usize>,
         call_id: Option<String>,
+        replay: Option<Replay>,
     }
 
     TurnRow in "turns" {
@@ -251,7 +254,8 @@ rows! {
 impl TaskRow {
     /// What an agent may see of it.
     pub fn task(&self) -> Task {
-        Task { task_id: self.task_id.clone(), system: self.system.clone(), prompt: self.prompt.clone() }
+        let input = from_json_column(Some(&self.input)).unwrap_or_default();
+        Task { task_id: self.task_id.clone(), system: self.system.clone(), prompt: self.prompt.clone(), input }
     }
 }
 

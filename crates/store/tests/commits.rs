@@ -137,6 +137,7 @@ fn an_episode_is_read_back_as_it_was_written() {
         result: None,
         status: CallStatus::Malformed,
         seconds: None,
+        replay: Some(rollbook_core::Replay::Miss),
     };
     let turn = Turn {
         parent_turn: None,
@@ -164,6 +165,8 @@ fn an_episode_is_read_back_as_it_was_written() {
         stop_reason: StopReason::EnvironmentError,
         error: Some("the disk is full".into()),
         seconds: Some(0.1),
+        final_state: Some("{}".into()),
+        agent_report: Some("[]".into()),
     };
     let rollout = RolloutRow {
         policy_version: Some("run/sft".into()),

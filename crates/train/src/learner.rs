@@ -94,7 +94,8 @@ impl<K: Kernels> BurnLearner<K> {
         Self { model, placement, state: None }
     }
 
-    /// Sampling and training fill different pools of a GPU's memory, and burn frees neither by itself.
+    /// Sampling and training fill different pools of a GPU's memory, and burn frees neither by itself. An inference
+    /// server may want it too.
     fn release_memory(&self) -> Result<()> {
         K::Backend::sync(&self.model.device).map_err(|error| anyhow!("the device failed: {error}"))?;
         K::Backend::memory_cleanup(&self.model.device);
@@ -177,6 +178,7 @@ impl<K: Kernels> Learner for BurnLearner<K> {
         let (adapter, optimizer) = self.state.as_mut().context("there is no adapter to train")?;
         let gradient = gradient(&self.model, adapter, examples, objective, token_budget)?;
         let grad_norm = optimizer.step::<K>(&mut adapter.parameters, gradient.tensors, settings)?;
+        self.release_memory()?;
         Ok(Update { measured: gradient.measured, grad_norm, computed_tokens: gradient.computed_tokens })
     }
 }

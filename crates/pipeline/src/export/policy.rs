@@ -19,9 +19,9 @@ use crate::settings::{ModelSettings, RolloutSettings};
 
 /// The part of `policies.settings` that serving needs.
 #[derive(Deserialize)]
-struct Trained {
-    model: ModelSettings,
-    rollout: RolloutSettings,
+pub(crate) struct Trained {
+    pub model: ModelSettings,
+    pub rollout: RolloutSettings,
     system: Option<String>,
     tools: Vec<ToolSpec>,
 }
@@ -67,7 +67,7 @@ pub fn export_policy(
     Ok(row.policy_version)
 }
 
-fn base_model(row: &PolicyRow, progress: &dyn Progress) -> Result<ModelFiles> {
+pub(crate) fn base_model(row: &PolicyRow, progress: &dyn Progress) -> Result<ModelFiles> {
     if !row.base_revision.starts_with("sha256:") {
         return download(&row.base_model, &row.base_revision, progress);
     }

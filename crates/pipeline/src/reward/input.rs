@@ -23,6 +23,8 @@ pub(super) fn of(task_id: &str, task: Option<&TaskRow>, episode: &Episode, metad
         "tool_calls": calls.collect::<Value>(),
         "final_text": episode.final_text(),
         "stop_reason": episode.stop_reason,
+        "final_state": from_json_column(episode.final_state.as_deref())?,
+        "agent_report": from_json_column(episode.agent_report.as_deref())?,
         "metadata": from_json_column(metadata)?,
     }))
 }

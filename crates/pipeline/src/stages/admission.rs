@@ -5,6 +5,8 @@
 pub(super) struct Offer {
     /// Its task has the content of a held-out one, or is unknown.
     pub is_held_out: bool,
+    /// Its sampler cannot be given a new policy.
+    pub is_fixed: bool,
     /// `None` if its policy is no ancestor of the trainer's.
     pub staleness: Option<usize>,
     pub reward: Option<f64>,
@@ -18,6 +20,7 @@ impl Offer {
     pub(super) fn objection(&self, max_staleness: usize) -> Option<&'static str> {
         let reasons = [
             ("held_out", self.is_held_out),
+            ("fixed_policy", self.is_fixed),
             ("not_ancestor", self.staleness.is_none()),
             ("stale", self.staleness > Some(max_staleness)),
             ("no_reward", self.reward.is_none()),
@@ -34,11 +37,18 @@ mod tests {
 
     #[test]
     fn each_cause_has_its_own_reason() {
-        let good =
-            Offer { is_held_out: false, staleness: Some(3), reward: Some(1.0), has_advantage: true, has_tokens: true };
+        let good = Offer {
+            is_held_out: false,
+            is_fixed: false,
+            staleness: Some(3),
+            reward: Some(1.0),
+            has_advantage: true,
+            has_tokens: true,
+        };
         assert_eq!(good.objection(3), None);
         for (offer, reason) in [
             (Offer { is_held_out: true, ..good }, "held_out"),
+            (Offer { is_fixed: true, ..good }, "fixed_policy"),
             (Offer { staleness: None, ..good }, "not_ancestor"),
             (Offer { staleness: Some(4), ..good }, "stale"),
             (Offer { reward: None, ..good }, "no_reward"),

@@ -46,6 +46,7 @@ impl Run<'_> {
                 return Ok(false);
             }
             self.check_lengths(&new, &[])?;
+            self.environment()?.check(&Vec::from_iter(tasks.iter().map(TaskRow::task)))?;
             let number = 1 + self.ledger.events().iter().filter(|event| matches!(event, Event::Append { .. })).count();
             let mut draft = Event::Append { number }.draft(None)?;
             draft.add_rows(&new)?;

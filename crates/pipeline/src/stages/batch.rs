@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
-use rollbook_core::{Episode, Sequence, Split, staleness};
+use rollbook_core::{Episode, Replay, Sequence, Split, staleness};
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::rows::{AdvantageRow, BatchRow, RewardRow, RolloutRow};
 use rollbook_store::{EpisodeRows, File, Store};
@@ -21,6 +21,8 @@ pub(super) struct Batch {
     rollouts: Vec<RolloutRow>,
     /// `rollout` is the index of an example's row. Those of a group lie together.
     pub examples: Vec<Example>,
+    /// The tool of each call that had no recording.
+    misses: Vec<String>,
 }
 
 /// All that the store has for a step. None of it depends on the policy, so it can be read ahead.
@@ -69,12 +71,15 @@ impl Run<'_> {
         let mut batch = Batch::default();
         for (rollout, episode) in episodes {
             let id = &rollout.rollout_id;
+            let misses = episode.calls.iter().filter(|call| call.replay == Some(Replay::Miss));
+            batch.misses.extend(misses.filter_map(|call| call.name.clone()));
             let sequences =
                 Sequence::from_turns(&episode.turns).with_context(|| format!("the rollout {id} is damaged"))?;
             let compared = advantages.get(id).with_context(|| format!("the rollout {id} has no row in advantages"))?;
             let by_token: Option<Vec<_>> = sequences.iter().map(|own| token_advantages(own, compared)).collect();
             let offer = Offer {
                 is_held_out: rollout.split != Some(Split::Train) || !trainable.contains(&rollout.task_id),
+                is_fixed: self.fixed_model().is_some(),
                 staleness: rollout.policy_version.as_ref().and_then(|sampler| staleness(&parents, &trainer, sampler)),
                 reward: rewards.get(id).copied().flatten(),
                 has_advantage: by_token.is_some(),
@@ -167,6 +172,8 @@ impl Batch {
                 .into_iter()
                 .map(|(reason, count)| (format!("training/excluded/{reason}"), count as f64)),
         );
+        let misses = count(self.misses.iter().map(String::as_str)).into_iter();
+        metrics.extend(misses.map(|(tool, count)| (format!("rollout/replay_misses/{tool}"), count as f64)));
         metrics
     }
 

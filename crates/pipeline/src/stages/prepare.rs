@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, Split, fingerprint, refuse};
-use rollbook_ingest::{Demonstration, read_demonstrations, read_tasks};
+use rollbook_ingest::{Demonstration, SopBench, read_demonstrations, read_tasks};
 use rollbook_model::{AdapterFiles, CHAT_FILES};
 use rollbook_query::Snapshot;
+use rollbook_rollout::SamplerKind;
 use rollbook_store::rows::{RolloutRow, Source, TaskRow};
 use rollbook_store::{Draft, EpisodeRows};
 use serde_json::{Value, json};
@@ -14,7 +15,7 @@ use serde_json::{Value, json};
 use super::inherit::inherited_splits;
 use crate::event::Event;
 use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
-use crate::resources::{ENVIRONMENT_PIN, FROM_PIN, MODEL_PIN};
+use crate::resources::{ENVIRONMENT_PIN, FROM_PIN, MODEL_PIN, RECORDINGS};
 use crate::round::Point;
 use crate::run::Run;
 
@@ -47,9 +48,18 @@ impl Run<'_> {
         if is_new {
             self.check_lengths(&tasks, &demonstrations)?;
             self.choose(1, &tasks)?;
+            let notes = self.environment()?.check(&Vec::from_iter(tasks.iter().map(TaskRow::task)))?;
+            notes.iter().for_each(|note| self.progress.note(&format!("prepare: {note}")));
+            if let Some(name) = self.fixed_model() {
+                self.progress.note(&format!(
+                    "prepare: {name} is a fixed policy, so this run samples and scores, and trains nothing"
+                ));
+            }
             let mut kept = pins.clone();
             kept.entry(FROM_PIN.to_owned()).or_insert("the base model".to_owned());
-            let has_warm_up = !is_fork && (!demonstrations.is_empty() || self.pipeline.scripts.sft.is_some());
+            let has_warm_up = !is_fork
+                && self.fixed_model().is_none()
+                && (!demonstrations.is_empty() || self.pipeline.scripts.sft.is_some());
             let origin = fork.map(|(step, policy)| self.origin(step, policy, &pins, &tasks)).transpose()?;
             let mut draft =
                 Event::Prepare { pins: kept, has_warm_up, origin, limits: self.settings().limits() }.draft(None)?;
@@ -84,6 +94,12 @@ impl Run<'_> {
             draft.add_policy_file(format!("{}/{ADAPTER_CONFIG}", Point::BASE), config);
             draft.add_policy_file(format!("{}/{ADAPTER_WEIGHTS}", Point::BASE), weights);
         }
+        if self.pipeline.scripts.replay.is_some() {
+            draft.add_policy_file(
+                format!("{}/{RECORDINGS}", Point::BASE),
+                serde_json::to_vec(self.queried_recordings()?)?,
+            );
+        }
         if self.ledger.parent.is_none() {
             draft.add_rows(&[self.policy_row(Point::BASE)?])?;
         }
@@ -110,7 +126,9 @@ impl Run<'_> {
             return Ok(self.tasks()?.to_vec());
         }
         let queried = query.map(|query| Snapshot::of_store(&self.store)?.query(query)?.records()).transpose()?;
-        let rows = read_tasks(&settings.tasks, queried, settings.seed)?.into_iter().map(|task| TaskRow {
+        let of_domain =
+            settings.tasks.sop_bench.as_deref().map(|folder| SopBench::read(folder)?.tasks()).transpose()?;
+        let rows = read_tasks(&settings.tasks, queried.or(of_domain), settings.seed)?.into_iter().map(|task| TaskRow {
             run_id: self.pipeline.name.clone(),
             task_id: task.task_id,
             split: Some(task.split),
@@ -150,6 +168,10 @@ impl Run<'_> {
 
     /// A prompt that fills a budget would end every episode before its first token.
     pub(super) fn check_lengths(&self, tasks: &[TaskRow], demonstrations: &[Demonstration]) -> Result<()> {
+        // Neither is shown what the template would write here.
+        if self.settings().sampler.kind == SamplerKind::Chat || self.pipeline.has_agent() && demonstrations.is_empty() {
+            return Ok(());
+        }
         let (chat, context_length) = (self.chat()?, self.model_files()?.config.context_length);
         let budget = self.settings().rollout.max_tokens_per_episode;
         for task in tasks.iter().map(TaskRow::task) {

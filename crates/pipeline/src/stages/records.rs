@@ -7,6 +7,7 @@ use rollbook_store::rows::{BatchRow, MetricRow, PolicyRow};
 use rollbook_train::{AdamWSettings, Checkpoint, Learner};
 use serde_json::json;
 
+use super::probe::PROBE;
 use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER};
 use crate::round::Point;
 use crate::run::Run;
@@ -57,7 +58,7 @@ impl Run<'_> {
             parent_version: is_trained.then(|| self.ledger.version(self.ledger.latest_policy())),
             phase: point.phase,
             step: point.step,
-            base_model: self.base_model()?,
+            base_model: self.fixed_model().map_or_else(|| self.base_model(), |name| Ok(name.to_owned()))?,
             base_revision: self.model_files()?.revision.clone(),
             adapter_path: (is_trained || settings.from.adapter.is_some()).then(|| format!("policies/{version}")),
             policy_version: version,
@@ -75,6 +76,9 @@ impl Run<'_> {
             [(ADAPTER_CONFIG, adapter.config), (ADAPTER_WEIGHTS, adapter.weights)].into_iter().chain(optimizer)
         {
             draft.add_policy_file(format!("{point}/{name}"), bytes);
+        }
+        if self.settings().sampler.kind.loads_adapters() {
+            draft.add_policy_file(format!("{point}/{PROBE}"), serde_json::to_vec(&self.probe_of(learner)?)?);
         }
         draft.add_rows(&[row])
     }

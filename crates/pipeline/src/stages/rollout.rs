@@ -1,16 +1,13 @@
 //! `rollout`: samples the groups of one RL step. `eval` samples its rounds the same way.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anyhow::{Context, Result, bail};
-use rollbook_core::{Rng, Sampling, Split, Task};
-use rollbook_rollout::{Budgets, Harness};
-use rollbook_store::rows::{RolloutRow, Source};
-use rollbook_store::{Draft, EpisodeRows};
+use anyhow::{Context, Result};
+use rollbook_core::{Sampling, Split, Task};
 
 use super::turns::claim_name;
-use crate::event::{Event, Limits};
+use crate::event::Limits;
 use crate::round::{Point, Round};
 use crate::run::Run;
 
@@ -38,7 +35,7 @@ impl Run<'_> {
                 policy: self.ledger.latest_policy(),
                 tasks: drawn.iter().map(task).collect::<Result<_>>()?,
                 group_size: rollout.group_size,
-                sampling: Sampling { temperature: rollout.temperature, top_p: rollout.top_p, top_k: rollout.top_k },
+                sampling: rollout.sampling(),
             };
             if self.sample(&plan)? {
                 return Ok(true);
@@ -84,63 +81,5 @@ impl Run<'_> {
         }
         self.turns.pace = Some(started.elapsed());
         Ok(true)
-    }
-
-    fn play(&self, plan: &Plan, groups: Vec<usize>) -> Result<Draft> {
-        let (run, Plan { round, sampling, .. }, settings) = (&self.pipeline.name, plan, &self.settings().rollout);
-        let budgets = Budgets {
-            turns: settings.max_turns,
-            tokens_per_turn: settings.max_tokens_per_turn,
-            tokens_per_episode: settings.max_tokens_per_episode,
-            invalid_calls: settings.max_invalid_calls,
-            time: Duration::from_secs_f64(settings.max_seconds),
-        };
-        let harness = Harness { chat: self.chat()?, environment: self.environment()?, sampling: *sampling, budgets };
-
-        // Every policy meets the same random numbers on a held-out task, which steadies comparisons.
-        let stream = if round.split == Split::Train { round.to_string() } else { round.split.to_string() };
-        let seed = |group, sample| Rng::new(self.settings().seed, format_args!("{stream}/{group}/{sample}")).bits();
-        let members: Vec<_> =
-            groups.iter().flat_map(|&group| (0..plan.group_size).map(move |sample| (group, sample))).collect();
-        let starts: Vec<_> = members.iter().map(|&(group, sample)| (&plan.tasks[group], seed(group, sample))).collect();
-        let learner = self.learner(plan.policy, false)?;
-        let (started, mut sampler) = (Instant::now(), learner.sampler()?);
-        let (episodes, mut effort) = (harness.play(sampler.as_mut(), &starts), self.resources.effort.borrow_mut());
-        effort.seconds += started.elapsed().as_secs_f64();
-        effort.computed_tokens += sampler.computed_tokens();
-        for turn in episodes.iter().flat_map(|episode| &episode.turns) {
-            effort.rollout_tokens += turn.context_ids.len() + turn.sampled_ids.len();
-            effort.sampled_tokens += turn.sampled_ids.len();
-        }
-        if episodes.iter().all(|episode| episode.stop_reason.is_failure()) {
-            let cause = episodes.iter().find_map(|episode| episode.error.as_deref()).unwrap_or_default();
-            bail!(
-                "all {} episodes failed while sampling {round}, and none was stored; the first: {cause}",
-                episodes.len()
-            );
-        }
-
-        let mut rows = EpisodeRows::default();
-        for (((group, sample), (task, seed)), episode) in members.into_iter().zip(starts).zip(episodes) {
-            let group_id = round.group_id(run, group);
-            let ids = [task.task_id.clone(), group_id.clone(), format!("{group_id}/{sample}")];
-            let rollout = RolloutRow {
-                split: Some(round.split),
-                phase: Some(round.point.phase),
-                step: Some(round.point.step),
-                policy_version: Some(self.ledger.version(plan.policy)),
-                temperature: Some(sampling.temperature),
-                top_p: Some(sampling.top_p),
-                top_k: Some(sampling.top_k),
-                seed: Some(format!("{seed:016x}")),
-                environment_fingerprint: Some(harness.environment.fingerprint().to_owned()),
-                ..RolloutRow::new(run, ids, Source::Sampled, &episode)
-            };
-            rows.push(rollout, episode);
-        }
-        let mut draft =
-            Event::Rollout { round: *round, policy: plan.policy, groups, of: plan.tasks.len() }.draft(None)?;
-        rows.write(&mut draft)?;
-        Ok(draft)
     }
 }

@@ -26,7 +26,8 @@ impl std::fmt::Display for Mismatch {
         write!(
             f,
             "step {step} was not trained: on the same weights, the sampler's and the trainer's log-probabilities differ by {gap:.1e} nats a token, \
-             and train.max_mismatch is {limit:e}; check that both ran on the same kind of device, in the same model.precision"
+             and train.max_mismatch is {limit:e}; check that both ran on the same kind of device, in the same model.precision, \
+             and that vLLM has --logprobs-mode processed_logprobs"
         )
     }
 }

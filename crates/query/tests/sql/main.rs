@@ -42,14 +42,7 @@ impl Shelf {
 
 /// Every rollout attempts the same task, so only its group can keep it apart from others.
 fn rollout(id: usize, group: &str, stop_reason: StopReason, text: &str) -> RolloutRow {
-    let episode = Episode {
-        messages: vec![Message::new(Role::Assistant, text)],
-        calls: vec![],
-        turns: vec![],
-        stop_reason,
-        error: None,
-        seconds: None,
-    };
+    let episode = Episode { stop_reason, ..Episode::new(vec![Message::new(Role::Assistant, text)]) };
     RolloutRow::new("run", ["task".into(), group.into(), id.to_string()], Source::Sampled, &episode)
 }
 

@@ -1,107 +1,14 @@
-//! The agent loop, with real templates and tools, and a scripted sampler that injects faults.
-
-#![allow(clippy::unwrap_used)]
-
-#[path = "../../../tests/support.rs"]
-mod support;
+//! rollbook's own agent loop.
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use rollbook_chat::Chat;
-use rollbook_core::{
-    CallStatus, Completion, Episode, Finish, Record, Request, Rng, Role, Sampler, Sampling, Sequence, StopReason, Task,
-};
-use rollbook_env::{Environment, SqliteEnvironment};
-use rollbook_rollout::{Budgets, Harness};
+use anyhow::anyhow;
+use rollbook_core::{CallStatus, Request, Rng, Role, Sequence, StopReason};
+use rollbook_rollout::Budgets;
 use serde_json::json;
 
-const CALL: &str = r#"<tool_call>{"name": "look", "arguments": {}}</tool_call><|im_end|>"#;
-const ANSWER: &str = "go<|im_end|>";
-const ROOMY: Budgets = Budgets {
-    turns: 9,
-    tokens_per_turn: 200,
-    tokens_per_episode: 2000,
-    invalid_calls: 9,
-    time: Duration::from_secs(3600),
-};
-
-struct Stage {
-    chat: Chat,
-    environment: SqliteEnvironment,
-}
-
-/// Says what `script` gives for each request, cut off as a real sampler would cut it.
-struct Scripted<F> {
-    script: F,
-    context_length: usize,
-    contexts: Vec<Vec<u32>>,
-}
-
-impl<F: FnMut(&Request<'_>) -> Result<Vec<u32>>> Sampler for Scripted<F> {
-    fn context_length(&self) -> usize {
-        self.context_length
-    }
-
-    fn computed_tokens(&self) -> usize {
-        0
-    }
-
-    fn sample(&mut self, requests: &[Request<'_>]) -> Vec<Result<Completion>> {
-        let answers = requests.iter().map(|request| {
-            assert!(request.max_tokens > 0 && request.context.len() + request.max_tokens <= self.context_length);
-            self.contexts.push(request.context.to_vec());
-            let mut ids = (self.script)(request)?;
-            ids.truncate(request.max_tokens);
-            let finish = if request.stop_ids.contains(ids.last().unwrap()) { Finish::Stop } else { Finish::Length };
-            Ok(Completion { logprobs: vec![0.01f32.ln(); ids.len()], ids, kept_ids: None, finish })
-        });
-        answers.collect()
-    }
-}
-
-impl Stage {
-    fn new() -> Self {
-        let endless = "with recursive n(i) as (select 1 union all select i + 1 from n) select max(i) from n";
-        let settings = json!({"tools": {
-            "look": {"description": "", "sql": "select 'clear' as road", "one_row": true,
-                     "parameters": {"type": "object", "additionalProperties": false}},
-            "hang": {"description": "", "sql": endless},
-        }});
-        let environment =
-            SqliteEnvironment::new(&serde_json::from_value(settings).unwrap(), 0, |_| unreachable!()).unwrap();
-        let folder = tempfile::tempdir().unwrap();
-        support::write_tiny_chat(folder.path(), "hermes");
-        Self { chat: Chat::read(folder.path(), environment.tools(), &Record::new()).unwrap(), environment }
-    }
-
-    fn play(&self, sampler: &mut dyn Sampler, budgets: Budgets, episodes: u64) -> Vec<Episode> {
-        let task = Task { task_id: "t".into(), system: None, prompt: "red".into() };
-        let sampling = Sampling { temperature: 1.0, top_p: 1.0, top_k: 0 };
-        let starts: Vec<_> = (0..episodes).map(|seed| (&task, seed)).collect();
-        Harness { chat: &self.chat, environment: &self.environment, sampling, budgets }.play(sampler, &starts)
-    }
-
-    /// One episode of `turns`, the last of which repeats for ever. Also gives the context of each request.
-    fn recite(&self, turns: &[Vec<u32>], budgets: Budgets, context_length: usize) -> (Episode, Vec<Vec<u32>>) {
-        let mut turns = turns.iter().chain(std::iter::repeat(turns.last().unwrap()));
-        let mut sampler = Scripted {
-            script: |_: &Request<'_>| Ok(turns.next().unwrap().clone()),
-            context_length,
-            contexts: Vec::new(),
-        };
-        (self.play(&mut sampler, budgets, 1).remove(0), sampler.contexts)
-    }
-
-    fn say(&self, turns: &[&str], budgets: Budgets, context_length: usize) -> Episode {
-        self.recite(
-            &turns.iter().map(|text| self.chat.encode(text).unwrap()).collect::<Vec<_>>(),
-            budgets,
-            context_length,
-        )
-        .0
-    }
-}
+use crate::server::{Answer, serve};
+use crate::{ANSWER, CALL, ROOMY, Scripted, Stage, assert_trained_as_sampled};
 
 #[test]
 fn odd_splits_survive_into_the_next_prompt_and_the_trainers_input() {
@@ -196,4 +103,71 @@ fn a_sampler_that_fails_a_fifth_of_its_calls_ends_only_those_episodes() {
     assert!(failures > 5 && failed.len() == failures && finished.len() == 50 - failures);
     assert!(failed.iter().all(|episode| episode.error.as_deref() == Some("the connection was cut")));
     assert!(finished.iter().all(|episode| episode.final_text() == Some("go") && episode.turns.len() == 2));
+}
+
+#[test]
+fn a_template_that_drops_earlier_reasoning_trains_each_token_once_under_its_own_context() {
+    let stage = Stage::with(
+        "hermes",
+        json!({"user": {"script": "later"}, "tools": {"look": {"description": "", "sql": "select 1"}}}),
+    );
+    let turns =
+        [format!("<think>a</think>{CALL}"), format!("<think>b</think>{ANSWER}"), format!("<think>c</think>{ANSWER}")];
+    let (episode, contexts) = stage.recite(&turns.map(|text| stage.chat.encode(&text).unwrap()), ROOMY, 9999);
+    assert_eq!(Vec::from_iter(episode.turns.iter().map(|turn| turn.parent_turn)), [None, Some(0), None, None]);
+    assert_eq!(assert_trained_as_sampled(&episode, &contexts), 3);
+    let [second, third] = [1, 2].map(|turn| stage.chat.decode(&contexts[turn]).unwrap());
+    assert!(second.contains("<think>a") && !third.contains("<think>") && third.contains("green"), "{third}");
+}
+
+#[test]
+fn a_scripted_user_speaks_until_the_script_ends_and_carries_no_loss() {
+    let stage = Stage::with("hermes", json!({"user": {"script": "later"}}));
+    let (episode, contexts) = stage.recite(&[stage.chat.encode(ANSWER).unwrap()], ROOMY, 9999);
+    assert_eq!(
+        Vec::from_iter(episode.messages.iter().map(|message| &*message.content)),
+        ["red", "go", "green", "go", "amber", "go"]
+    );
+    assert_eq!((assert_trained_as_sampled(&episode, &contexts), episode.final_text()), (1, Some("go")));
+    assert_eq!(stage.say(&[ANSWER], Budgets { turns: 2, ..ROOMY }, 9999).stop_reason, StopReason::TurnLimit);
+}
+
+#[test]
+fn a_model_plays_the_user_from_its_own_side_and_its_failure_is_not_the_policys() {
+    let url = serve(|request| {
+        let messages = serde_json::from_slice::<serde_json::Value>(&request.body).unwrap()["messages"].take();
+        let seen = Vec::from_iter(
+            messages.as_array().unwrap().iter().map(|message| format!("{} {}", message["role"], message["content"])),
+        )
+        .join(" ")
+        .replace('"', "");
+        let (status, text) =
+            match seen.split_once("user Hello. ").filter(|(system, _)| system.contains("Be cross.")).unwrap().1 {
+                "assistant red user go" => (200, "Why?"),
+                "assistant red user go assistant Why? user go" => (200, "Fine. ###STOP###"),
+                _ => (400, ""),
+            };
+        Answer::json(status, json!({"choices": [{"message": {"content": text}}]}))
+    });
+    let user = json!({"url": url, "model": "m", "prompt": "Be {{ mood }}."});
+    let stage = Stage::with("hermes", json!({"user": user, "tools": {"look": {"description": "", "sql": "select 1"}}}));
+    let episode = stage.say(&[CALL, ANSWER], ROOMY, 9999);
+    assert_eq!(
+        (episode.stop_reason, episode.messages.len(), &*episode.messages[4].content),
+        (StopReason::Completed, 6, "Why?")
+    );
+    assert_eq!(stage.say(&["stop<|im_end|>"], ROOMY, 9999).stop_reason, StopReason::EnvironmentError);
+}
+
+#[test]
+fn an_episode_that_runs_out_of_time_keeps_its_final_state() {
+    let endless = "with recursive n(i) as (select 1 union all select i + 1 from n) select max(i) from n";
+    let tools = json!({"look": {"description": "", "sql": "insert into looks values (1)"}, "hang": {"description": "", "sql": endless}});
+    let stage = Stage::with("hermes", json!({"setup": "create table looks (n)", "tools": tools}));
+    let episode =
+        stage.say(&[CALL, &CALL.replace("look", "hang")], Budgets { time: Duration::from_secs(2), ..ROOMY }, 9999);
+    assert_eq!(
+        (episode.stop_reason, episode.final_state.as_deref()),
+        (StopReason::TimeLimit, Some(r#"{"looks":[{"n":1}]}"#))
+    );
 }

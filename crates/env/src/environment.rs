@@ -1,0 +1,255 @@
+//! Puts together every tool that a pipeline declares.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use indexmap::IndexMap;
+use rollbook_core::{BlameInput, Task, ToolSpec, did_you_mean, fingerprint, refuse};
+use serde_json::{Value, json};
+
+use crate::code::Sandbox;
+use crate::mcp::McpServer;
+use crate::replay::Recordings;
+use crate::settings::{EnvironmentSettings, Language, ToolSettings};
+use crate::sql_tools::SqlTools;
+use crate::user::User;
+use crate::validate::Validators;
+use crate::{Rows, Toolset, specs};
+
+/// What an environment needs beyond its settings.
+pub struct Inputs<'a> {
+    /// Faults derive from this.
+    pub seed: u64,
+    /// Where commands run.
+    pub folder: &'a Path,
+    /// Reads a file that must have some columns.
+    pub read: &'a dyn Fn(&Path, &[&str]) -> Result<Rows>,
+    /// The rows of `replay.query`.
+    pub queried: Rows,
+    /// All that identifies an outside agent, if there is one. It runs its own tools.
+    pub agent: Option<Value>,
+}
+
+pub(crate) struct Tool {
+    pub settings: ToolSettings,
+    /// The toolset that runs it live.
+    pub toolset: Option<usize>,
+    pub is_replayed: bool,
+}
+
+/// Every tool of a pipeline, with its data.
+pub struct Environment {
+    specs: Vec<ToolSpec>,
+    /// One for each of `specs`.
+    pub(crate) tools: Vec<Tool>,
+    pub(crate) toolsets: Vec<Box<dyn Toolset>>,
+    pub(crate) validators: Validators,
+    pub(crate) recordings: Recordings,
+    pub(crate) user: Option<User>,
+    pub(crate) seed: u64,
+    pub(crate) call_time: Duration,
+    pub(crate) result_bytes: usize,
+    task_columns: BTreeSet<String>,
+    fingerprint: String,
+}
+
+/// The first two toolsets; the servers follow.
+const SQL: usize = 0;
+const CODE: usize = 1;
+
+impl Environment {
+    /// Loads and checks everything, so that a mistake shows before any episode.
+    pub fn new(settings: &EnvironmentSettings, mut inputs: Inputs<'_>) -> Result<Self> {
+        if !(0.001..=86_400.0).contains(&settings.max_call_seconds)
+            || !(1..=1 << 26).contains(&settings.max_result_bytes)
+        {
+            refuse!(
+                "environment.max_call_seconds must be from 0.001 to 86400, and max_result_bytes from 1 to {}",
+                1 << 26
+            );
+        }
+        let (Gathered { specs, mut tools }, servers) = gather(settings, &inputs)?;
+        let of = |toolset| {
+            Vec::from_iter(
+                specs
+                    .iter()
+                    .zip(&tools)
+                    .filter(|(_, tool)| tool.toolset == Some(toolset))
+                    .map(|(spec, tool)| (spec, &tool.settings)),
+            )
+        };
+        let sql = SqlTools::new(settings, &of(SQL), &inputs)?;
+        let languages: HashMap<_, _> =
+            of(CODE).into_iter().filter_map(|(spec, tool)| Some((spec.name.clone(), tool.run?))).collect();
+        let sandbox = Sandbox::new(&settings.sandbox, languages, inputs.folder.to_owned())?;
+
+        let recordings = recordings(settings, &specs, &tools, &mut inputs)?;
+        let recorded = recordings.tools();
+        for (spec, tool) in specs.iter().zip(&mut tools) {
+            // A replayed write would change nothing, and later reads would not see it.
+            tool.is_replayed =
+                (recorded.contains(&spec.name) || recordings.is_recording()) && !sql.writers.contains(&spec.name);
+            if tool.toolset.is_none() && inputs.agent.is_none() && recorded.is_empty() {
+                refuse!(
+                    "nothing can answer the tool `{}`: give it `sql` or `run`, or set environment.replay",
+                    spec.name
+                );
+            }
+            tool.is_replayed |= tool.toolset.is_none();
+        }
+        let user = User::new(&settings.user).blame("environment.user")?;
+        if inputs.agent.is_some()
+            && (user.is_some() || !recorded.is_empty() || tools.iter().any(|tool| tool.toolset.is_some()))
+        {
+            refuse!(
+                "an outside agent runs its own tools and user; beside [agent], [environment] can only describe tools, for the warm-up"
+            );
+        }
+
+        let is_validated = settings.validate.unwrap_or(true);
+        let crate::settings::UserSettings { script, model, prompt, stop, temperature, max_tokens, .. } = &settings.user;
+        let fingerprint = fingerprint(json!({
+            "specs": specs,
+            "tools": settings.tools,
+            "fixtures": sql.hashes,
+            "database": [settings.setup, settings.task_setup, settings.final_state],
+            "servers": Value::from_iter(settings.mcp.values().map(|server| json!([server.stateful, rollbook_remote::files_named(&server.command, inputs.folder)]))),
+            "validate": is_validated,
+            "recordings": [recordings.identity(), settings.replay.key],
+            "user": [script, model, prompt, stop, temperature, max_tokens],
+            "agent": inputs.agent,
+        }));
+        Ok(Self {
+            validators: Validators::new(&specs, is_validated)?,
+            task_columns: sql.task_columns()?,
+            toolsets: [Box::new(sql) as Box<dyn Toolset>, Box::new(sandbox)].into_iter().chain(servers).collect(),
+            specs,
+            tools,
+            recordings,
+            user,
+            seed: inputs.seed,
+            call_time: Duration::from_secs_f64(settings.max_call_seconds),
+            result_bytes: settings.max_result_bytes,
+            fingerprint,
+        })
+    }
+
+    /// What the model is told about each tool.
+    pub fn tools(&self) -> &[ToolSpec] {
+        &self.specs
+    }
+
+    /// Identifies the tools and their data.
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    /// Fails if some task cannot be set up. Otherwise gives what its user should know before training on them.
+    pub fn check(&self, tasks: &[Task]) -> Result<Vec<String>> {
+        let script = if let Some(User::Scripted(column)) = &self.user { Some(column) } else { None };
+        for column in self.task_columns.iter().chain(script) {
+            if tasks.iter().all(|task| !task.input.contains_key(column)) {
+                let present = tasks.iter().take(1).flat_map(|task| task.input.keys()).map(String::as_str);
+                refuse!(
+                    "[environment] reads the column `{column}`, which no task has{}",
+                    did_you_mean(column, present)
+                );
+            }
+        }
+        for (user, task) in self.user.iter().flat_map(|user| tasks.iter().map(move |task| (user, task))) {
+            user.check(task).blame(format!("the task `{}`", task.task_id))?;
+        }
+        let (mut notes, mut strangers, recorded) = (Vec::new(), self.recordings.tasks(), self.recordings.tools());
+        notes.extend(self.recordings.conflicts.iter().map(|(count, example)| {
+            format!("{count} recordings conflict with earlier ones, and the first that is no error is used: {example}")
+        }));
+        tasks.iter().for_each(|task| _ = strangers.remove(&task.task_id));
+        notes.extend(
+            strangers.first().map(|id| {
+                format!("{} tasks that have recordings are not in this run, such as `{id}`", strangers.len())
+            }),
+        );
+        let unknown = recorded.iter().filter(|name| self.specs.iter().all(|spec| spec.name != **name));
+        notes.extend(unknown.map(|name| format!("`{name}` has recordings, and is not among the tools")));
+        let silent =
+            self.specs.iter().zip(&self.tools).filter(|(spec, tool)| {
+                tool.toolset.is_none() && !recorded.is_empty() && !recorded.contains(&spec.name)
+            });
+        notes
+            .extend(silent.map(|(spec, _)| format!("`{}` has no recording, so every call of it is a miss", spec.name)));
+        Ok(notes)
+    }
+}
+
+struct Gathered {
+    specs: Vec<ToolSpec>,
+    tools: Vec<Tool>,
+}
+
+/// The tools of the file of specs, then of the servers, then of the pipeline file.
+fn gather(settings: &EnvironmentSettings, inputs: &Inputs<'_>) -> Result<(Gathered, Vec<Box<dyn Toolset>>)> {
+    let new = |toolset| Tool { settings: ToolSettings::default(), toolset, is_replayed: false };
+    let listed = settings.specs.iter().map(|path| specs::read((inputs.read)(path, &[])?)).next().transpose()?;
+    let mut all =
+        IndexMap::<_, _>::from_iter(listed.into_iter().flatten().map(|spec| (spec.name.clone(), (spec, new(None)))));
+    let mut servers: Vec<Box<dyn Toolset>> = Vec::new();
+    for (name, server) in &settings.mcp {
+        let (server, specs) = McpServer::new(name, server, inputs.folder.to_owned())?;
+        for spec in specs {
+            let earlier = all.insert(spec.name.clone(), (spec, new(Some(CODE + 1 + servers.len()))));
+            if let Some((spec, _)) = earlier.filter(|(_, tool)| tool.toolset.is_some()) {
+                refuse!("two MCP servers have the tool `{}`; choose with environment.mcp.{name}.tools", spec.name);
+            }
+        }
+        servers.push(Box::new(server));
+    }
+    for (name, tool) in &settings.tools {
+        let (known, place) = (all.get(name), format!("environment.tools.{name}"));
+        let toolset = match (&tool.sql, tool.run, known.and_then(|(_, tool)| tool.toolset)) {
+            (None, None, server) => server,
+            (Some(_), None, None) | (None, Some(Language::Sql), None) => Some(SQL),
+            (None, Some(_), None) => Some(CODE),
+            _ => refuse!("{place}: a tool has `sql`, has `run`, or comes from a server, and only one of these"),
+        };
+        if let Some(rate) = [tool.busy_rate, tool.error_rate].into_iter().find(|rate| !(0.0..=1.0).contains(rate)) {
+            refuse!("{place}: a rate of faults is {rate}, and must be from 0 to 1");
+        }
+        let spec = specs::declare(name, tool, known.map(|(spec, _)| spec)).blame(place)?;
+        all.insert(name.clone(), (spec, Tool { settings: tool.clone(), ..new(toolset) }));
+    }
+    let (specs, tools) = all.into_values().unzip();
+    Ok((Gathered { specs, tools }, servers))
+}
+
+fn recordings(
+    settings: &EnvironmentSettings,
+    specs: &[ToolSpec],
+    tools: &[Tool],
+    inputs: &mut Inputs<'_>,
+) -> Result<Recordings> {
+    let (replay, mut keys) = (&settings.replay, HashMap::new());
+    for (spec, tool) in specs.iter().zip(tools) {
+        let arguments = specs::arguments(spec);
+        if let Some(name) = tool.settings.key.iter().flatten().find(|name| !arguments.contains(&name.as_str())) {
+            refuse!(
+                "environment.tools.{}.key: `{name}` is not among its parameters{}",
+                spec.name,
+                did_you_mean(name, arguments)
+            );
+        }
+        // A tool that has none of the general key arguments would give one answer to every call.
+        let general = replay.key.as_ref().filter(|key| key.iter().any(|name| arguments.contains(&name.as_str())));
+        keys.extend(tool.settings.key.as_ref().or(general).map(|key| (spec.name.clone(), key.clone())));
+    }
+    let recorder = match replay.path.as_ref().filter(|path| path.extension().is_some_and(|end| end == "jsonl")) {
+        None if replay.record => refuse!("environment.replay.record needs a `path` that ends in .jsonl"),
+        path => path.filter(|_| replay.record).map(|path| (path.clone(), replay.record_per_task)),
+    };
+    let is_there = |path: &&std::path::PathBuf| !replay.record || path.metadata().is_ok_and(|file| file.len() > 0);
+    let mut rows =
+        replay.path.as_ref().filter(is_there).map_or(Ok(Vec::new()), |path| (inputs.read)(path, &["arguments"]))?;
+    rows.append(&mut inputs.queried);
+    Recordings::new(rows, keys, recorder)
+}

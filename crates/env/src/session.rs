@@ -1,0 +1,95 @@
+//! The way of one call through an episode's environment: checks, faults, recordings, and then a live tool.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use rollbook_core::{CallStatus, Message, Replay, Rng, Task, ToolCall};
+
+use crate::environment::Environment;
+use crate::{Allowance, Live, Outcome};
+
+/// The environment of one episode. Dropping it tears that down.
+pub struct Session<'a> {
+    environment: &'a Environment,
+    task: &'a Task,
+    /// One for each toolset.
+    live: Vec<Box<dyn Live + 'a>>,
+    /// How often each tool has been called.
+    calls: Vec<usize>,
+}
+
+/// What came of a call.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Answer {
+    /// `None` if there was no recording and no live tool. The policy did nothing wrong, and cannot be told anything true.
+    pub outcome: Option<Outcome>,
+    /// `None` if no recording was looked for.
+    pub replay: Option<Replay>,
+}
+
+impl From<Outcome> for Answer {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome: Some(outcome), replay: None }
+    }
+}
+
+impl Environment {
+    /// Starts an episode. Nothing that happens in it reaches another.
+    pub fn start<'a>(&'a self, task: &'a Task) -> Result<Session<'a>> {
+        let live = self.toolsets.iter().map(|toolset| toolset.start(task)).collect::<Result<_>>()?;
+        Ok(Session { environment: self, task, live, calls: vec![0; self.tools.len()] })
+    }
+}
+
+impl Session<'_> {
+    fn allowance(&self, deadline: Instant) -> Allowance {
+        Allowance { time: self.environment.call_time, deadline, bytes: self.environment.result_bytes }
+    }
+
+    /// Runs a call, giving up at `deadline`. The policy's mistakes are outcomes, which go back to it; an error
+    /// means that the environment itself failed.
+    pub fn call(&mut self, call: &ToolCall, deadline: Instant) -> Result<Answer> {
+        let (environment, allowance, task_id) = (self.environment, self.allowance(deadline), &self.task.task_id);
+        let index = match environment.validators.check(call) {
+            Ok(index) => index,
+            Err(refusal) => return Ok(refusal.into()),
+        };
+        if let Some(fault) = self.fault(index, &call.name) {
+            return Ok(fault.into());
+        }
+        let (tool, recordings) = (&environment.tools[index], &environment.recordings);
+        let bounded =
+            |outcome: Outcome| if outcome.text.len() > allowance.bytes { allowance.too_long() } else { outcome };
+        if let Some(recorded) = tool.is_replayed.then(|| recordings.find(task_id, call)).flatten() {
+            return Ok(Answer { outcome: Some(bounded(recorded)), replay: Some(Replay::Hit) });
+        }
+        let live = tool.toolset.map(|toolset| self.live[toolset].call(call, allowance).map(bounded)).transpose()?;
+        let outcome =
+            live.map(|outcome| if tool.is_replayed { recordings.record(task_id, call, outcome) } else { Ok(outcome) });
+        Ok(Answer { outcome: outcome.transpose()?, replay: tool.is_replayed.then_some(Replay::Miss) })
+    }
+
+    /// Faults are drawn per task and not per episode, so that a group's rollouts face the same luck.
+    fn fault(&mut self, index: usize, name: &str) -> Option<Outcome> {
+        let (settings, seed, task_id) =
+            (&self.environment.tools[index].settings, self.environment.seed, &self.task.task_id);
+        self.calls[index] += 1;
+        let number = self.calls[index];
+        if number == 1 && Rng::new(seed, format_args!("busy/{name}/{task_id}")).uniform() < settings.busy_rate {
+            return Some(Outcome::error(CallStatus::Busy, "busy, call again"));
+        }
+        let fails = Rng::new(seed, format_args!("error/{name}/{task_id}/{number}")).uniform() < settings.error_rate;
+        fails.then(|| Outcome::failed("internal error"))
+    }
+
+    /// What the user says to `messages`, which end on the agent's reply. `None` ends the conversation.
+    pub fn user_reply(&self, messages: &[Message], seed: u64, deadline: Instant) -> Result<Option<String>> {
+        self.environment.user.as_ref().map_or(Ok(None), |user| user.reply(self.task, messages, seed, deadline))
+    }
+
+    /// Ends the episode, and gives its final state as JSON, if it has state. That has time of its own.
+    pub fn finish(mut self) -> Result<Option<String>> {
+        let allowance = self.allowance(Instant::now() + self.environment.call_time);
+        self.live.iter_mut().find_map(|live| live.final_state(allowance).transpose()).transpose()
+    }
+}

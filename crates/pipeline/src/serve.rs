@@ -1,0 +1,54 @@
+//! `serve --policy`: a stored policy behind the gateway.
+
+use std::net::SocketAddr;
+
+use anyhow::{Context, Result};
+use rollbook_chat::Chat;
+use rollbook_model::Lora;
+use rollbook_rollout::PolicyServer;
+use rollbook_store::Store;
+use rollbook_store::rows::PolicyRow;
+use rollbook_train::{Checkpoint, Job};
+
+use crate::export::policy::{Trained, base_model};
+use crate::policy::PolicyChoice;
+use crate::progress::Progress;
+use crate::stop::Stop;
+
+/// Where a policy is served, and to whom.
+pub struct Serve<'a> {
+    /// `RUN@STEP`, or a run for its best policy.
+    pub policy: &'a str,
+    /// An address and a port.
+    pub listen: &'a str,
+    /// The bearer token that requests must have.
+    pub token: &'a str,
+}
+
+impl Serve<'_> {
+    /// Tells `announce` the policy's version and the address, and then answers until it is time to stop.
+    pub fn run(
+        &self,
+        store: &Store,
+        stop: &Stop,
+        progress: &dyn Progress,
+        announce: impl FnOnce(&str, SocketAddr) -> Result<()>,
+    ) -> Result<()> {
+        let (ledger, _, policy) = PolicyChoice::parse(self.policy).or_best().find(store)?;
+        let row: PolicyRow = store.rows(&ledger.policy_files(policy))?.pop().context("the policy has no row")?;
+        let (Trained { model, rollout, .. }, files) =
+            (serde_json::from_str(&row.settings)?, base_model(&row, progress)?);
+        let server = PolicyServer::listen(self.listen, self.token)?;
+        let chat = Chat::read(&files.folder, &[], &model.template_options)?;
+        let tokens = rollout.max_tokens_per_episode.min(files.config.context_length);
+        let mut learner = rollbook_train::Device::Auto
+            .load(&files, Job { precision: model.precision, rank: model.lora_rank, tokens })?;
+        match ledger.adapter(policy)? {
+            Some(adapter) => learner.restore(&Checkpoint { adapter, optimizer: None })?,
+            None => learner.reset(Lora { rank: model.lora_rank, alpha: model.lora_alpha }, 0),
+        }
+        announce(&row.policy_version, server.address())?;
+        server.serve(learner.sampler()?.as_mut(), &chat, rollout.sampling(), rollout.budgets(), &|| stop.is_due());
+        Ok(())
+    }
+}

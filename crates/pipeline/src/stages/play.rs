@@ -1,0 +1,102 @@
+//! From some groups of a plan to their rows.
+
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use rollbook_core::{Episode, Replay, Rng, Split, StopReason};
+use rollbook_rollout::{Harness, Policy, SamplerKind, Start};
+use rollbook_store::rows::{RolloutRow, Source};
+use rollbook_store::{Draft, EpisodeRows};
+
+use super::rollout::Plan;
+use super::tally;
+use crate::event::Event;
+use crate::run::Run;
+
+impl Run<'_> {
+    pub(super) fn play(&self, plan: &Plan, groups: Vec<usize>) -> Result<Draft> {
+        let (run, Plan { round, sampling, .. }) = (&self.pipeline.name, plan);
+        // Every policy meets the same random numbers on a held-out task, which steadies comparisons.
+        let stream = if round.split == Split::Train { round.to_string() } else { round.split.to_string() };
+        let members = groups.iter().flat_map(|&group| (0..plan.group_size).map(move |sample| (group, sample)));
+        let members = Vec::from_iter(
+            members.map(|(group, sample)| (group, sample, format!("{}/{sample}", round.group_id(run, group)))),
+        );
+        let starts = Vec::from_iter(members.iter().map(|(group, sample, id)| Start {
+            id,
+            task: &plan.tasks[*group],
+            seed: Rng::new(self.settings().seed, format_args!("{stream}/{group}/{sample}")).bits(),
+        }));
+        let episodes = self.episodes(plan, &starts)?;
+        self.report_trouble(plan, &episodes)?;
+
+        let mut rows = EpisodeRows::default();
+        for (((group, ..), start), episode) in members.iter().zip(&starts).zip(episodes) {
+            let ids = [start.task.task_id.clone(), round.group_id(run, *group), start.id.to_owned()];
+            let mut rollout = RolloutRow {
+                split: Some(round.split),
+                phase: Some(round.point.phase),
+                step: Some(round.point.step),
+                policy_version: Some(self.ledger.version(plan.policy)),
+                temperature: Some(sampling.temperature),
+                top_p: Some(sampling.top_p),
+                top_k: Some(sampling.top_k),
+                seed: Some(format!("{:016x}", start.seed)),
+                environment_fingerprint: Some(self.environment()?.fingerprint().to_owned()),
+                ..RolloutRow::new(run, ids, Source::Sampled, &episode)
+            };
+            if self.settings().sampler.kind == SamplerKind::Chat {
+                (rollout.sampled_tokens, rollout.context_tokens) = (None, None);
+            }
+            rows.push(rollout, episode);
+        }
+        let mut draft =
+            Event::Rollout { round: *round, policy: plan.policy, groups, of: plan.tasks.len() }.draft(None)?;
+        rows.write(&mut draft)?;
+        Ok(draft)
+    }
+
+    fn episodes(&self, plan: &Plan, starts: &[Start<'_>]) -> Result<Vec<Episode>> {
+        let (chat, environment, agent, budgets) =
+            (self.chat()?, self.environment()?, self.agent()?, self.settings().rollout.budgets());
+        agent.iter().try_for_each(|agent| agent.wake())?;
+        let harness = Harness { chat, environment, agent: agent.as_deref(), sampling: plan.sampling, budgets };
+        if let Some(server) = self.server()? {
+            return self.on_server(server, plan, |served| harness.play(Policy::Served(served), starts));
+        }
+        let learner = self.learner(plan.policy, false)?;
+        let (started, mut sampler) = (Instant::now(), learner.sampler()?);
+        let (episodes, mut effort) =
+            (harness.play(Policy::Local(sampler.as_mut()), starts), self.resources.effort.borrow_mut());
+        effort.seconds += started.elapsed().as_secs_f64();
+        effort.computed_tokens += sampler.computed_tokens();
+        for turn in episodes.iter().flat_map(|episode| &episode.turns) {
+            effort.rollout_tokens += turn.context_ids.len() + turn.sampled_ids.len();
+            effort.sampled_tokens += turn.sampled_ids.len();
+        }
+        Ok(episodes)
+    }
+
+    /// If all failed, they stay pending. A miss would only happen again, so it does not count towards that.
+    fn report_trouble(&self, plan: &Plan, episodes: &[Episode]) -> Result<()> {
+        let is_broken =
+            |episode: &&Episode| episode.stop_reason.is_failure() && episode.stop_reason != StopReason::ReplayMiss;
+        let (broken, all, round) = (Vec::from_iter(episodes.iter().filter(is_broken)), episodes.len(), plan.round);
+        if let Some(cause) = broken.first().map(|first| first.error.as_deref().unwrap_or_default()) {
+            if broken.len() == all {
+                bail!("all {all} episodes failed while sampling {round}, and none was stored; the first: {cause}");
+            }
+            self.progress.note(&format!(
+                "{round}: {} of {all} episodes failed, and get no reward; the first: {cause}",
+                broken.len()
+            ));
+        }
+        let misses =
+            episodes.iter().flat_map(|episode| &episode.calls).filter(|call| call.replay == Some(Replay::Miss));
+        let misses = tally(misses.filter_map(|call| call.name.as_deref()));
+        if !misses.is_empty() {
+            self.progress.note(&format!("{round}: calls with no recording: {misses}"));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! A child process that cannot outlive its owner, and neither can what it starts or writes.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::Result;
+use rollbook_core::{BlameInput, refuse, sha256};
+
+/// Runs once its input closes, which the kernel sees to even if rollbook is killed.
+const GUARD: &str =
+    r#"read group; read end; [ -z "$group" ] || kill -s KILL -- "-$group"; rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#;
+const LAST_WORDS: usize = 600;
+
+/// A temporary folder, with the guard that deletes it.
+struct Scratch {
+    folder: PathBuf,
+    guard: Child,
+}
+
+/// A running program, in a process group of its own.
+pub struct Process {
+    /// Its pipes and its exit status.
+    pub child: Child,
+    scratch: Option<Scratch>,
+    errors: File,
+}
+
+impl Scratch {
+    fn new() -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("rollbook-").tempdir()?;
+        let mut guard = Command::new("sh");
+        guard.args(["-c", GUARD, "rollbook-guard"]).arg(folder.path()).process_group(0);
+        let guard = guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        Ok(Self { folder: folder.keep(), guard })
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        self.guard.wait().ok();
+    }
+}
+
+impl Process {
+    /// A command that runs in `folder`, from its words in a pipeline file.
+    pub fn command(words: &[String], folder: &Path) -> Result<Command> {
+        let Some((program, arguments)) = words.split_first() else { refuse!("`command` is empty") };
+        let folder = std::path::absolute(folder.join("."))?;
+        let mut command = Command::new(if program.contains('/') { folder.join(program) } else { program.into() });
+        command.args(arguments).current_dir(folder);
+        Ok(command)
+    }
+
+    /// Starts `command` with a `TMPDIR` of its own. What it writes to standard error is kept for [`Self::last_words`].
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let (mut scratch, errors) = (Scratch::new()?, tempfile::tempfile()?);
+        command.env("TMPDIR", &scratch.folder).stderr(errors.try_clone()?).process_group(0);
+        let child = command.spawn().blame(format_args!("cannot start {}", command.get_program().display()))?;
+        if let Some(guard) = scratch.guard.stdin.as_mut() {
+            writeln!(guard, "{}", child.id())?;
+        }
+        Ok(Self { child, scratch: Some(scratch), errors })
+    }
+
+    /// The end of its standard error.
+    pub fn last_words(&self) -> String {
+        // More is read than is shown, so that a secret is not missed for being cut in two.
+        let (mut bytes, length) = (vec![0; 16 * LAST_WORDS], self.errors.metadata().map_or(0, |file| file.len()));
+        let start = length.saturating_sub(bytes.len() as u64);
+        let count = self.errors.read_at(&mut bytes, start).unwrap_or(0);
+        bytes.truncate(count);
+        let text = without_secrets(String::from_utf8_lossy(&bytes).trim());
+        text[text.ceil_char_boundary(text.len().saturating_sub(LAST_WORDS))..].to_owned()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.scratch = None;
+        self.child.kill().and_then(|()| self.child.wait()).ok();
+    }
+}
+
+/// Removes the values of environment variables that look like secrets, which a child inherits and may print.
+pub fn without_secrets(text: &str) -> String {
+    std::env::vars_os().fold(text.to_owned(), |text, (name, value)| {
+        let name = name.to_string_lossy().to_uppercase();
+        let is_secret =
+            ["KEY", "TOKEN", "SECRET", "PASSWORD"].iter().any(|word| name.contains(word)) && value.len() >= 8;
+        if is_secret { text.replace(&*value.to_string_lossy(), "[redacted]") } else { text }
+    })
+}
+
+/// A hash of each script that a command names, so that an edit shows.
+pub fn files_named(words: &[String], folder: &Path) -> Vec<String> {
+    let scripts = words.iter().map(|word| folder.join(word));
+    let is_script = |path: &PathBuf| {
+        path.extension().is_some_and(|end| ["py", "js", "mjs", "ts", "sh", "rb"].iter().any(|own| end == *own))
+    };
+    scripts.filter(is_script).filter_map(|path| std::fs::read(path).ok()).map(|bytes| sha256(&bytes)).collect()
+}

@@ -1,0 +1,87 @@
+//! The gateway for a trained policy, with no rollout and nothing kept.
+
+use std::net::SocketAddr;
+use std::sync::mpsc::Receiver;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::Result;
+use rollbook_chat::Chat;
+use rollbook_core::{Sampler, Sampling};
+use serde_json::Value;
+
+use super::{Action, Conversation, Gateway, Letter, Refusal};
+use crate::recorder::{Recorder, Seat};
+use crate::{AgentSettings, Budgets, batcher};
+
+const REQUESTS_AT_ONCE: usize = 32;
+const LINGER: Duration = Duration::from_millis(5);
+
+/// A listening gateway that will serve one policy.
+pub struct PolicyServer {
+    gateway: Gateway,
+    letters: Mutex<Receiver<Letter>>,
+}
+
+impl PolicyServer {
+    /// Requests must bear `token`.
+    pub fn listen(listen: &str, token: &str) -> Result<Self> {
+        let gateway = Gateway::start(listen, AgentSettings::default().max_request_bytes)?;
+        Ok(Self { letters: Mutex::new(gateway.open("", token)), gateway })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.gateway.address
+    }
+
+    /// Answers until `is_over`. `sampling` and the budget for a turn hold where a request does not say.
+    pub fn serve(
+        &self,
+        sampler: &mut dyn Sampler,
+        chat: &Chat,
+        sampling: Sampling,
+        budgets: Budgets,
+        is_over: &(dyn Fn() -> bool + Sync),
+    ) {
+        let (seats, batcher) = batcher::seats(REQUESTS_AT_ONCE, sampler.context_length(), Some(LINGER));
+        let next = || {
+            let letters = self.letters.lock().unwrap_or_else(PoisonError::into_inner);
+            std::iter::from_fn(|| (!is_over()).then(|| letters.recv_timeout(Duration::from_millis(50))))
+                .flatten()
+                .next()
+        };
+        std::thread::scope(|scope| {
+            for seat in seats.into_iter().map(Seat::Local) {
+                scope.spawn(move || {
+                    while let Some(Letter { action, body, answer }) = next() {
+                        let completion = match action {
+                            Action::Chat => complete(&body, chat, &seat, sampling, budgets),
+                            _ => Err(Refusal::invalid("there is no rollout to report on")),
+                        };
+                        answer.send(completion).ok();
+                    }
+                });
+            }
+            batcher.drive(sampler);
+        });
+    }
+}
+
+fn complete(body: &Value, chat: &Chat, seat: &Seat<'_>, usual: Sampling, budgets: Budgets) -> Result<Value, Refusal> {
+    let sampling = Sampling {
+        temperature: body["temperature"]
+            .as_f64()
+            .map_or(usual.temperature, |asked| if asked.abs() < 0.01 { 0.0 } else { asked }),
+        top_p: body["top_p"].as_f64().unwrap_or(usual.top_p),
+        top_k: body["top_k"].as_i64().map_or(usual.top_k, |asked| asked.max(0) as usize),
+    };
+    if !(0.0..=10.0).contains(&sampling.temperature) || !(f64::MIN_POSITIVE..=1.0).contains(&sampling.top_p) {
+        return Err(Refusal::invalid("`temperature` must be from 0 to 10, and `top_p` above 0 and at most 1"));
+    }
+    let has_limit = body["max_tokens"].is_u64() || body["max_completion_tokens"].is_u64();
+    let tokens_per_turn = if has_limit { usize::MAX } else { budgets.tokens_per_turn };
+    let seed = body["seed"].as_i64().map_or_else(|| uuid::Uuid::new_v4().as_u64_pair().0, |seed| seed as u64);
+    let budgets = Budgets { tokens_per_turn, tokens_per_episode: usize::MAX, ..budgets };
+    Conversation::default().complete(body, chat, &mut Recorder::new(seat, sampling, budgets, seed))
+}

@@ -1,0 +1,190 @@
+//! Takes an episode's turns within its budgets, and keeps their exact tokens.
+
+use std::time::Instant;
+
+use anyhow::Error;
+use rollbook_chat::{Chat, Malformed, Reply};
+use rollbook_core::{
+    Call, CallStatus, Completion, Episode, Finish, Message, Request, Rng, Sampling, StopReason, ToolCall, Turn,
+};
+
+use crate::Budgets;
+use crate::batcher::LocalSeat;
+use crate::servers::Served;
+
+/// One episode's way to the policy.
+pub(crate) enum Seat<'a> {
+    Local(LocalSeat),
+    Served(Served<'a>),
+}
+
+/// Ends an episode.
+pub(crate) struct Stop(pub StopReason, pub Option<Error>);
+
+impl From<StopReason> for Stop {
+    fn from(reason: StopReason) -> Self {
+        Self(reason, None)
+    }
+}
+
+impl Stop {
+    pub(crate) fn end(self, episode: Episode) -> Episode {
+        Episode { stop_reason: self.0, error: self.1.map(|cause| format!("{cause:#}")), ..episode }
+    }
+}
+
+fn sampler_failed(cause: Error) -> Stop {
+    Stop(StopReason::SamplerError, Some(cause))
+}
+
+pub(crate) fn environment_failed(cause: Error) -> Stop {
+    Stop(StopReason::EnvironmentError, Some(cause))
+}
+
+/// What a turn is asked to follow.
+pub(crate) struct Prompt<'a> {
+    pub chat: &'a Chat,
+    pub messages: &'a [Message],
+    /// The latest turn whose tokens stand for one of `messages`, and the index of that.
+    pub parent: Option<[usize; 2]>,
+    /// A caller's own limit.
+    pub max_tokens: Option<usize>,
+    /// Texts that end the turn.
+    pub stops: &'a [String],
+}
+
+/// A turn, which is now the episode's last.
+pub(crate) struct Taken {
+    pub reply: Reply,
+    /// The budget that cut it short.
+    pub cut_by: Option<StopReason>,
+    /// Whether its tokens close its message, so that a later turn can continue from them.
+    pub is_closed: bool,
+    /// Those of its context, and its own.
+    pub tokens: [usize; 2],
+}
+
+pub(crate) struct Recorder<'a> {
+    pub episode: Episode,
+    pub budgets: Budgets,
+    pub sampling: Sampling,
+    pub seed: u64,
+    seat: &'a Seat<'a>,
+    started: Instant,
+}
+
+impl<'a> Recorder<'a> {
+    pub(crate) fn new(seat: &'a Seat<'a>, sampling: Sampling, budgets: Budgets, seed: u64) -> Self {
+        Self { episode: Episode::new(Vec::new()), budgets, sampling, seed, seat, started: Instant::now() }
+    }
+
+    pub(crate) fn finish(self, stop: Stop) -> Episode {
+        stop.end(Episode { seconds: Some(self.started.elapsed().as_secs_f64()), ..self.episode })
+    }
+
+    pub(crate) fn deadline(&self) -> Instant {
+        self.started + self.budgets.time
+    }
+
+    /// How many tokens a turn may sample after `used`, and the budget that sets that.
+    fn room(&self, used: usize, asked: Option<usize>) -> (usize, StopReason) {
+        let context_length = match self.seat {
+            Seat::Local(seat) => seat.context_length,
+            Seat::Served(served) => served.context_length,
+        };
+        let context = (context_length.saturating_sub(used), StopReason::ContextLimit);
+        let episode = (self.budgets.tokens_per_episode.saturating_sub(used), StopReason::EpisodeTokenLimit);
+        let turn = (self.budgets.tokens_per_turn.min(asked.unwrap_or(usize::MAX)), StopReason::TurnTokenLimit);
+        [episode, turn].into_iter().fold(context, |least, next| if next.0 < least.0 { next } else { least })
+    }
+
+    /// Every token that `turn` is sampled after.
+    fn context_of(&self, turn: &Turn) -> Vec<u32> {
+        let line = Vec::from_iter(std::iter::successors(Some(turn), |turn| self.episode.turns.get(turn.parent_turn?)));
+        line.into_iter().rev().flat_map(|turn| turn.context_ids.iter().chain(&turn.sampled_ids)).copied().collect()
+    }
+
+    /// Samples a turn, and adds its tokens, its message and its calls to the episode.
+    pub(crate) fn take_turn(&mut self, prompt: &Prompt<'_>) -> Result<Taken, Stop> {
+        let (chat, number, mut turn) = (prompt.chat, self.episode.turns.len(), Turn::default());
+        let chat_server = if let Seat::Served(served) = self.seat {
+            Some(served).filter(|served| served.speaks_text())
+        } else {
+            None
+        };
+        if chat_server.is_none() {
+            let context =
+                chat.context_after(prompt.messages, prompt.parent.map(|[_, index]| index)).map_err(sampler_failed)?;
+            (turn.parent_turn, turn.context_ids) =
+                (prompt.parent.filter(|_| context.continues).map(|[turn, _]| turn), context.ids);
+        }
+        let context = self.context_of(&turn);
+        let (max_tokens, tightest) = self.room(context.len(), prompt.max_tokens);
+        if max_tokens == 0 {
+            return Err(tightest.into());
+        }
+        let (seed, deadline) = (Rng::new(self.seed, number).bits(), self.deadline());
+        let request = Request {
+            context: &context,
+            max_tokens,
+            stop_ids: chat.stop_ids(),
+            sampling: self.sampling,
+            seed,
+            deadline,
+        };
+        let answer = match (chat_server, self.seat) {
+            (Some(server), _) => server.converse(prompt, request).map(|(reply, finish)| (reply, finish, false)),
+            (_, Seat::Local(seat)) => seat.sample(request).and_then(|completion| read(prompt, completion, &mut turn)),
+            (_, Seat::Served(served)) => {
+                served.sample(request).and_then(|completion| read(prompt, completion, &mut turn))
+            }
+        };
+        let (mut reply, finish, is_closed) = answer.map_err(sampler_failed)?;
+
+        // Calls are recorded before any budget is checked. A turn that was cut off is no fault of syntax.
+        reply.calls.retain(|call| call.is_ok() || finish == Finish::Stop);
+        let (message, tokens) = (self.episode.messages.len(), [context.len(), turn.sampled_ids.len()]);
+        let calls =
+            reply.calls.iter().enumerate().map(|(index, attempt)| unanswered([number, index, message], attempt));
+        self.episode.calls.extend(calls);
+        self.episode.turns.push(turn);
+        self.episode.messages.push(reply.message.clone());
+        let cut_by = match finish {
+            Finish::Stop => None,
+            Finish::Length => Some(tightest),
+            Finish::Deadline => Some(StopReason::TimeLimit),
+        };
+        Ok(Taken { reply, cut_by, is_closed, tokens })
+    }
+}
+
+/// Moves the sampled tokens into `turn`. Samplers know no stop texts, so what follows the token that completes one is dropped.
+fn read(prompt: &Prompt<'_>, completion: Completion, turn: &mut Turn) -> anyhow::Result<(Reply, Finish, bool)> {
+    let (chat, Completion { mut ids, mut logprobs, mut kept_ids, finish }) = (prompt.chat, completion);
+    let stop_in = |ids: &[u32]| {
+        let text = chat.decode(ids).ok()?;
+        prompt.stops.iter().filter_map(|stop| text.find(stop)).min().map(|at| text[..at].to_owned())
+    };
+    let answer = match (!prompt.stops.is_empty()).then(|| stop_in(&ids)).flatten() {
+        Some(before) => {
+            let count = 1 + Vec::from_iter(1..=ids.len()).partition_point(|&count| stop_in(&ids[..count]).is_none());
+            ids.truncate(count);
+            logprobs.truncate(count);
+            kept_ids.iter_mut().for_each(|sets| sets.truncate(count));
+            (chat.parse(&before), Finish::Stop, false)
+        }
+        None => (chat.reply(&ids)?, finish, ids.last().is_some_and(|last| chat.stop_ids().contains(last))),
+    };
+    (turn.sampled_ids, turn.logprobs, turn.kept_ids) = (ids, logprobs, kept_ids);
+    Ok(answer)
+}
+
+fn unanswered([turn, call_index, message_index]: [usize; 3], attempt: &Result<ToolCall, Malformed>) -> Call {
+    let call = Call { turn, call_index, message_index, ..Call::default() };
+    match attempt {
+        Ok(ToolCall { name, arguments }) => {
+            Call { name: Some(name.clone()), arguments: serde_json::Value::from(arguments.clone()).to_string(), ..call }
+        }
+        Err(malformed) => Call { arguments: malformed.text.clone(), status: CallStatus::Malformed, ..call },
+    }
+}

@@ -1,0 +1,55 @@
+//! vLLM's `/v1/completions`.
+
+use anyhow::{Result, ensure};
+use rollbook_core::{Request, value_at};
+use serde_json::{Value, json};
+
+use super::{Sampled, Server, seed, token};
+
+fn first_choice(answer: &Value) -> &Value {
+    value_at(answer, "choices.0").unwrap_or(&Value::Null)
+}
+
+pub(super) fn sample(server: &Server, adapter: Option<&str>, request: Request<'_>) -> Result<Sampled> {
+    let body = json!({
+        "model": adapter.unwrap_or(&server.model),
+        "prompt": request.context,
+        "max_tokens": request.max_tokens,
+        "min_tokens": 0,
+        "n": 1,
+        "temperature": request.sampling.temperature,
+        "top_p": request.sampling.top_p,
+        "top_k": if request.sampling.top_k == 0 { json!(-1) } else { json!(request.sampling.top_k) },
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "watermarking": false,
+        "seed": seed(request),
+        "stop_token_ids": request.stop_ids,
+        "logprobs": 0,
+        "return_token_ids": true,
+        "add_special_tokens": false,
+        "skip_special_tokens": false,
+        "cache_salt": adapter.unwrap_or("base"),
+    });
+    let answer = server.endpoint.post("/v1/completions", &body, Some(request.deadline))?;
+    let choice = first_choice(&answer);
+    ensure!(
+        choice["prompt_token_ids"].is_null() || choice["prompt_token_ids"] == body["prompt"],
+        "the sampler changed the prompt's tokens"
+    );
+    let lists = choice["token_ids"].as_array().zip(choice["logprobs"]["token_logprobs"].as_array());
+    let lists = lists.filter(|(ids, logprobs)| ids.len() == logprobs.len());
+    let tokens = lists.and_then(|(ids, logprobs)| {
+        ids.iter().zip(logprobs).map(|(id, logprob)| token(id, logprob.as_f64())).collect()
+    });
+    Ok((tokens, choice["finish_reason"].clone()))
+}
+
+pub(super) fn score(server: &Server, adapter: Option<&str>, ids: &[u32]) -> Result<Option<Vec<f32>>> {
+    let body = json!({"model": adapter.unwrap_or(&server.model), "prompt": ids, "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0});
+    let answer = server.endpoint.post("/v1/completions", &body, None)?;
+    let places = first_choice(&answer)["prompt_logprobs"].as_array().into_iter().flatten().zip(ids).skip(1);
+    Ok(places.map(|(place, id)| Some(place[id.to_string()]["logprob"].as_f64()? as f32)).collect())
+}

@@ -1,0 +1,78 @@
+//! rollbook's own agent: take a turn, answer its calls, and go on until the policy and the user are done.
+
+use std::convert::Infallible;
+use std::time::Instant;
+
+use anyhow::anyhow;
+use rollbook_chat::{Chat, Malformed};
+use rollbook_core::{CallStatus, Message, Role, StopReason, Task, ToolCall};
+use rollbook_env::{Environment, Outcome, Session};
+
+use crate::recorder::{Prompt, Recorder, Stop, environment_failed};
+
+pub(crate) fn play(chat: &Chat, environment: &Environment, task: &Task, recorder: &mut Recorder<'_>) -> Stop {
+    recorder.episode.messages = task.opening();
+    let mut session = match environment.start(task) {
+        Ok(session) => session,
+        Err(cause) => return environment_failed(cause),
+    };
+    let Err(stop) = converse(chat, &mut session, recorder);
+    match session.finish().map(|state| recorder.episode.final_state = state) {
+        Err(cause) if !stop.0.is_failure() => environment_failed(cause),
+        _ => stop,
+    }
+}
+
+fn converse(chat: &Chat, session: &mut Session<'_>, recorder: &mut Recorder<'_>) -> Result<Infallible, Stop> {
+    let mut parent = None;
+    loop {
+        let (messages, turn) = (recorder.episode.messages.clone(), recorder.episode.turns.len());
+        let taken = recorder.take_turn(&Prompt { chat, messages: &messages, parent, max_tokens: None, stops: &[] })?;
+        taken.cut_by.map_or(Ok(()), Err)?;
+        parent = taken.is_closed.then_some([turn, messages.len()]);
+
+        let (attempts, mut said) = (taken.reply.calls, None);
+        if attempts.is_empty() {
+            let reply = session.user_reply(&recorder.episode.messages, recorder.seed, recorder.deadline());
+            said = Some(reply.map_err(environment_failed)?.ok_or(StopReason::Completed)?);
+        }
+        if turn + 1 >= recorder.budgets.turns {
+            return Err(StopReason::TurnLimit.into());
+        }
+        recorder.episode.messages.extend(said.map(|text| Message::new(Role::User, text)));
+        // In order, since a later call may depend on what an earlier one wrote.
+        for (index, attempt) in (recorder.episode.calls.len() - attempts.len()..).zip(&attempts) {
+            answer(session, recorder, index, attempt)?;
+        }
+        if recorder.episode.calls.iter().filter(|call| call.status.is_invalid()).count()
+            > recorder.budgets.invalid_calls
+        {
+            return Err(StopReason::InvalidCallLimit.into());
+        }
+    }
+}
+
+fn answer(
+    session: &mut Session<'_>,
+    recorder: &mut Recorder<'_>,
+    index: usize,
+    attempt: &Result<ToolCall, Malformed>,
+) -> Result<(), Stop> {
+    let (started, deadline) = (Instant::now(), recorder.deadline());
+    let in_time = || if Instant::now() < deadline { Ok(()) } else { Err(StopReason::TimeLimit.into()) };
+    in_time()?;
+    let answer = match attempt {
+        Ok(call) => session.call(call, deadline).map_err(environment_failed)?,
+        Err(malformed) => Outcome::error(CallStatus::Malformed, format!("malformed call: {}", malformed.cause)).into(),
+    };
+    let (call, messages) = (&mut recorder.episode.calls[index], &mut recorder.episode.messages);
+    call.replay = answer.replay;
+    let Some(outcome) = answer.outcome else {
+        let cause = anyhow!("there is no recording of {} {}", call.name.as_deref().unwrap_or_default(), call.arguments);
+        return Err(Stop(StopReason::ReplayMiss, Some(cause)));
+    };
+    (call.result_index, call.seconds) = (Some(messages.len()), Some(started.elapsed().as_secs_f64()));
+    messages.push(Message::new(Role::Tool, &outcome.text));
+    (call.status, call.result) = (outcome.status, Some(outcome.text));
+    in_time()
+}

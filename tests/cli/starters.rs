@@ -1,0 +1,96 @@
+//! The shipped pipelines and the projects of `init`. The tiny model stands in for the real one, so nothing is downloaded.
+
+use serde_json::json;
+
+use crate::crossing::Crossing;
+use crate::folder::{Folder, assert_says, finish};
+use crate::support::repository;
+
+/// Flags for a run of one small step.
+fn small(crossing: &Crossing) -> String {
+    crossing.edit("model/config.json", |text| {
+        text.replace("\"max_position_embeddings\":256", "\"max_position_embeddings\":999")
+    });
+    let keys = "sft.steps=1 sft.batch_size=1 rollout.tasks_per_step=1 rollout.group_size=2 rollout.max_tokens_per_turn=3 model.device=cpu";
+    format!("--set model.name={} --set {}", crossing.path("model").display(), keys.replace(' ', " --set "))
+}
+
+fn starts(template: &str) {
+    let (crossing, project) = (Crossing::new(), Folder::new());
+    assert_says(&project.ok(&format!("init --template {template}")).0, &["rollbook run pipeline.toml"]);
+    assert_says(&project.fails("init", 2), &["pipeline.toml already exists"]);
+    let python = std::path::PathBuf::from(crate::support::python()).with_file_name("");
+    for stage in ["prepare", "sft", "rollout", "score"] {
+        let mut command = project.command(&format!("{stage} pipeline.toml {}", small(&crossing)));
+        finish(command.env("PATH", format!("{}:{}", python.display(), std::env::var("PATH").unwrap())), 0);
+    }
+    assert_eq!(project.number("select count(reward) from rewards"), 2.0);
+}
+
+#[test]
+fn the_project_with_declared_tools_starts() {
+    starts("tools");
+}
+
+#[test]
+#[ignore = "needs Python with the MCP SDK and the openai package"]
+fn the_projects_with_a_server_and_with_an_agent_start() {
+    ["mcp", "agent"].into_iter().for_each(starts);
+}
+
+/// A chat endpoint plays each pipeline's own demonstrations, as tasks, so the tools must answer as those say.
+#[test]
+fn the_examples_tools_agree_with_their_demonstrations() {
+    for (pipeline, data) in [("text-to-sql", "shop"), ("research", "lighthouse")] {
+        let (crossing, lines) = (
+            Crossing::new(),
+            std::fs::read_to_string(repository().join(format!("data/examples/{data}-demonstrations.jsonl"))).unwrap(),
+        );
+        let shown: Vec<serde_json::Value> =
+            lines.lines().take(30).map(|line| serde_json::from_str(line).unwrap()).collect();
+        crossing.write_lines(
+            "shown.jsonl",
+            shown.iter().map(|one| json!({"prompt": one["messages"][0]["content"], "expected": "?"})),
+        );
+        let url = crate::server::serve(move |request| {
+            let sent = serde_json::from_slice::<serde_json::Value>(&request.body).unwrap()["messages"].take();
+            let (own, count) = (
+                &shown.iter().find(|one| one["messages"][0] == sent[1]).unwrap()["messages"],
+                sent.as_array().unwrap().len(),
+            );
+            let status = if own[count - 2]["content"] == sent[count - 1]["content"] { 200 } else { 400 };
+            crate::server::Answer::json(status, json!({"choices": [{"message": own[count - 1]}]}))
+        });
+        let sampler = format!(
+            "--set sampler.kind=chat --set sampler.model=m --set sampler.url={url} --set tasks.path={}",
+            crossing.path("shown.jsonl").display()
+        );
+        for stage in ["prepare", "rollout"] {
+            finish(
+                crossing
+                    .command(&format!("{stage} --set model.name={} {sampler}", crossing.path("model").display()))
+                    .arg(repository().join(format!("pipelines/{pipeline}.toml"))),
+                0,
+            );
+        }
+        assert_eq!(
+            crossing.rows("select stop_reason, count(*) from rollouts where step = 1 group by 1"),
+            json!([["completed", 64]]),
+            "{pipeline}"
+        );
+    }
+}
+
+#[test]
+fn every_shipped_pipeline_prepares() {
+    let crossing = Crossing::new();
+    for name in ["order-changes", "text-to-sql", "research", "qwen3-8b"] {
+        finish(
+            crossing
+                .command(&format!("prepare {}", small(&crossing)))
+                .arg(repository().join(format!("pipelines/{name}.toml"))),
+            0,
+        );
+    }
+    assert_eq!(crossing.rows("select count(distinct run_id), count(*) from tasks"), json!([[4, 640]]));
+}
