@@ -102,3 +102,26 @@ fn serve_samples_a_pipelines_agent_at_a_fixed_address_while_others_train() {
     assert_eq!(gateway.exit_code(), Some(0));
     assert_says(&crossing.read("log"), &[&format!("gateway: at http://127.0.0.1:{port}"), "it is finished"]);
 }
+
+#[test]
+#[ignore = "needs Python"]
+fn an_agent_that_dies_in_the_background_fails_its_episodes() {
+    let crossing = with_agent(Crossing::quick(), &[&python(), "agent.py"]);
+    crossing.write(
+        "agent.py",
+        "
+import http.server, os, threading
+class Accept(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers['content-length']))
+        self.send_response(202)
+        self.end_headers()
+        threading.Timer(0.5, os._exit, [9]).start()
+http.server.HTTPServer(('127.0.0.1', int(os.environ['PORT'])), Accept).serve_forever()",
+    );
+    crossing.stages("prepare sft", "");
+    assert_says(
+        &crossing.fails("rollout crossing.toml --set agent.persistent=true", 1),
+        &["all 6 episodes failed", "exit status: 9"],
+    );
+}

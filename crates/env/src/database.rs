@@ -15,6 +15,8 @@ use crate::settings::FixtureSettings;
 use crate::{Allowance, Outcome, Rows};
 
 const MAX_VALUE_BYTES: i32 = 16 << 20;
+/// For the agent's own statements. No deadline can interrupt one call of a function, and some take quadratic time.
+const MAX_AGENT_VALUE_BYTES: i32 = 256 << 10;
 /// How far an episode can grow its database, in pages of 4 KiB.
 const MAX_NEW_PAGES: usize = 16_384;
 
@@ -108,7 +110,9 @@ fn is_allowed(action: AuthAction<'_>, may_write: bool) -> bool {
 pub(crate) fn run(database: &Connection, job: Job<'_>, allowance: Allowance) -> Result<Result<Table, Outcome>> {
     let Job { sql, values, most_rows, may_write } = job;
     let (transaction, end) = (database.unchecked_transaction()?, allowance.end());
-    database.progress_handler(10_000, Some(move || Instant::now() >= end));
+    let (steps, length) = if may_write.is_some() { (16, MAX_AGENT_VALUE_BYTES) } else { (10_000, MAX_VALUE_BYTES) };
+    database.set_limit(Limit::SQLITE_LIMIT_LENGTH, length)?;
+    database.progress_handler(steps, Some(move || Instant::now() >= end));
     database.authorizer(may_write.map(|may_write| {
         move |context: AuthContext<'_>| {
             if is_allowed(context.action, may_write) { Authorization::Allow } else { Authorization::Deny }

@@ -88,9 +88,14 @@ impl Environment {
         let recordings = recordings(settings, &specs, &tools, &mut inputs)?;
         let recorded = recordings.tools();
         for (spec, tool) in specs.iter().zip(&mut tools) {
-            // A replayed write would change nothing, and later reads would not see it.
-            tool.is_replayed =
-                (recorded.contains(&spec.name) || recordings.is_recording()) && !sql.writers.contains(&spec.name);
+            // A replayed write would change nothing, and a recorded read would answer from another episode's state.
+            let has_state = match tool.toolset {
+                Some(SQL) => sql.has_state(),
+                Some(CODE) | None => false,
+                Some(server) => settings.mcp[server - CODE - 1].stateful,
+            };
+            let is_recorded = recordings.is_recording() && (!has_state || tool.settings.key.is_some());
+            tool.is_replayed = (recorded.contains(&spec.name) || is_recorded) && !sql.writers.contains(&spec.name);
             if tool.toolset.is_none() && inputs.agent.is_none() && recorded.is_empty() {
                 refuse!(
                     "nothing can answer the tool `{}`: give it `sql` or `run`, or set environment.replay",
@@ -179,6 +184,11 @@ impl Environment {
             });
         notes
             .extend(silent.map(|(spec, _)| format!("`{}` has no recording, so every call of it is a miss", spec.name)));
+        let unrecorded =
+            self.specs.iter().zip(&self.tools).filter(|(_, tool)| self.recordings.is_recording() && !tool.is_replayed);
+        notes.extend(unrecorded.map(|(spec, _)| {
+            format!("`{}` is not recorded, since its answers depend on an episode's state", spec.name)
+        }));
         Ok(notes)
     }
 }

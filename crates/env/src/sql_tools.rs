@@ -112,6 +112,11 @@ impl SqlTools {
         tools.task_columns().map(|_| tools)
     }
 
+    /// Whether episodes can differ in their data.
+    pub(crate) fn has_state(&self) -> bool {
+        self.image.is_some()
+    }
+
     /// The columns that every task must have.
     pub(crate) fn task_columns(&self) -> Result<BTreeSet<String>> {
         let (seeded, mut columns) = (self.seeded.lock().unwrap_or_else(PoisonError::into_inner), BTreeSet::new());

@@ -182,9 +182,10 @@ impl Endpoint {
             .lossy_utf8(true)
             .read_to_string()
             .map_err(passing)?;
-        // Servers quote a key that they refuse.
-        let (status, text) =
-            (response.status().as_u16(), key.map_or(text.clone(), |key| text.replace(key, "[redacted]")));
+        // Servers quote a key that they refuse. A short one is a local server's placeholder, which an answer may hold by chance.
+        let status = response.status().as_u16();
+        let secret = key.filter(|key| status >= 300 || key.len() >= 12);
+        let text = secret.map_or(text.clone(), |key| text.replace(key, "[redacted]"));
         let cause = format!("the server answered {status}: {text:.300}");
         match status {
             200..300 => Ok((status, text)),

@@ -129,6 +129,17 @@ impl Agent {
         Ok(())
     }
 
+    /// One that works in the background has no open request whose end would tell.
+    fn check_alive(&self) -> Result<()> {
+        let Some((_, server)) = &self.server else { return Ok(()) };
+        if let Some(process) = &mut *server.lock().unwrap_or_else(PoisonError::into_inner)
+            && let Some(status) = process.child.try_wait()?
+        {
+            bail!("the agent ended with {status}: {}", process.last_words());
+        }
+        Ok(())
+    }
+
     fn command(&self) -> Result<Command> {
         let mut command = Process::command(&self.settings.command, &self.folder)?;
         let direct =
@@ -169,6 +180,7 @@ impl Agent {
                     } else if attempt.has_ended(self.settings.background, is_settled)? {
                         return Ok(true);
                     }
+                    self.check_alive()?;
                 }
             });
         self.gateway.close(&token);
@@ -179,8 +191,9 @@ impl Agent {
         let failed = |cause: String| {
             Stop(StopReason::AgentError, Some(anyhow!(without_secrets(&cause.replace(&token, "[redacted]")))))
         };
-        // An agent that crashes on being told of a budget was ended by that budget.
+        // An agent that gives up on meeting a budget was ended by that budget, or rambling would go unpunished.
         match (conversation.stop, report.ending, ending) {
+            (Some(Stop(budget, None)), Some(Err(cause)), _) => Stop(budget, failed(cause).1),
             (Some(stop), ..) => stop,
             (_, Some(Err(cause)), _) => failed(format!("the agent reported a failure: {cause}")),
             (_, None, Err(cause)) => failed(format!("{cause:#}")),

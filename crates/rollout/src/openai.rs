@@ -83,22 +83,25 @@ pub(crate) fn write_message(message: &Message, ids: impl Iterator<Item = String>
     written
 }
 
-/// Results answer calls in order. One that has no call, as after a malformed one, is given as the user's.
-pub(crate) fn write_messages(messages: &[Message]) -> Vec<Value> {
-    let (mut written, mut open) = (Vec::new(), 0..0);
-    for message in messages {
+/// Results answer calls in order. Those at the indices `strays` have no call, and follow the others as the user's.
+pub(crate) fn write_messages(messages: &[Message], strays: &[usize]) -> Vec<Value> {
+    let (mut written, mut held, mut open) = (Vec::new(), Vec::new(), 0..0);
+    for (index, message) in messages.iter().enumerate() {
         // Some servers take only ids of nine letters and digits.
         let id = |number| format!("call{number:05}");
         if message.role != Role::Tool {
+            written.append(&mut held);
             open = open.end..open.end + message.tool_calls.len();
             written.push(write_message(message, open.clone().map(id)));
-        } else if let Some(number) = open.next() {
+        } else if !strays.contains(&index)
+            && let Some(number) = open.next()
+        {
             written.push(json!({"role": "tool", "content": message.content, CALL_ID: id(number)}));
         } else {
-            written.push(json!({"role": "user", "content": message.content}));
+            held.push(json!({"role": "user", "content": message.content}));
         }
     }
-    written
+    [written, held].concat()
 }
 
 /// A whole completion as server-sent events.
@@ -117,4 +120,23 @@ pub(crate) fn as_events(mut completion: Value, with_usage: bool) -> String {
         format!("data: {completion}\n\n")
     });
     events.chain(["data: [DONE]\n\n".to_owned()]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_result_of_a_malformed_call_takes_no_other_calls_id() -> Result<()> {
+        let calls = ["{", "{}"].map(|arguments| json!({"function": {"name": "look", "arguments": arguments}}));
+        let turn = read_message(&json!({"role": "assistant", "tool_calls": calls}))?.message;
+        let written =
+            write_messages(&[turn, Message::new(Role::Tool, "malformed"), Message::new(Role::Tool, "clear")], &[1]);
+        let expected = [
+            json!({"role": "tool", "content": "clear", CALL_ID: "call00000"}),
+            json!({"role": "user", "content": "malformed"}),
+        ];
+        assert_eq!(written[1..], expected);
+        Ok(())
+    }
 }

@@ -133,7 +133,11 @@ impl<'a> Recorder<'a> {
             deadline,
         };
         let answer = match (chat_server, self.seat) {
-            (Some(server), _) => server.converse(prompt, request).map(|(reply, finish)| (reply, finish, false)),
+            (Some(server), _) => {
+                let malformed = self.episode.calls.iter().filter(|call| call.status == CallStatus::Malformed);
+                let strays = Vec::from_iter(malformed.filter_map(|call| call.result_index));
+                server.converse(prompt, &strays, request).map(|(reply, finish)| (reply, finish, false))
+            }
             (_, Seat::Local(seat)) => seat.sample(request).and_then(|completion| read(prompt, completion, &mut turn)),
             (_, Seat::Served(served)) => {
                 served.sample(request).and_then(|completion| read(prompt, completion, &mut turn))

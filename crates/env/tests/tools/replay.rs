@@ -77,3 +77,18 @@ fn a_miss_falls_through_to_the_live_tool_and_can_be_recorded() {
     let [live, live_again] = [(); 2].map(|()| answer(&mut session, "get", json!({"id": "2"})));
     assert!(live.replay == Some(Replay::Miss) && live.outcome != live_again.outcome);
 }
+
+#[test]
+fn no_episode_is_answered_from_the_state_of_another() {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = json!({
+        "replay": {"path": folder.path().join("cache.jsonl"), "record": true},
+        "setup": "create table own (id)",
+        "task_setup": "insert into own values (:id)",
+        "tools": {"get": tool(json!({"sql": "select id from own", "one_row": true}))},
+    });
+    let (environment, tasks) = (environment(settings, json!([])).unwrap(), [task(1), task(2)]);
+    let answers = tasks.each_ref().map(|task| call(&mut environment.start(task).unwrap(), "get", json!({})).text);
+    assert_eq!(answers, [r#"{"id":"1"}"#, r#"{"id":"2"}"#]);
+    assert!(environment.check(&tasks).unwrap()[0].contains("`get` is not recorded"));
+}

@@ -182,3 +182,11 @@ fn the_agents_own_sql_reaches_no_file_and_writes_only_if_allowed() {
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     assert_eq!(session.finish().unwrap().unwrap(), r#"{"orders":[{"id":"007","price":3.0}]}"#);
 }
+
+#[test]
+fn the_agents_own_sql_cannot_build_values_that_outlast_its_time() {
+    let (environment, task) =
+        (environment(json!({"tools": {"ask": {"description": "", "run": "sql"}}}), json!([])).unwrap(), task(1));
+    let query = "select instr(hex(zeroblob(600000)), hex(zeroblob(150000)) || '1')";
+    assert_fails(call(&mut environment.start(&task).unwrap(), "ask", json!({"query": query})), "too big");
+}

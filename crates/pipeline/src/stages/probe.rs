@@ -26,16 +26,17 @@ fn gap(a: &[f32], b: &[f32]) -> f64 {
 }
 
 impl Probe {
-    /// What is wrong with a server that gives these log-probabilities, if anything.
-    pub(super) fn objection(&self, [base, policy]: [&[f32]; 2], tolerance: f64) -> Option<String> {
-        // An early adapter moves the model by less than bf16 rounds, so it shows only as some move at all.
+    /// What is wrong with a server that gives these log-probabilities, if anything. `again` repeats `base`.
+    pub(super) fn objection(&self, [base, again, policy]: [&[f32]; 3], tolerance: f64) -> Option<String> {
+        // An early adapter moves the model by less than bf16 rounds, so it shows only as a move beyond the server's noise.
+        let noise = gap(base, again);
         let (meant, made, off) = (gap(&self.policy, &self.base), gap(policy, base), gap(policy, &self.policy));
         if gap(base, &self.base) > tolerance {
             let off = gap(base, &self.base);
             Some(format!(
                 "its base model is {off:.3} nats a token from the trainer's, and sampler.max_probe_gap is {tolerance}; is it the same model and revision, unquantised?"
             ))
-        } else if meant > 1e-4 && made == 0.0 || meant > tolerance && made < meant / 4.0 {
+        } else if meant > 1e-4 + 8.0 * noise && made <= 2.0 * noise || meant > tolerance && made < meant / 4.0 {
             Some(format!(
                 "it ignores the adapter, which moves the trainer by {meant:.1e} nats a token and the server by {made:.1e}"
             ))
@@ -85,9 +86,11 @@ mod tests {
     fn rounding_passes_and_an_ignored_or_wrong_adapter_does_not() {
         let objection = |meant: f32, base: f32, policy: f32| {
             let probe = Probe { ids: Vec::new(), base: vec![-1.0], policy: vec![-1.0 + meant] };
-            probe.objection([&[-1.0 + base], &[-1.0 + policy]], 0.1).unwrap_or_default()
+            probe.objection([&[-1.0 + base], &[-1.0 + base], &[-1.0 + policy]], 0.1).unwrap_or_default()
         };
         assert_eq!([objection(0.001, 0.03, -0.02), objection(0.5, 0.03, 0.47), objection(0.0, 0.03, 0.03)], [""; 3]);
+        let probe = Probe { ids: Vec::new(), base: vec![-1.0], policy: vec![-0.95] };
+        assert!(probe.objection([&[-1.0], &[-1.001], &[-0.999]], 0.1).is_some());
         assert!(objection(0.001, 0.03, 0.03).contains("ignores") && objection(0.12, 0.03, 0.04).contains("ignores"));
         assert!(
             objection(0.5, 0.0, 0.3).contains("under the adapter") && objection(0.0, 0.2, 0.2).contains("base model")

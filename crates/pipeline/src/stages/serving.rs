@@ -72,9 +72,9 @@ impl Run<'_> {
             server.check_vocabulary(&ids, &self.chat()?.decode(&ids)?)?;
         } else if settings.kind.loads_adapters() {
             let probe = self.probe(plan.policy)?;
-            let [base, policy] =
-                [None, name].map(|adapter| server.score(adapter, &probe.ids).context("probing the sampler"));
-            if let Some(objection) = probe.objection([&base?, &policy?], settings.max_probe_gap) {
+            let [base, again, policy] =
+                [None, None, name].map(|adapter| server.score(adapter, &probe.ids).context("probing the sampler"));
+            if let Some(objection) = probe.objection([&base?, &again?, &policy?], settings.max_probe_gap) {
                 refuse!("the server does not run {}: {objection}", self.ledger.version(plan.policy));
             }
         }

@@ -135,7 +135,9 @@ impl Conversation {
             self.stop = Some(stop);
             refusal
         })?;
-        self.stop = taken.cut_by.map(Stop::from);
+        // A call that the agent itself kept short has met no budget.
+        let is_own_limit = max_tokens.is_some_and(|most| most < recorder.budgets.tokens_per_turn);
+        self.stop = taken.cut_by.filter(|&by| !(is_own_limit && by == StopReason::TurnTokenLimit)).map(Stop::from);
         if taken.is_closed {
             messages.push(taken.reply.message.clone());
             self.served.push(Served { turn, tools, parent, messages: messages.split_off(covered) });

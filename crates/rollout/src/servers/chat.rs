@@ -1,6 +1,6 @@
 //! Any OpenAI-compatible chat endpoint. It gives text, and no tokens.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rollbook_chat::Reply;
 use rollbook_core::{Finish, Request, value_at};
 use serde_json::json;
@@ -10,11 +10,17 @@ use crate::openai::{read_message, write_messages};
 use crate::recorder::Prompt;
 
 impl Served<'_> {
-    pub(crate) fn converse(&self, prompt: &Prompt<'_>, request: Request<'_>) -> Result<(Reply, Finish)> {
+    /// `strays` are the messages that answer malformed calls.
+    pub(crate) fn converse(
+        &self,
+        prompt: &Prompt<'_>,
+        strays: &[usize],
+        request: Request<'_>,
+    ) -> Result<(Reply, Finish)> {
         let (server, tools) = (self.server, prompt.chat.tools());
         let mut body = json!({
             "model": server.model,
-            "messages": write_messages(prompt.messages),
+            "messages": write_messages(prompt.messages, strays),
             "temperature": request.sampling.temperature,
             "top_p": request.sampling.top_p,
             "seed": seed(request),
@@ -36,9 +42,11 @@ impl Served<'_> {
         let answer = server.endpoint.post("", &body, Some(request.deadline))?;
         let choice = value_at(&answer, "choices.0")
             .with_context(|| format!("the answer is not a chat completion: {:.300}", answer.to_string()))?;
-        Ok((
-            read_message(&choice["message"])?,
-            if choice["finish_reason"] == "length" { Finish::Length } else { Finish::Stop },
-        ))
+        let finish = match choice["finish_reason"].as_str() {
+            None | Some("stop" | "eos" | "tool_calls" | "function_call") => Finish::Stop,
+            Some("length") => Finish::Length,
+            Some(other) => bail!("the sampler ended a turn with `{other:.100}`"),
+        };
+        Ok((read_message(&choice["message"])?, finish))
     }
 }

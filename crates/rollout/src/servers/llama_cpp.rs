@@ -30,9 +30,13 @@ pub(super) fn sample(server: &Server, _: Option<&str>, request: Request<'_>) -> 
         answer["truncated"] != true,
         "the sampler ran out of context; raise its limit to rollout.max_tokens_per_episode"
     );
-    let lists = answer["tokens"].as_array().zip(answer["completion_probabilities"].as_array());
-    let tokens = lists.filter(|(ids, chances)| ids.len() == chances.len()).and_then(|(ids, chances)| {
-        ids.iter().zip(chances).map(|(id, chance)| token(id, chance["prob"].as_f64().map(f64::ln))).collect()
+    let (ids, chances) = (answer["tokens"].as_array(), answer["completion_probabilities"].as_array());
+    let tokens = ids.and_then(|ids| match chances.filter(|chances| chances.len() == ids.len()) {
+        Some(chances) => {
+            ids.iter().zip(chances).map(|(id, chance)| token(id, chance["prob"].as_f64().map(f64::ln))).collect()
+        }
+        // It gives no probability for a token that ends within a character. A fixed policy can do without.
+        None => ids.iter().map(|id| Some((token(id, Some(0.0))?.0, f32::NAN))).collect(),
     });
     Ok((tokens, answer["stop_type"].clone()))
 }

@@ -179,7 +179,8 @@ impl Served<'_> {
         };
         let (tokens, finish) = sample(self.server, self.adapter, request)?;
         let tokens = tokens.context("the sampler did not give token ids with their log-probabilities")?;
-        let (ids, logprobs): (Vec<_>, Vec<_>) = tokens.into_iter().unzip();
+        let (ids, mut logprobs): (Vec<_>, Vec<_>) = tokens.into_iter().unzip();
+        logprobs.retain(|logprob| !logprob.is_nan());
         let finish = match finish.as_str() {
             Some("stop" | "eos") => Finish::Stop,
             Some("length" | "limit") if ids.last().is_some_and(|last| request.stop_ids.contains(last)) => Finish::Stop,
@@ -201,7 +202,7 @@ impl Served<'_> {
     }
 }
 
-/// Each sampled id with its log-probability, unless one is missing; and the server's word for why they end.
+/// Each sampled id with its log-probability, which is NaN for all or for none; and the server's word for why they end.
 type Sampled = (Option<Vec<(u32, f32)>>, Value);
 
 fn token(id: &Value, logprob: Option<f64>) -> Option<(u32, f32)> {

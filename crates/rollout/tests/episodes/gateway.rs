@@ -226,6 +226,16 @@ fn an_agents_failure_is_not_the_policys_and_a_budget_is_not_the_agents() {
     {
         assert!(reason == StopReason::AgentError && error.contains(cause), "{error}");
     }
+    let short = |client: Client| client.post("chat/completions", json!({"messages": [user("red")], "max_tokens": 1})).0;
+    assert_eq!(ending(ROOMY, Box::new(short)).0, StopReason::Completed);
+    let gives_up = move |client: Client| {
+        chat(&client);
+        client.post("complete-rollout", json!({"status": "failed", "error": "cut off"})).0
+    };
+    assert_eq!(
+        ending(Budgets { tokens_per_turn: 1, ..ROOMY }, Box::new(gives_up)),
+        (StopReason::TurnTokenLimit, "cut off".into())
+    );
     let goes_on = move |client: Client| std::iter::repeat_with(|| chat(&client)).find(|&status| status != 200).unwrap();
     assert_eq!(ending(ROOMY, Box::new(goes_on)).0, StopReason::TurnLimit);
     assert_eq!(ending(Budgets { tokens_per_episode: 3, ..ROOMY }, Box::new(goes_on)).0, StopReason::EpisodeTokenLimit);
