@@ -4,7 +4,9 @@
 with recursive placed as (
     select run_id, policy_version, parent_version, case when phase = 'base' then -1 else step end as place
     from policies
+    cross join (select count(*) as found from rollouts where rollout_id = $rollout) as named
     where require($rollout <> '' or $tool <> '', 'pass --param rollout=ID or --param tool=NAME')
+        and require($rollout = '' or named.found > 0, 'no rollout has that id')
 ),
 
 updates as (

@@ -6,7 +6,10 @@ with recursive placed as (
 ),
 
 line as (
-    select run_id, place from placed where policy_version = $policy
+    select max(run_id) as run_id, max(place) as place
+    from placed
+    where policy_version = $policy
+    having require(count(*) > 0, 'no policy has that version; write it as in the table policies, such as desk/rl-0007')
 
     union all
 

@@ -146,5 +146,16 @@ fn appended_tasks_join_training_and_move_no_task_and_no_evaluation() {
     assert_says(&crossing.fails("prepare crossing.toml", 2), &["the task `600` is not as it was"]);
     crossing.edit("tasks.csv", |text| text.replace("600,red,go", "999,red,stop"));
     assert_says(&crossing.fails("prepare crossing.toml", 2), &["the task `600` is gone"]);
+    assert_says(&crossing.ok("status").0, &["`prepare` is failing"]);
+    crossing.edit("tasks.csv", |text| text.replace("999,red,stop", "600,red,stop") + "901,red,st");
+    assert_says(&crossing.stages("prepare", flags), &["ends within a line"]);
+    assert!(!crossing.ok("status").0.contains("failing"));
+    crossing
+        .edit("tasks.csv", |text| text + "op\n" + &(902..920).map(|id| format!("{id},red,stop\n")).collect::<String>());
+    crossing.write("picky.sql", "select task_id from tasks where require(task_id < '901', 'too high')");
+    assert_says(
+        &crossing.fails(&format!("prepare crossing.toml {flags} --set curriculum.method=picky.sql"), 2),
+        &["too high"],
+    );
     assert_eq!(crossing.content(STORE), content);
 }

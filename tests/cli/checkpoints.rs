@@ -107,5 +107,17 @@ fn lineage_follows_parents_across_forks_in_both_directions() {
         ],
         [6, 0]
     );
+    assert_says(&crossing.fails("sql trained_on --param policy=crossing@1", 2), &["no policy has that version"]);
+    assert_says(&crossing.fails("sql learned_from --param rollout=typo", 2), &["no rollout has that id"]);
     assert_says(&crossing.fails("sql learned_from", 2), &["pass --param rollout=ID or --param tool=NAME"]);
+}
+
+#[test]
+fn a_validation_that_was_asked_for_uses_up_no_patience() {
+    let crossing = Crossing::quick();
+    crossing.write("flat.sql", "select rollout_id, phase = 'sft' as reward from rollouts");
+    let flags = "--set eval.evaluation=flat.sql --set eval.every=3 --set eval.patience=2 --set train.steps=9";
+    crossing.stages(&format!("prepare sft {STEP} {STEP} {STEP} eval"), flags);
+    crossing.stages("eval", &format!("{flags} --policy 1"));
+    assert_says(&crossing.stages("eval", &format!("{flags} --policy 2")), &["step 4 would need `rollout`"]);
 }

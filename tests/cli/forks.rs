@@ -86,3 +86,32 @@ fn an_exported_policy_starts_a_run_as_an_adapter_or_as_a_merged_model() {
     crossing.edit("adapter/adapter_config.json", |text| text.replacen('{', r#"{"alpha_pattern": {"q_proj": 1},"#, 1));
     assert_says(&crossing.fails("prepare crossing.toml --from adapter --set name=odd", 2), &["alpha_pattern"]);
 }
+
+#[test]
+fn a_fork_leaves_behind_rollouts_that_the_trainer_disagrees_with_and_can_start_before_the_warm_up() {
+    let (crossing, strict) = (Crossing::warmed_up(), "--set train.max_mismatch=1e-4");
+    crossing.stages("rollout score advantage", "--set model.precision=bf16");
+    let advice = "--from RUN@0 --set from.rollouts=false";
+    assert_says(&crossing.fails(&format!("train crossing.toml {strict}"), 1), &[advice]);
+    let log = crossing.stages(&format!("prepare {STEP}"), &format!("{strict} {}", advice.replace("RUN", "crossing")));
+    assert_says(&log, &["no rollouts are reused", "step 1: reward"]);
+
+    crossing.write("lottery.sql", "select rollout_id, seeded_random(rollout_id) as reward from rollouts");
+    let flags = "--from crossing@base --set name=cold --set train.kl_coefficient=0.1 --set score.reward=lottery.sql";
+    crossing.stages(&format!("prepare {STEP}"), flags);
+    assert!(crossing.number("select value from metrics where name = 'training/reference_kl'") < 1e-6);
+}
+
+#[test]
+fn a_fork_cannot_hold_out_what_its_parent_was_warmed_up_on() {
+    let crossing = Crossing::quick();
+    let turns = json!([{"role": "user", "content": "400 red"}, {"role": "assistant", "content": "stop"}]);
+    crossing.write_lines("demonstrations.jsonl", [json!({"messages": turns})]);
+    crossing.stages("prepare sft", "");
+    crossing.edit("tasks.csv", |text| text + "400,red,stop,test\n");
+    assert_says(
+        &crossing.fails("prepare crossing.toml --from crossing@sft", 2),
+        &["the task `400` is held out here, but the warm-up"],
+    );
+    crossing.ok("prepare crossing.toml --from crossing@base");
+}

@@ -165,3 +165,54 @@ fn requests_keep_to_the_limits_and_a_silent_server_fails_only_its_episodes() {
     let mut later = arrivals.lock().unwrap().split_off(before).into_iter().zip(0..);
     assert!(later.all(|(at, earlier)| at - started >= Duration::from_millis(125) * earlier));
 }
+
+#[test]
+fn a_task_that_always_fails_gets_no_reward_and_blocks_no_step() {
+    let doomed = Mutex::new(None);
+    let url = serve(move |request| {
+        let body: Value = serde_json::from_slice(&request.body).unwrap();
+        if *doomed.lock().unwrap().get_or_insert(body["messages"][0].clone()) != body["messages"][0] {
+            return teacher(&body);
+        }
+        Answer::json(
+            200,
+            json!({"choices": [{"message": {"role": "assistant", "content": ""}, "finish_reason": "abort"}]}),
+        )
+    });
+    let (crossing, flags) = (
+        Crossing::quick(),
+        format!(
+            "{} --set score.reward=strict --set rollout.max_concurrency=3 --set sampler.api_key_env=KEY",
+            chat_flags(&url)
+        ),
+    );
+    for stage in ["prepare", "rollout", "score"] {
+        // The key is a word of every answer.
+        crate::folder::finish(crossing.command(&format!("{stage} crossing.toml {flags}")).env("KEY", "output"), 0);
+    }
+    assert_eq!(
+        crossing.rows("select stop_reason, reward, count(*) from rollouts join rewards using (rollout_id) group by 1, 2 order by 1"),
+        json!([["completed", 1.0, 9], ["sampler_error", null, 3]])
+    );
+}
+
+#[test]
+fn a_turn_of_llama_cpp_that_splits_a_character_keeps_its_tokens() {
+    let crossing = Crossing::quick();
+    let chat = rollbook_chat::Chat::read(&crossing.path("model"), &[], &rollbook_core::Record::new()).unwrap();
+    let url = serve(move |request| {
+        let body: Value = serde_json::from_slice(&request.body).unwrap();
+        Answer::json(
+            200,
+            match &*request.path {
+                "/detokenize" => json!({"content": chat.decode(&crate::support::ids(&body["tokens"])).unwrap()}),
+                _ => json!({"tokens": [7, 8], "completion_probabilities": [{"prob": 0.5}], "stop_type": "eos"}),
+            },
+        )
+    });
+    crossing.stages("prepare rollout", &format!("--set sampler.kind=llama_cpp --set sampler.url={url}"));
+    assert_eq!(
+        crossing.rows("select distinct sampled_ids, coalesce(cardinality(logprobs), 0) from turns"),
+        json!([[[7, 8], 0]])
+    );
+}

@@ -60,6 +60,8 @@ impl<'a> Run<'a> {
             self.setting_pins().iter().try_for_each(|(name, now)| self.check_pin(name, now)).and_then(|()| work(self));
         if let Some(error) = outcome.as_ref().err().filter(|_| is_prepared) {
             self.ledger.log().record_failure(&stage.to_string(), format!("{error:#}"));
+        } else if stage == Stage::Prepare {
+            self.ledger.log().forget_failure(&stage.to_string());
         }
         outcome
     }

@@ -39,7 +39,26 @@ pub fn schedule(
         refuse!("with sampler.sleep, sampling and training take turns on one GPU; use `run`");
     }
     let mut watched = Run::open(pipeline, store.clone(), stop.clone(), progress)?;
-    let (shared, is_over) = (&Arc::<Shared>::default(), &AtomicBool::new(false));
+    let shared = &Arc::<Shared>::default();
+    // The trainer may finish one more step after an early stop, and so make new work for `eval`.
+    loop {
+        until_done(read, &mut watched, &cadences, shared)?;
+        if stop.is_due()
+            || watched.ledger.refresh().map(|()| cadences.iter().all(|(stage, _)| watched.is_done_with(*stage)))?
+        {
+            return Ok(());
+        }
+    }
+}
+
+fn until_done(
+    read: &(dyn Fn() -> Result<Pipeline> + Sync),
+    watched: &mut Run<'_>,
+    cadences: &[(Stage, Cadence)],
+    shared: &Arc<Shared>,
+) -> Result<()> {
+    let (store, stop, progress, is_over) =
+        (&watched.store.clone(), &watched.stop.clone(), watched.progress, &AtomicBool::new(false));
     std::thread::scope(|scope| {
         let threads = Vec::from_iter(cadences.iter().map(|(stage, cadence)| {
             scope.spawn(move || {

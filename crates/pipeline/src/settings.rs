@@ -132,6 +132,8 @@ sections! {
         policy: Option<String> = None,
         /// Whether a fork takes on the optimizer's state too.
         optimizer: bool = true,
+        /// Whether a fork's first step trains on its parent's latest rollouts.
+        rollouts: bool = true,
         /// The folder of a PEFT adapter. Its rank and scale replace those under `[model]`.
         adapter: Option<PathBuf> = None,
     }

@@ -138,7 +138,8 @@ fn of_stage(ledger: &Ledger, stage: Stage, backlog: usize) -> Result<StageStatus
         stage,
         backlog,
         last_success: last.map(|index| time(ledger.log().commits()[index].at)),
-        is_failing: backlog > 0 && failure.as_ref().is_some_and(|failure| last < Some(failure.commits)),
+        is_failing: (backlog > 0 || stage == Stage::Prepare)
+            && failure.as_ref().is_some_and(|failure| last < Some(failure.commits)),
         last_error_at: failure.as_ref().map(|failure| time(failure.at)),
         last_error: failure.map(|failure| failure.message),
     })
@@ -153,14 +154,16 @@ fn reason(ledger: &Ledger, limits: Limits, stages: &[StageStatus]) -> String {
         && ledger.open_steps(limits).is_empty()
         && steps + ledger.sampled_steps().len() < ledger.last_step(limits);
     let held = if is_held { ", and `rollout` waits at the staleness bound" } else { "" };
-    match next.map(|next| next.stage) {
+    let state = match next.map(|next| next.stage) {
         Some(Stage::Eval) => format!("training is over, and the run needs `eval`{failing}"),
         Some(stage) => format!("step {} would need `{stage}` next{failing}{held}", steps + 1),
         None if steps < limits.steps => {
             format!("it stopped early, after {} validations with no better policy", limits.patience.unwrap_or(0))
         }
         None => format!("it is finished, since train.steps is {}", limits.steps),
-    }
+    };
+    let is_blocked = stages.iter().any(|own| own.stage == Stage::Prepare && own.is_failing);
+    if is_blocked { format!("{state}; `prepare` is failing") } else { state }
 }
 
 fn milestones(ledger: &Ledger) -> Vec<Milestone> {

@@ -43,6 +43,13 @@ impl Log {
         }
     }
 
+    /// For a stage whose success may leave no commit to show it.
+    pub fn forget_failure(&self, stage: &str) {
+        if self.last_failure(stage).is_ok_and(|failure| failure.is_some()) {
+            self.store.delete(&self.failure_path(stage)).ok();
+        }
+    }
+
     /// A stage's last failure, if it has had one.
     pub fn last_failure(&self, stage: &str) -> Result<Option<Failure>> {
         Ok(self.store.get(&self.failure_path(stage))?.and_then(|json| serde_json::from_slice(&json).ok()))

@@ -4,7 +4,7 @@ use rollbook_core::{Phase, Split};
 
 use super::Ledger;
 use crate::event::{Event, Limits};
-use crate::round::Round;
+use crate::round::{Point, Round};
 
 impl Ledger {
     /// Those that a stage last worked under.
@@ -15,12 +15,25 @@ impl Ledger {
         })
     }
 
-    /// Whether the latest validations of RL policies have all failed to beat the earlier ones.
+    /// Whether the latest regular validations of RL policies have all failed to beat the earlier ones.
     pub(crate) fn has_stalled(&self, limits: Limits) -> bool {
-        let validated = self.validations();
+        let Some(patience) = limits.patience else { return false };
+        let (mut validated, regular) = (self.validations(), self.regularly_validated(limits));
+        validated.retain(|(point, _)| {
+            point.phase != Phase::Rl
+                || regular.contains(point)
+                || self.origin().is_some_and(|origin| origin.policy == *point)
+        });
         let best = validated.iter().map(|(_, rate)| *rate).fold(0.0, f64::max);
         let since = validated.iter().skip_while(|(_, rate)| *rate < best).skip(1);
-        limits.patience.is_some_and(|patience| since.filter(|(point, _)| point.phase == Phase::Rl).count() >= patience)
+        since.filter(|(point, _)| point.phase == Phase::Rl).count() >= patience
+    }
+
+    /// The policy in force at each multiple of `eval.every` so far.
+    fn regularly_validated(&self, limits: Limits) -> Vec<Point> {
+        let (policies, every) = (self.policies(), limits.eval_every.max(1));
+        let in_force = |step| policies[..policies.partition_point(|&point| point <= Point::rl(step))].last().copied();
+        (every..=self.trained_steps()).step_by(every).filter_map(in_force).collect()
     }
 
     /// The step at which training ends.
@@ -42,15 +55,14 @@ impl Ledger {
     /// The rounds that should have been evaluated by now, and are not. The best policy's test comes last, so
     /// that every candidate has been validated before it is chosen.
     pub(crate) fn due_rounds(&self, limits: Limits) -> Vec<Round> {
-        let (policies, trained, is_trained) = (self.policies(), self.trained_steps(), self.is_trained(limits));
+        let (policies, is_trained) = (self.policies(), self.is_trained(limits));
         let round = |split| move |point| Round { point, split };
 
         let before_rl = policies.iter().filter(|&point| point.phase != Phase::Rl || Some(point) == policies.first());
         let mut rounds: Vec<_> =
             before_rl.flat_map(|&point| [Split::Val, Split::Test].map(|split| Round { point, split })).collect();
-        let every = limits.eval_every.max(1);
-        let steps = (every..=trained).step_by(every).chain(is_trained.then_some(trained));
-        rounds.extend(steps.filter_map(|step| self.policy_after(step)).map(round(Split::Val)));
+        let last = policies.last().copied().filter(|_| is_trained);
+        rounds.extend(self.regularly_validated(limits).into_iter().chain(last).map(round(Split::Val)));
         rounds.extend(self.best_policy().filter(|_| is_trained).map(round(Split::Test)));
         let mut seen = std::collections::HashSet::new();
         rounds.retain(|&round| seen.insert(round) && self.success(round.point, round.split).is_none());

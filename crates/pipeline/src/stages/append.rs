@@ -1,6 +1,8 @@
 //! The part of `prepare` that lets new tasks join a run.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use rollbook_core::{Split, refuse};
@@ -8,6 +10,8 @@ use rollbook_store::rows::TaskRow;
 
 use crate::event::Event;
 use crate::run::Run;
+
+const TIME_TO_SETTLE: Duration = Duration::from_secs(60);
 
 /// The first of `old` that `new` lacks or has changed, and which of the two.
 pub(super) fn first_change(old: &[TaskRow], new: &[TaskRow]) -> Option<String> {
@@ -20,6 +24,17 @@ pub(super) fn first_change(old: &[TaskRow], new: &[TaskRow]) -> Option<String> {
 }
 
 impl Run<'_> {
+    /// Half a line of CSV can read as a whole one, and a task that has joined cannot be corrected.
+    fn half_written_file(&self) -> Option<&PathBuf> {
+        let tasks = &self.settings().tasks;
+        [&tasks.path, &tasks.val_path, &tasks.test_path].into_iter().flatten().find(|path| {
+            let age = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
+            path.extension().is_some_and(|end| end.eq_ignore_ascii_case("csv") || end.eq_ignore_ascii_case("tsv"))
+                && age.is_some_and(|age| age < TIME_TO_SETTLE)
+                && std::fs::read(path).is_ok_and(|bytes| !bytes.ends_with(b"\n"))
+        })
+    }
+
     /// Stores those of `tasks` that the run lacks. A prompt that it has keeps its split, whatever `tasks` says.
     pub(super) fn append(&mut self, tasks: &[TaskRow]) -> Result<bool> {
         loop {
@@ -45,7 +60,15 @@ impl Run<'_> {
             if new.is_empty() {
                 return Ok(false);
             }
+            if let Some(path) = self.half_written_file() {
+                self.progress.note(&format!(
+                    "prepare: {} has just changed, and ends within a line; its new tasks will join later",
+                    path.display()
+                ));
+                return Ok(false);
+            }
             self.check_lengths(&new, &[])?;
+            self.choose(self.ledger.trained_steps() + 1, &[&stored[..], &new].concat())?;
             self.environment()?.check(&Vec::from_iter(tasks.iter().map(TaskRow::task)))?;
             let number = 1 + self.ledger.events().iter().filter(|event| matches!(event, Event::Append { .. })).count();
             let mut draft = Event::Append { number }.draft(None)?;

@@ -1,6 +1,6 @@
 //! The part of `prepare` that starts a run from another's policy.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use rollbook_core::{BlameInput, Phase, Split, refuse, staleness};
@@ -8,7 +8,9 @@ use rollbook_store::Draft;
 use rollbook_store::rows::TaskRow;
 
 use super::append::first_change;
+use super::inherit::inherited_splits;
 use crate::event::{Event, Origin, Pins};
+use crate::ledger::Ledger;
 use crate::policy::{OPTIMIZER, PolicyChoice};
 use crate::resources::{ENVIRONMENT_PIN, MODEL_PIN};
 use crate::round::{Point, Round};
@@ -56,6 +58,27 @@ impl Run<'_> {
         Ok(())
     }
 
+    /// A warm-up kept clear only of the tasks that were held out when its run began.
+    fn check_not_imitated(&self, maker: &Ledger, tasks: &[TaskRow]) -> Result<()> {
+        let first = self.store.rows::<TaskRow>(&maker.files(|event| matches!(event, Event::Prepare { .. })))?;
+        let first: HashSet<_> = first.iter().map(|task| &task.content_hash).collect();
+        let is_new = |task: &&TaskRow| task.split > Some(Split::Train) && !first.contains(&task.content_hash);
+        let (new, run) = (Vec::from_iter(tasks.iter().filter(is_new).cloned()), maker.run());
+        let imitated = format!(
+            "rollouts.rollout_id in (select rollout_id from batches where run_id = '{run}' and step = 0 and excluded_reason is null)"
+        );
+        if !new.is_empty()
+            && let Some(row) = inherited_splits(&self.store, &new, &imitated)?.first()
+        {
+            refuse!(
+                "the task `{}` is held out here, but the warm-up of `{run}` trained on it, in {}; leave it out",
+                row.task_id,
+                row.rollout_id
+            );
+        }
+        Ok(())
+    }
+
     pub(super) fn origin(&self, step: usize, policy: Point, pins: &Pins, tasks: &[TaskRow]) -> Result<Origin> {
         let parent = self.ledger.parent.as_ref().context("a fork has no parent")?;
         let (run, theirs) = (parent.run(), parent.pins().context("the parent is not prepared")?);
@@ -65,6 +88,10 @@ impl Run<'_> {
                 "a fork keeps {name} of the run `{run}`, which has {}",
                 theirs.get(name).map_or("none", String::as_str)
             );
+        }
+
+        if policy >= Point::SFT {
+            self.check_not_imitated(parent.maker(Point::SFT), tasks)?;
         }
 
         let (descent, trainer, bound) =
@@ -81,6 +108,10 @@ impl Run<'_> {
         let changed =
             first_change(&self.store.rows(&parent.prepared_files())?, tasks).map(|_| "the tasks or their prompts");
         let reuse = match (changed.or(ROLLOUT_PINS.into_iter().find(differs)), reused.first().zip(reused.last())) {
+            _ if !self.settings().from.rollouts => {
+                reused.clear();
+                "no rollouts are reused".to_owned()
+            }
             (Some(name), _) => {
                 reused.clear();
                 format!("no rollouts are reused, since {name} changed")

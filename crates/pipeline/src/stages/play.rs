@@ -13,6 +13,11 @@ use super::tally;
 use crate::event::Event;
 use crate::run::Run;
 
+/// A miss would only happen again, so it does not count.
+fn is_broken(episode: &Episode) -> bool {
+    episode.stop_reason.is_failure() && episode.stop_reason != StopReason::ReplayMiss
+}
+
 impl Run<'_> {
     pub(super) fn play(&self, plan: &Plan, groups: Vec<usize>) -> Result<Draft> {
         let (run, Plan { round, sampling, .. }) = (&self.pipeline.name, plan);
@@ -27,8 +32,8 @@ impl Run<'_> {
             task: &plan.tasks[*group],
             seed: Rng::new(self.settings().seed, format_args!("{stream}/{group}/{sample}")).bits(),
         }));
-        let episodes = self.episodes(plan, &starts)?;
-        self.report_trouble(plan, &episodes)?;
+        let episodes = self.episodes_unless_all_fail(plan, &starts)?;
+        self.report_trouble(plan, &episodes);
 
         let mut rows = EpisodeRows::default();
         for (((group, ..), start), episode) in members.iter().zip(&starts).zip(episodes) {
@@ -77,15 +82,30 @@ impl Run<'_> {
         Ok(episodes)
     }
 
-    /// If all failed, they stay pending. A miss would only happen again, so it does not count towards that.
-    fn report_trouble(&self, plan: &Plan, episodes: &[Episode]) -> Result<()> {
-        let is_broken =
-            |episode: &&Episode| episode.stop_reason.is_failure() && episode.stop_reason != StopReason::ReplayMiss;
-        let (broken, all, round) = (Vec::from_iter(episodes.iter().filter(is_broken)), episodes.len(), plan.round);
+    /// If all fail, they stay pending, unless other tasks work: then the fault is in these, which must not block the step.
+    fn episodes_unless_all_fail(&self, plan: &Plan, starts: &[Start<'_>]) -> Result<Vec<Episode>> {
+        let episodes = self.episodes(plan, starts)?;
+        if !episodes.iter().all(is_broken) {
+            return Ok(episodes);
+        }
+        let others = plan.tasks.iter().filter(|task| starts.iter().all(|start| start.task.task_id != task.task_id));
+        let id = format!("{}/trial", self.pipeline.name);
+        let trials = Vec::from_iter(others.take(3).map(|task| Start { id: &id, task, seed: 0 }));
+        if trials.is_empty() || self.episodes(plan, &trials)?.iter().all(is_broken) {
+            let cause = episodes.first().and_then(|first| first.error.as_deref()).unwrap_or_default();
+            bail!(
+                "all {} episodes failed while sampling {}, and none was stored; the first: {cause}",
+                starts.len(),
+                plan.round
+            );
+        }
+        self.episodes(plan, starts)
+    }
+
+    fn report_trouble(&self, plan: &Plan, episodes: &[Episode]) {
+        let (broken, all, round) =
+            (Vec::from_iter(episodes.iter().filter(|episode| is_broken(episode))), episodes.len(), plan.round);
         if let Some(cause) = broken.first().map(|first| first.error.as_deref().unwrap_or_default()) {
-            if broken.len() == all {
-                bail!("all {all} episodes failed while sampling {round}, and none was stored; the first: {cause}");
-            }
             self.progress.note(&format!(
                 "{round}: {} of {all} episodes failed, and get no reward; the first: {cause}",
                 broken.len()
@@ -97,6 +117,5 @@ impl Run<'_> {
         if !misses.is_empty() {
             self.progress.note(&format!("{round}: calls with no recording: {misses}"));
         }
-        Ok(())
     }
 }

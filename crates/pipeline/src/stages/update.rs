@@ -27,7 +27,9 @@ impl std::fmt::Display for Mismatch {
             f,
             "step {step} was not trained: on the same weights, the sampler's and the trainer's log-probabilities differ by {gap:.1e} nats a token, \
              and train.max_mismatch is {limit:e}; check that both ran on the same kind of device, in the same model.precision, \
-             and that vLLM has --logprobs-mode processed_logprobs"
+             and that vLLM has --logprobs-mode processed_logprobs. \
+             Then leave these rollouts behind with `run --from RUN@{} --set from.rollouts=false`",
+            step - 1
         )
     }
 }
@@ -59,8 +61,8 @@ impl Run<'_> {
     fn anchor(&self, learner: &dyn Learner, batch: &mut Batch) -> Result<()> {
         let (train, budget) = (&self.settings().train, self.settings().optimizer.micro_batch_tokens);
         if train.kl_coefficient > 0.0 {
-            let warmed_up = self.ledger.policy_named(&self.ledger.version(Point::SFT));
-            let reference = warmed_up.filter(|_| train.kl_reference == Reference::Sft).unwrap_or(Point::BASE);
+            let is_warmed_up = self.ledger.maker(Point::SFT).policies().contains(&Point::SFT);
+            let reference = if is_warmed_up && train.kl_reference == Reference::Sft { Point::SFT } else { Point::BASE };
             let under = self.ledger.adapter(reference)?;
             let found = learner.logprobs(Under::Stored(under.as_ref()), &Vec::from_iter(&batch.examples), budget)?;
             batch.examples.iter_mut().zip(found).for_each(|(example, found)| example.reference = found);
