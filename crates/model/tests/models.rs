@@ -242,8 +242,8 @@ fn a_bad_or_late_request_leaves_the_others_alone() {
     let requests = [
         request(&[1, 99_999], 1.0, 0),
         request(&long, 1.0, 0),
-        Request { deadline: Instant::now(), ..good.clone() },
-        Request { stop_ids: &first.ids[..1], ..good.clone() },
+        Request { deadline: Instant::now(), ..good },
+        Request { stop_ids: &first.ids[..1], ..good },
         good,
     ];
     let answers = sampler.sample(&requests);
