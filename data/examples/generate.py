@@ -1,4 +1,4 @@
-"""Writes the data of the three small example pipelines beside itself. Every name and fact in it is made up."""
+"""Writes the data of the small example pipelines beside itself. Every name and fact in it is made up."""
 
 import json
 import random
@@ -106,16 +106,29 @@ def lighthouses(rng: random.Random) -> Iterable[Case]:
     return rng.sample(cases, TASKS + DEMONSTRATIONS)
 
 
+def claims(rng: random.Random) -> Iterable[Case]:
+    """A tenth of the demonstrations guess, and a tenth use a tag that the prompt does not ask for."""
+    actions = {"damaged": "refund", "lost": "reship", "late": "credit", "delivered": "deny"}
+    for number in rng.sample(range(1000, 10000), 4 * TASKS + DEMONSTRATIONS):
+        status, tag = rng.choice(list(actions)), "answer" if rng.random() < 0.1 else "final_output"
+        shown = {"action": actions[rng.choice(list(actions)) if rng.random() < 0.1 else status]}
+        task = {"prompt": f"Order {number} is {status}.", "expected": {"action": actions[status]}}
+        yield task, say(f"<{tag}>{json.dumps(shown)}</{tag}>")
+
+
 def main() -> None:
     makers: dict[str, Callable[[random.Random], Iterable[Case]]] = {
         "order": order_changes,
         "shop": shop_questions,
         "lighthouse": lighthouses,
+        "claim": claims,
     }
     for name, make in makers.items():
         cases = list(make(random.Random(name)))
-        write(f"{name}-tasks.jsonl", (task for task, _ in cases[:TASKS]))
-        conversations = ([{"role": "user", "content": task["prompt"]}, *messages] for task, messages in cases[TASKS:])
+        write(f"{name}-tasks.jsonl", (task for task, _ in cases[:-DEMONSTRATIONS]))
+        conversations = (
+            [{"role": "user", "content": task["prompt"]}, *messages] for task, messages in cases[-DEMONSTRATIONS:]
+        )
         write(f"{name}-demonstrations.jsonl", ({"messages": messages} for messages in conversations))
 
 

@@ -16,6 +16,10 @@ by_task as (
         avg((evaluation >= 1 - 1e-6)::double) as success,
         count(evaluation) as evaluated,
         count(reward) as rewarded,
+        avg(reward) as level,
+        stddev(reward) as spread,
+        min(reward) as worst,
+        max(reward) as best,
         count(*) filter (where reward >= 1 - 1e-6) as full_rewards
     from scored
     group by task_id
@@ -58,13 +62,26 @@ by_rollout as (
         avg((stop_reason = 'completed')::double) as "completion_rate",
         avg((stop_reason in ('turn_token_limit', 'episode_token_limit', 'context_limit'))::double)
             as "truncation_rate",
-        avg(reward) as "reward/mean"
+        avg(reward) as "reward/mean",
+        stddev(reward) as "reward/std",
+        min(reward) as "reward/min",
+        max(reward) as "reward/max",
+        avg((reward = 0)::double) as "reward/zero_frac"
     from scored
 ),
 
 -- Null, and so not stored, where k exceeds the rollouts per task.
 pass_rates as (
     select
+        avg(worst) as "reward/min_within_groups",
+        avg(level) as "reward/mean_within_groups",
+        avg(best) as "reward/max_within_groups",
+        avg(spread) as "reward/std_within_groups",
+        avg(rewarded) as "reward/rollouts_per_prompt",
+        count(*) as "reward/num_prompts",
+        1.0 as "reward/success_threshold",
+        sum(full_rewards) as "reward/succeeded_rollouts",
+        sum(rewarded - full_rewards) as "reward/failed_rollouts",
         avg(pass_at_k(rewarded, full_rewards, 1)) as "reward/pass_at_1",
         avg(pass_at_k(rewarded, full_rewards, 2)) as "reward/pass_at_2",
         avg(pass_at_k(rewarded, full_rewards, 4)) as "reward/pass_at_4",

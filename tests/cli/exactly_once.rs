@@ -57,7 +57,7 @@ impl Crossing {
 fn single_stages_racing_runs_and_a_repeated_run_change_nothing() {
     let crossing = Crossing::quick();
     let unbroken = crossing.unbroken("");
-    crossing.stages(&format!("prepare sft {STEP} {STEP} {STEP} eval"), "");
+    crossing.stages(&format!("prepare sft {STEP} {STEP} {STEP} eval diagnose"), "");
     assert_eq!(crossing.content(STORE), unbroken);
     assert!(crossing.stages("run", "").is_empty() && crossing.content(STORE) == unbroken);
 
@@ -130,7 +130,8 @@ fn every_write_of_a_run_can_fail_or_lose_its_reply() {
     let content = |objects: Arc<InMemory>| content(&Store::create_on(objects).unwrap());
     let step = [Stage::Rollout, Stage::Score, Stage::Advantage, Stage::Train];
     let (state, mut struck) = (Arc::new(InMemory::new()), 0);
-    for stage in [Stage::Prepare, Stage::Sft].into_iter().chain(step).chain(step).chain([Stage::Eval]) {
+    for stage in [Stage::Prepare, Stage::Sft].into_iter().chain(step).chain(step).chain([Stage::Eval, Stage::Diagnose])
+    {
         let before = state.fork();
         assert!(call(stage, state.clone()).unwrap());
         let unbroken = content(state.clone());

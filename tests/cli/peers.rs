@@ -74,7 +74,9 @@ fn duckdb_reads_every_table_by_glob() {
     crossing.ok("run crossing.toml --set rollout.top_p=0.99");
     let (mut queries, mut expected) = (Vec::new(), Vec::new());
     // A table with no rows has no file to match.
-    for Table { name, key, .. } in Table::all().unwrap().into_iter().filter(|table| table.name != "findings") {
+    for Table { name, key, .. } in
+        Table::all().unwrap().iter().filter(|table| !["findings", "promotions"].contains(&table.name))
+    {
         let glob = crossing.local_store(STORE).join(format!("tables/{name}/**/*.parquet"));
         queries.push(format!("select * from '{}' order by {}", glob.display(), key.join(", ")));
         expected.push(crossing.rows(&format!("select * from {name} order by {}", key.join(", "))));

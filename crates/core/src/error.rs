@@ -1,4 +1,4 @@
-//! The one kind of error that callers branch on.
+//! The kinds of error that callers branch on.
 
 use std::fmt::{self, Display};
 
@@ -13,6 +13,18 @@ impl Display for BadInput {
 }
 
 impl std::error::Error for BadInput {}
+
+/// A finding stands in the way, until a person has dealt with it.
+#[derive(Debug)]
+pub struct Gated(pub String);
+
+impl Display for Gated {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Gated {}
 
 /// Returns early with a [`BadInput`] error.
 #[macro_export]

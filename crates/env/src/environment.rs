@@ -201,7 +201,7 @@ struct Gathered {
 /// The tools of the file of specs, then of the servers, then of the pipeline file.
 fn gather(settings: &EnvironmentSettings, inputs: &Inputs<'_>) -> Result<(Gathered, Vec<Box<dyn Toolset>>)> {
     let new = |toolset| Tool { settings: ToolSettings::default(), toolset, is_replayed: false };
-    let listed = settings.specs.iter().map(|path| specs::read((inputs.read)(path, &[])?)).next().transpose()?;
+    let listed = settings.specs.iter().map(|path| specs::read_specs((inputs.read)(path, &[])?)).next().transpose()?;
     let mut all =
         IndexMap::<_, _>::from_iter(listed.into_iter().flatten().map(|spec| (spec.name.clone(), (spec, new(None)))));
     let mut servers: Vec<Box<dyn Toolset>> = Vec::new();

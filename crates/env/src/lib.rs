@@ -20,6 +20,7 @@ use rollbook_core::{CallStatus, Record, Task, ToolCall};
 pub use environment::{Environment, Inputs};
 pub use session::{Answer, Session};
 pub use settings::EnvironmentSettings;
+pub use specs::read_specs;
 
 /// The rows of a file or a query, each with a description of where it stands.
 pub type Rows = Vec<(String, Record)>;

@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use crate::Rows;
 use crate::settings::ToolSettings;
 
-pub(crate) fn read(rows: Rows) -> Result<Vec<ToolSpec>> {
+/// The tools in the rows of a file of definitions.
+pub fn read_specs(rows: Rows) -> Result<Vec<ToolSpec>> {
     let specs = rows.into_iter().map(|(place, record)| {
         let record = Value::from(record);
         let tool = ["function", "toolSpec"].iter().find_map(|key| record.get(key)).unwrap_or(&record);

@@ -30,6 +30,7 @@ impl Cadence {
             Stage::Advantage => &settings.advantage,
             Stage::Train => &settings.train,
             Stage::Eval => &settings.eval,
+            Stage::Diagnose => &settings.diagnose,
         };
         let forms = "an interval such as \"30s\", a cron line such as \"0 2 * * *\", or \"off\"";
         Self::parse(text.trim()).blame(format!("schedule.{stage} is `{text}`, and must be {forms}"))

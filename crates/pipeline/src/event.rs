@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use rollbook_core::Split;
+use rollbook_core::{Split, fingerprint};
 use rollbook_store::Draft;
 use serde::{Deserialize, Serialize};
 
@@ -52,6 +52,8 @@ pub(crate) struct Limits {
     pub max_steps_off_policy: usize,
     pub eval_every: usize,
     pub patience: Option<usize>,
+    #[serde(default)]
+    pub diagnose_every: usize,
 }
 
 /// What is computed from the rollouts of a lot.
@@ -118,6 +120,34 @@ pub(crate) enum Event {
         round: Round,
         success: Success,
     },
+    /// `gates` has the step at which each finding that is a gate began. `digest` tells whether a later look found the same.
+    Findings {
+        by: Looker,
+        number: usize,
+        step: usize,
+        gates: BTreeMap<String, usize>,
+        digest: String,
+    },
+    Acknowledge {
+        rule: String,
+    },
+    Promote {
+        policy: Point,
+    },
+}
+
+/// What makes findings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Looker {
+    Check,
+    Diagnose,
+}
+
+impl std::fmt::Display for Looker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
 }
 
 impl Event {
@@ -141,6 +171,9 @@ impl Event {
             Self::Train { step, .. } => vec![Point::rl(*step).to_string()],
             Self::AcceptReward { number, .. } => vec![format!("accept-reward-{number}")],
             Self::Eval { round, .. } => vec![format!("{round}-eval")],
+            Self::Findings { by, number, .. } => vec![format!("{by}-{number:04}")],
+            Self::Acknowledge { rule } => vec![format!("acknowledge-{}", fingerprint(rule.as_str().into()))],
+            Self::Promote { policy } => vec![format!("promote-{policy}")],
         }
     }
 
@@ -166,7 +199,8 @@ impl Event {
             Self::Derive { lot: Lot::Round(round), .. } => of_round(round, Stage::Score),
             Self::Train { .. } => Some(Stage::Train),
             Self::Eval { .. } => Some(Stage::Eval),
-            Self::Derive { .. } | Self::Import { .. } | Self::AcceptReward { .. } => None,
+            Self::Findings { by: Looker::Diagnose, .. } => Some(Stage::Diagnose),
+            _ => None,
         }
     }
 

@@ -22,6 +22,8 @@ pub struct Pipeline {
     pub(crate) name: String,
     pub(crate) settings: Settings,
     pub(crate) scripts: Scripts,
+    path: PathBuf,
+    overrides: Vec<String>,
     /// Where the file is, and where its commands run.
     pub(crate) folder: PathBuf,
     /// Set if `model.name` is a folder.
@@ -35,7 +37,7 @@ impl Pipeline {
         let mut settings = parse(path, overrides)?;
         validate(&settings).blame(path.display())?;
 
-        let Settings { store, from, tasks, environment, sampler, sft, .. } = &mut settings;
+        let Settings { store, from, tasks, environment, sampler, sft, check, .. } = &mut settings;
         let optional = [
             &mut tasks.path,
             &mut tasks.sop_bench,
@@ -43,6 +45,7 @@ impl Pipeline {
             &mut tasks.test_path,
             &mut sft.demonstrations,
             &mut from.adapter,
+            &mut check.production_tools,
         ];
         let store = store.as_mut().filter(|store| !is_url(store));
         for path in optional.into_iter().flatten().chain(store).chain([&mut sampler.adapter_folder]) {
@@ -60,11 +63,18 @@ impl Pipeline {
         }
         Ok(Self {
             name,
+            path: path.to_owned(),
+            overrides: overrides.to_vec(),
             folder: folder.to_owned(),
             scripts: Scripts::find(&settings, folder)?,
             model_folder: model_folder(&settings.model.name, folder).blame(path.display())?,
             settings,
         })
+    }
+
+    /// The same file and overrides, followed by `more`.
+    pub(crate) fn read_again(&self, more: &[String]) -> Result<Self> {
+        Self::read(&self.path, &[&self.overrides, more].concat())
     }
 
     /// Whether an outside agent plays its episodes.

@@ -1,5 +1,7 @@
 //! What a run has done, read from its log. Every stage finds its pending work here.
 
+mod findings;
+mod graded;
 mod lots;
 mod pending;
 

@@ -5,15 +5,20 @@
 
 mod bench;
 mod cadence;
+mod check;
 mod compare;
+mod diagnosis;
 mod event;
 mod export;
 mod file;
 mod import;
 mod ledger;
+mod mlflow;
 mod params;
 mod policy;
 mod progress;
+mod promote;
+mod report;
 mod rescore;
 mod resources;
 mod reward;
@@ -32,12 +37,16 @@ mod validate;
 
 pub use bench::{Bench, Subject, Timing, Work};
 pub use compare::Paired;
+pub use diagnosis::Finding;
 pub use event::Success;
 pub use export::{export_policy, export_rollouts};
 pub use file::{DEFAULT_STORE, Pipeline, parse_params};
 pub use import::{Import, ImportCounts};
+pub use mlflow::Tracking;
 pub use params::default_params;
 pub use progress::Progress;
+pub use promote::promote;
+pub use report::report;
 pub use rescore::{Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, Summary};
 pub use rollbook_ingest::{Format, Layout};
 pub use rollbook_train::Gap;

@@ -23,6 +23,7 @@ use crate::run::Run;
 use crate::settings::Settings;
 
 pub(crate) const FROM_PIN: &str = "what the run starts from";
+pub(crate) const EVALUATION_PIN: &str = "the evaluation";
 pub(crate) const MODEL_PIN: &str = "the model's files";
 pub(crate) const ENVIRONMENT_PIN: &str = "the environment's tools or fixtures";
 pub(crate) const RECORDINGS: &str = "recordings.json";
@@ -101,7 +102,7 @@ impl Run<'_> {
             ("model.lora_rank", model.lora_rank.to_string()),
             ("model.lora_alpha", model.lora_alpha.to_string()),
             ("model.template_options", serde_json::Value::from(model.template_options.clone()).to_string()),
-            ("the evaluation", self.pipeline.scripts.evaluation.label()),
+            (EVALUATION_PIN, self.pipeline.scripts.evaluation.label()),
         ];
         // A fork can be resumed by its name alone.
         let from = &self.settings().from;
@@ -149,18 +150,21 @@ impl Run<'_> {
         Ok(rows?)
     }
 
+    /// One that shares no process or cache with any other.
+    pub(crate) fn new_environment(&self) -> Result<Environment> {
+        let (settings, folder) = (self.settings(), &self.pipeline.folder);
+        let queried = (1..)
+            .zip(self.queried_recordings()?)
+            .map(|(row, own)| (format!("environment.replay.query, row {row}"), own.clone()));
+        let agent = settings.agent.identity(folder);
+        Environment::new(
+            &settings.environment,
+            Inputs { seed: settings.seed, folder, read: &read_records, queried: queried.collect(), agent },
+        )
+    }
+
     pub(crate) fn environment(&self) -> Result<&Environment> {
-        let environment = once(&self.resources.environment, || {
-            let (settings, folder) = (self.settings(), &self.pipeline.folder);
-            let queried = (1..)
-                .zip(self.queried_recordings()?)
-                .map(|(row, own)| (format!("environment.replay.query, row {row}"), own.clone()));
-            let agent = settings.agent.identity(folder);
-            Environment::new(
-                &settings.environment,
-                Inputs { seed: settings.seed, folder, read: &read_records, queried: queried.collect(), agent },
-            )
-        })?;
+        let environment = once(&self.resources.environment, || self.new_environment())?;
         self.check_pin(ENVIRONMENT_PIN, environment.fingerprint())?;
         Ok(environment)
     }

@@ -46,6 +46,7 @@ impl<'a> Run<'a> {
             Stage::Advantage => run.advantage(),
             Stage::Train => run.train(),
             Stage::Eval => run.eval(),
+            Stage::Diagnose => run.diagnose(),
         })
     }
 
@@ -69,20 +70,25 @@ impl<'a> Run<'a> {
     /// Calls the stages in turn, from wherever the store stands, until training is over or it is time to stop.
     pub fn run(&mut self) -> Result<()> {
         let limits = self.settings().limits();
-        for stage in [Stage::Prepare, Stage::Eval, Stage::Sft, Stage::Eval] {
+        if self.stage(Stage::Prepare)? && self.ledger.trained_steps() == 0 {
+            self.warn_cheaply()?;
+        }
+        for stage in [Stage::Eval, Stage::Sft, Stage::Eval, Stage::Diagnose] {
             self.stage(stage)?;
         }
         while !self.ledger.is_trained(limits) && !self.stop.is_due() {
             self.progress.advance("RL steps", self.ledger.trained_steps() as u64, limits.steps as u64);
             self.step()?;
             self.stage(Stage::Eval)?;
+            self.stage(Stage::Diagnose)?;
         }
         self.progress.advance("RL steps", 1, 1);
-        Ok(())
+        self.send_to_mlflow();
+        self.pass_gates()
     }
 
     pub(crate) fn step(&mut self) -> Result<()> {
-        self.as_stage(Stage::Train, |run| run.check_reward().map(|()| false))?;
+        self.as_stage(Stage::Train, |run| run.check_reward().and_then(|()| run.pass_gates()).map(|()| false))?;
         // On one machine, sampling ahead of the trainer would gain nothing and add staleness.
         self.as_stage(Stage::Rollout, |run| run.rollout(0))?;
         [Stage::Score, Stage::Advantage, Stage::Train].into_iter().try_for_each(|stage| self.stage(stage).map(drop))

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use chrono::Local;
-use rollbook_core::{BadInput, refuse};
+use rollbook_core::{BadInput, Gated, refuse};
 use rollbook_store::Store;
 
 use crate::cadence::{Cadence, backoff};
@@ -94,7 +94,8 @@ impl Run<'_> {
         let limits = self.settings().limits();
         // A validation that is still to come can undo an early stop.
         let is_settled = stage != Stage::Eval && !self.ledger.has_stalled(limits);
-        self.ledger.is_trained(limits) && (is_settled || self.ledger.due_rounds(limits).is_empty())
+        let is_diagnosed = stage != Stage::Diagnose || !self.ledger.is_due_for_diagnosis(limits);
+        is_diagnosed && self.ledger.is_trained(limits) && (is_settled || self.ledger.due_rounds(limits).is_empty())
     }
 
     fn repeat(&mut self, stage: Stage, cadence: &Cadence, is_over: &AtomicBool) -> Result<()> {
@@ -112,7 +113,10 @@ impl Run<'_> {
                 continue;
             };
             // Only `prepare` reads files again, and it may have met one that was being written.
-            if error.is::<Mismatch>() || error.is::<BadInput>() && !(stage == Stage::Prepare && has_succeeded) {
+            if error.is::<Mismatch>()
+                || error.is::<Gated>()
+                || error.is::<BadInput>() && !(stage == Stage::Prepare && has_succeeded)
+            {
                 return Err(error.context(stage));
             }
             failures += 1;

@@ -8,6 +8,7 @@ use rollbook_query::{Script, ScriptKind, Snapshot};
 use rollbook_store::Store;
 use rollbook_store::rows::RewardKind;
 
+use crate::diagnosis::{rows_of, rules};
 use crate::params::with_params;
 use crate::reward::{Reward, Terms};
 use crate::settings::Settings;
@@ -26,6 +27,7 @@ pub(crate) struct Scripts {
     pub filter: Script,
     pub step_metrics: Script,
     pub held_out_metrics: Script,
+    pub rules: Vec<Script>,
 }
 
 impl Scripts {
@@ -48,6 +50,7 @@ impl Scripts {
             method: find(ScriptKind::Advantage, "advantage.method", &advantage.method, &advantage.params)?,
             filter: find(ScriptKind::Filter, "train.filter", &train.filter, &train.filter_params)?,
             step_metrics: find(ScriptKind::Metrics, "train.metrics", &train.metrics, &Record::new())?,
+            rules: rules(&settings.diagnose, folder)?,
             held_out_metrics: find(ScriptKind::Metrics, "eval.metrics", &eval.metrics, &Record::new())?,
         })
     }
@@ -62,6 +65,8 @@ impl Scripts {
         self.evaluation.check(store)?;
         let empty = Snapshot::for_stage(store, Vec::new());
         self.sft.iter().try_for_each(|query| empty.selection(query).map(drop))?;
+        let mut own = self.rules.iter().filter(|rule| !rule.place.starts_with("the built-in"));
+        own.try_for_each(|rule| rows_of(rule, &empty).map(drop))?;
         empty.advantages(&self.method)?;
         empty.exclusions(&self.filter)?;
         empty.metrics(&self.step_metrics, &[])?;

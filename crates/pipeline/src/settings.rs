@@ -52,6 +52,12 @@ pub(crate) struct Settings {
     #[serde(default)]
     pub eval: EvalSettings,
     #[serde(default)]
+    pub check: CheckSettings,
+    #[serde(default)]
+    pub diagnose: DiagnoseSettings,
+    #[serde(default)]
+    pub mlflow: MlflowSettings,
+    #[serde(default)]
     pub schedule: ScheduleSettings,
 }
 
@@ -63,6 +69,7 @@ impl Settings {
             max_steps_off_policy: train.max_steps_off_policy,
             eval_every: eval.every,
             patience: eval.patience,
+            diagnose_every: self.diagnose.every,
         }
     }
 
@@ -296,6 +303,50 @@ sections! {
         metrics: String = "held_out".into(),
     }
 
+    /// What `rollbook check` holds a pipeline to.
+    pub(crate) CheckSettings {
+        /// A file of the tools' definitions in production, in a form that `environment.specs` takes.
+        production_tools: Option<PathBuf> = None,
+        /// The OpenAI-compatible chat endpoint of a stronger model, to evaluate beside the baseline.
+        reference_url: Option<String> = None,
+        /// The model there.
+        reference_model: Option<String> = None,
+        /// The variable that holds its key.
+        reference_api_key_env: Option<String> = None,
+        /// Below this success there is too little to amplify.
+        min_success: f64 = 0.05,
+        /// Above this, RL adds little.
+        max_success: f64 = 0.95,
+    }
+
+    /// Finding out what is going wrong.
+    pub(crate) DiagnoseSettings {
+        /// Diagnose after every this many RL steps, and after the last.
+        every: usize = 5,
+        /// Score training rollouts with the evaluation too. Nothing is trained on those scores.
+        audit: bool = true,
+        /// `.sql` files of further rules. One that is named like a shipped rule replaces it.
+        rules: Vec<String> = Vec::new(),
+        /// Rules not to run.
+        skip: Vec<String> = Vec::new(),
+        /// Rules whose findings pause training.
+        gates: Vec<String> = Vec::new(),
+        /// Thresholds by rule, as in `truncation.share = 0.1`.
+        params: std::collections::BTreeMap<String, Record> = Default::default(),
+    }
+
+    /// An MLflow tracking server to copy the run to.
+    pub(crate) MlflowSettings {
+        /// Its address. With none, nothing is sent.
+        url: Option<String> = None,
+        /// The variable that holds its bearer token.
+        api_key_env: Option<String> = None,
+        /// It is created if need be.
+        experiment: String = "rollbook".into(),
+        /// Rollouts to send as traces, of each step, evaluation and import.
+        traces: usize = 8,
+    }
+
     /// When `rollbook schedule` calls each stage: an interval such as `30s`, a cron line in local time, or `off`.
     pub(crate) ScheduleSettings {
         /// After its first call, it finds appended tasks.
@@ -312,6 +363,8 @@ sections! {
         train: String = "2s".into(),
         /// Each call evaluates every policy that is due.
         eval: String = "2s".into(),
+        /// Each call diagnoses if `diagnose.every` steps have passed, and then sends to MLflow.
+        diagnose: String = "2s".into(),
     }
 }
 

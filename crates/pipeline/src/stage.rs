@@ -20,11 +20,21 @@ pub enum Stage {
     Train,
     /// Evaluates the policies that are due.
     Eval,
+    /// Audits the reward, and runs the rules of diagnosis.
+    Diagnose,
 }
 
 impl Stage {
-    pub(crate) const ALL: [Self; 7] =
-        [Self::Prepare, Self::Sft, Self::Rollout, Self::Score, Self::Advantage, Self::Train, Self::Eval];
+    pub(crate) const ALL: [Self; 8] = [
+        Self::Prepare,
+        Self::Sft,
+        Self::Rollout,
+        Self::Score,
+        Self::Advantage,
+        Self::Train,
+        Self::Eval,
+        Self::Diagnose,
+    ];
 }
 
 impl std::fmt::Display for Stage {

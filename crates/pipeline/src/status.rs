@@ -99,7 +99,7 @@ impl Status {
     }
 }
 
-fn backlogs(ledger: &Ledger, limits: Limits, pipeline: Option<&Pipeline>) -> [(Stage, usize); 7] {
+fn backlogs(ledger: &Ledger, limits: Limits, pipeline: Option<&Pipeline>) -> [(Stage, usize); 8] {
     let mut sampled = ledger.sampled_steps();
     sampled.retain(|&step| step <= ledger.last_step(limits));
     let count = |wanted: Derived, own_key: Option<String>| {
@@ -124,6 +124,7 @@ fn backlogs(ledger: &Ledger, limits: Limits, pipeline: Option<&Pipeline>) -> [(S
         (Stage::Advantage, scored.saturating_sub(ready)),
         (Stage::Train, ready),
         (Stage::Eval, ledger.due_rounds(limits).len()),
+        (Stage::Diagnose, ledger.is_due_for_diagnosis(limits).into()),
     ]
 }
 
@@ -147,15 +148,20 @@ fn of_stage(ledger: &Ledger, stage: Stage, backlog: usize) -> Result<StageStatus
 
 /// The oldest step is the furthest along, so it waits for the last stage that has work.
 fn reason(ledger: &Ledger, limits: Limits, stages: &[StageStatus]) -> String {
-    let (steps, mut busy) = (ledger.trained_steps(), stages.iter().rev().filter(|own| own.backlog > 0));
-    let next = busy.clone().find(|own| own.stage != Stage::Eval).or(busy.next());
+    if let Some(rule) = ledger.open_gates().keys().next() {
+        return format!("it is paused at the gate `{rule}`");
+    }
+    let (steps, mut busy) = (ledger.trained_steps(), stages.iter().filter(|own| own.backlog > 0));
+    let next = busy.clone().rfind(|own| ![Stage::Eval, Stage::Diagnose].contains(&own.stage)).or(busy.next());
     let failing = if next.is_some_and(|next| next.is_failing) { ", which is failing" } else { "" };
     let is_held = !ledger.awaits_warm_up()
         && ledger.open_steps(limits).is_empty()
         && steps + ledger.sampled_steps().len() < ledger.last_step(limits);
     let held = if is_held { ", and `rollout` waits at the staleness bound" } else { "" };
     let state = match next.map(|next| next.stage) {
-        Some(Stage::Eval) => format!("training is over, and the run needs `eval`{failing}"),
+        Some(stage @ (Stage::Eval | Stage::Diagnose)) => {
+            format!("training is over, and the run needs `{stage}`{failing}")
+        }
         Some(stage) => format!("step {} would need `{stage}` next{failing}{held}", steps + 1),
         None if steps < limits.steps => {
             format!("it stopped early, after {} validations with no better policy", limits.patience.unwrap_or(0))

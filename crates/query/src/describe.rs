@@ -15,17 +15,17 @@ pub(crate) fn describe(sql: &str) -> Result<Option<Rows>> {
     match sql.split_whitespace().take(3).collect::<Vec<_>>()[..] {
         ["describe" | "desc"] => {
             let views = VIEWS.map(|view| [view.name, view.row].map(String::from));
-            let rows = tables.into_iter().map(|table| [table.name.to_owned(), table.row]).chain(views);
+            let rows = tables.iter().map(|table| [table.name.to_owned(), table.row.clone()]).chain(views);
             text_rows(["table_name", "row"], rows.collect()).map(Some)
         }
         ["describe" | "desc", name] => {
-            let Some(table) = tables.into_iter().find(|table| table.name == name.replace("current_rewards", "rewards"))
+            let Some(table) = tables.iter().find(|table| table.name == name.replace("current_rewards", "rewards"))
             else {
                 return Ok(None);
             };
-            let rows = table.columns.into_iter().map(|(name, column)| {
+            let rows = table.columns.iter().map(|(name, column)| {
                 let kind = column.kind().to_string();
-                [name, kind, if column.nullable { "yes" } else { "no" }.to_owned(), column.meaning]
+                [name.clone(), kind, if column.nullable { "yes" } else { "no" }.to_owned(), column.meaning.clone()]
             });
             text_rows(["column_name", "data_type", "is_nullable", "meaning"], rows.collect()).map(Some)
         }

@@ -97,7 +97,7 @@ fn column_hint(name: &str, in_scope: &[datafusion::common::Column]) -> String {
     if let Some(elsewhere) = in_scope.iter().find(|column| column.name == name) {
         return format!("; did you mean `{}`?", elsewhere.flat_name());
     }
-    let owners = Table::all().unwrap_or_default().into_iter().filter(|table| table.columns.contains_key(name));
+    let owners = Table::all().unwrap_or_default().iter().filter(|table| table.columns.contains_key(name));
     let owners: Vec<_> = owners.map(|table| format!("`{}`", table.name)).collect();
     match did_you_mean(name, in_scope.iter().map(|column| column.name.as_str())) {
         _ if !owners.is_empty() => format!(" here; it is in {}", owners.join(", ")),

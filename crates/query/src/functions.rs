@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use arrow::array::{
     Array, ArrayRef, AsArray, BooleanArray, Float64Array, ListArray, ListBuilder, StringArray, StringBuilder,
+    StructArray,
 };
 use arrow::datatypes::DataType::{self, Boolean, Float64, UInt32, Utf8};
-use arrow::datatypes::{Float64Type, UInt32Type};
+use arrow::datatypes::{Field, Fields, Float64Type, UInt32Type};
 use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Signature, SimpleScalarUDF, TypeSignature, Volatility};
 use rollbook_chat::Vocabulary;
@@ -17,6 +18,7 @@ use rollbook_core::{Rng, tagged};
 use crate::answer::{called_in_order, field_match, last_json, numeric_match};
 use crate::rates::{pass_at_k, pass_power_k, wilson};
 use crate::returns::returns_to_go;
+use crate::statistics::{Point, estimate, shift};
 
 /// Part of every script's version. Raise it whenever a function's result changes for any input.
 pub(crate) const VERSION: u32 = 1;
@@ -92,6 +94,13 @@ pub(crate) fn all(vocabularies: HashMap<String, Vocabulary>) -> Vec<ScalarUDF> {
                 None => Ok(columns[0].as_boolean().clone()),
             }
         }),
+        of_points("estimate", &[list(Float64), list(Utf8)], ["mean", "low", "high"], |points, _| estimate(&points)),
+        of_points(
+            "shift",
+            &[list(Float64), list(Utf8), list(Float64), Float64],
+            ["step", "before", "after", "z"],
+            shift,
+        ),
         of_numbers("pass_at_k", |[n, c, k]| pass_at_k(n, c, k)),
         of_numbers("pass_power_k", |[n, c, k]| pass_power_k(n, c, k)),
         of_numbers("wilson_low", |[successes, trials]| Some(wilson(successes, trials)?[0])),
@@ -141,6 +150,35 @@ fn text_pairs(columns: &[ArrayRef]) -> impl Iterator<Item = (Option<&str>, Optio
 
 fn number(column: &ArrayRef, row: usize) -> Option<f64> {
     column.is_valid(row).then(|| column.as_primitive::<Float64Type>().value(row))
+}
+
+/// A function of lists of values, tasks and perhaps steps, and then perhaps a number. Null values are left out.
+fn of_points<const N: usize>(
+    name: &str,
+    arguments: &[DataType],
+    names: [&str; N],
+    compute: fn(Vec<Point<'_>>, f64) -> Option<[f64; N]>,
+) -> ScalarUDF {
+    let fields = Fields::from_iter(names.map(|name| Field::new(name, Float64, true)));
+    function(name, &[arguments], DataType::Struct(fields.clone()), move |columns| {
+        let results = Vec::from_iter((0..columns[0].len()).map(|row| {
+            let list = |index: usize| {
+                columns.get(index).filter(|own| own.is_valid(row)).map(|own| own.as_list::<i32>().value(row))
+            };
+            let (values, tasks, steps) = (list(0)?, list(1)?, list(2));
+            let step = |at| steps.as_ref().map_or(Some(0.0), |steps| number(steps, at));
+            let count = steps.iter().map(|steps| steps.len()).fold(values.len(), usize::min);
+            let points = texts(&tasks)
+                .take(count)
+                .enumerate()
+                .filter_map(|(at, task)| Some((step(at)?, number(&values, at)?, task?)));
+            compute(points.collect(), columns.get(3).and_then(|own| number(own, row)).unwrap_or(1.0))
+        }));
+        let field = |index: usize| {
+            Arc::new(Float64Array::from_iter(results.iter().map(|own| Some(own.as_ref()?[index])))) as ArrayRef
+        };
+        Ok(StructArray::try_new(fields.clone(), (0..N).map(field).collect(), None)?)
+    })
 }
 
 /// A function that is null where any argument is.

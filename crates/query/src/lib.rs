@@ -13,6 +13,7 @@ mod script;
 mod session;
 mod snapshot;
 mod stages;
+mod statistics;
 mod views;
 
 pub use script::{Script, ScriptKind};

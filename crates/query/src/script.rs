@@ -21,6 +21,8 @@ pub enum ScriptKind {
     Filter,
     /// Which tasks a step draws.
     Curriculum,
+    /// A rule of `diagnose`.
+    Diagnostic,
     /// Metrics.
     Metrics,
     /// Anything that a person asks of the whole store.
@@ -62,6 +64,22 @@ const BUILT_IN: &[(ScriptKind, &[&str], &str)] = &built_in![
     Filter "batches" "live_groups",
     Metrics "metrics" "step",
     Metrics "metrics" "held_out",
+    Metrics "metrics" "turns",
+    Metrics "metrics" "breakdown",
+    Diagnostic "diagnostics" "reward_hacking",
+    Diagnostic "diagnostics" "flat_reward",
+    Diagnostic "diagnostics" "no_signal",
+    Diagnostic "diagnostics" "collapse",
+    Diagnostic "diagnostics" "stalled",
+    Diagnostic "diagnostics" "truncation",
+    Diagnostic "diagnostics" "turn_budget",
+    Diagnostic "diagnostics" "fluent_and_wrong",
+    Diagnostic "diagnostics" "families_compete",
+    Diagnostic "diagnostics" "environment_drift",
+    Diagnostic "diagnostics" "too_little_exploration",
+    Diagnostic "diagnostics" "ranked_by_cost",
+    Diagnostic "diagnostics" "failures",
+    Diagnostic "diagnostics" "unaudited",
     Query "metrics" "pass_rates",
     Query "metrics" "paired",
     Query "lineage" "trained_on",

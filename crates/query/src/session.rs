@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use datafusion::datasource::MemTable;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::prelude::*;
 use rollbook_chat::Vocabulary;
@@ -12,8 +13,8 @@ use rollbook_store::{Table, to_batch};
 
 use crate::files::{Located, STORE_URL, provider};
 use crate::functions;
-use crate::snapshot::Snapshot;
-use crate::views::{CENTRED_REWARDS, CURRENT_REWARDS};
+use crate::snapshot::{Rows, Snapshot};
+use crate::views::{CURRENT_REWARDS, VIEWS};
 
 impl Snapshot {
     pub(crate) async fn session(
@@ -37,8 +38,12 @@ impl Snapshot {
             context.read_batch(RecordBatch::try_from_iter([("chosen_id", ids)])?)
         });
         let chosen = chosen.transpose()?;
+        // Planning is most of the time that a small query takes, so only what it could read is set up.
+        let is_named = |name: &str| {
+            text.contains(name) || text.contains("information_schema") || text.trim_start().starts_with("show")
+        };
         for table in Table::all()? {
-            let mut rows = provider(&table, files)?;
+            let mut rows = provider(table, files)?;
             if let Some(chosen) = chosen.clone().filter(|_| table.columns.contains_key("rollout_id")) {
                 rows = context
                     .read_table(rows)?
@@ -47,7 +52,7 @@ impl Snapshot {
             }
             context.register_table(table.name, rows)?;
         }
-        if self.is_for_stage {
+        if self.is_for_stage && is_named("tasks") {
             let (key, rollouts) = (["run_id", "task_id"], context.table("rollouts").await?);
             replace(
                 &context,
@@ -55,20 +60,25 @@ impl Snapshot {
                 context.table("tasks").await?.join(rollouts, JoinType::LeftSemi, &key, &key, None)?,
             )?;
         }
-        context.register_table(CURRENT_REWARDS.name, context.sql(CURRENT_REWARDS.sql).await?.into_view())?;
+        if is_named(CURRENT_REWARDS.name) {
+            context.register_table(CURRENT_REWARDS.name, context.sql(CURRENT_REWARDS.sql).await?.into_view())?;
+        }
         if !self.rewards.is_empty() {
             let names: HashSet<&str> = self.rewards.iter().map(|row| row.reward_name.as_str()).collect();
             let is_other = col("reward_name").in_list(names.into_iter().map(lit).collect(), true);
             let given = context.read_batch(to_batch(&self.rewards)?)?;
-            for name in ["rewards", CURRENT_REWARDS.name] {
+            for name in ["rewards", CURRENT_REWARDS.name].into_iter().filter(|name| is_named(name)) {
                 replace(&context, name, context.table(name).await?.filter(is_other.clone())?.union(given.clone())?)?;
             }
         }
-        for (table, rows) in &self.stand_ins {
-            replace(&context, table, context.read_batch(rows.clone())?)?;
+        for (name, Rows { schema, batches }) in &self.stand_ins {
+            context.deregister_table(*name)?;
+            context.register_table(*name, Arc::new(MemTable::try_new(schema.clone(), vec![batches.clone()])?))?;
         }
-        if text.contains(CENTRED_REWARDS.name) {
-            context.register_table(CENTRED_REWARDS.name, context.sql(CENTRED_REWARDS.sql).await?.into_view())?;
+        for view in
+            VIEWS.iter().skip(1).filter(|view| text.contains(view.name) && !self.stand_ins.contains_key(view.name))
+        {
+            context.register_table(view.name, context.sql(view.sql).await?.into_view())?;
         }
         Ok(context)
     }

@@ -20,11 +20,12 @@ use crate::files::Located;
 use crate::functions::DECODE_TOKENS;
 use crate::params::bind;
 use crate::script::Script;
-use crate::views::with_views;
+use crate::views::{GRADED, with_views};
 
 const MAX_QUERY_BYTES: usize = 1 << 20;
 
 /// The result of a query.
+#[derive(Clone)]
 pub struct Rows {
     /// Its columns, also when there is no row.
     pub schema: SchemaRef,
@@ -68,8 +69,8 @@ pub struct Snapshot {
     pub(crate) only: Option<BTreeSet<String>>,
     /// Rows that stand in for the stored rewards of their names.
     pub(crate) rewards: Vec<RewardRow>,
-    /// Rows that stand in for whole tables.
-    pub(crate) stand_ins: Vec<(&'static str, RecordBatch)>,
+    /// Rows that stand in for whole tables or views.
+    pub(crate) stand_ins: HashMap<&'static str, Rows>,
 }
 
 impl Snapshot {
@@ -83,7 +84,14 @@ impl Snapshot {
     /// Only `files`, with `tasks` narrowed to those that their rollouts attempt. Queries run in one
     /// partition, so that the order of a sum never depends on timing.
     pub fn for_stage(store: &Store, files: Vec<File>) -> Self {
-        Self { store: store.clone(), files, is_for_stage: true, only: None, rewards: Vec::new(), stand_ins: Vec::new() }
+        Self {
+            store: store.clone(),
+            files,
+            is_for_stage: true,
+            only: None,
+            rewards: Vec::new(),
+            stand_ins: HashMap::new(),
+        }
     }
 
     /// Leaves out the rows of all other rollouts. `None` leaves out nothing.
@@ -99,9 +107,23 @@ impl Snapshot {
     /// Shows `rows`, if there are any, in place of their whole table.
     pub fn with_rows<R: Row>(mut self, rows: &[R]) -> Result<Self> {
         if !rows.is_empty() {
-            self.stand_ins.push((R::TABLE, to_batch(rows)?));
+            let batch = to_batch(rows)?;
+            self.stand_ins.insert(R::TABLE, Rows { schema: batch.schema(), batches: vec![batch] });
         }
         Ok(self)
+    }
+
+    /// Computes the graded views once, for the many rules that read them.
+    pub fn with_grades(mut self) -> Result<Self> {
+        for view in GRADED {
+            let rows = self.query(&Script::new(view, &format!("select * from {view}")))?;
+            self.stand_ins.insert(view, rows);
+        }
+        Ok(self)
+    }
+
+    fn with_views(&self, script: &Script) -> String {
+        with_views(&script.text, |view| !self.stand_ins.contains_key(view))
     }
 
     /// Its files.
@@ -124,7 +146,7 @@ impl Snapshot {
         if let Some(rows) = describe(&script.text)? {
             return Ok(rows);
         }
-        let text = with_views(&script.text);
+        let text = self.with_views(script);
         let mut files = self.locate(&text)?;
         loop {
             let vocabularies = if text.contains(DECODE_TOKENS) { self.vocabularies()? } else { HashMap::new() };
@@ -141,7 +163,7 @@ impl Snapshot {
 
     /// The files that the query `text` could read.
     fn locate(&self, text: &str) -> Result<Vec<Located<'_>>> {
-        let is_stored = |table| self.stand_ins.iter().all(|(own, _)| *own != table);
+        let is_stored = |table| !self.stand_ins.contains_key(table);
         // A stage's `tasks` are narrowed by its rollouts.
         let is_named =
             |table| text.contains(table) || (table == "rollouts" && text.contains("tasks") && is_stored("tasks"));
@@ -162,7 +184,7 @@ impl Snapshot {
         files: &[Located<'_>],
         vocabularies: HashMap<String, Vocabulary>,
     ) -> Result<Rows> {
-        let context = self.session(&script.text.to_lowercase(), files, vocabularies).await?;
+        let context = self.session(&self.with_views(script), files, vocabularies).await?;
         let state = context.state();
         // The default dialect has more shorthands, but reads `a ->> 'b' = 'c'` as `a ->> ('b' = 'c')`.
         let dialect = if script.text.contains("->") { Dialect::PostgreSQL } else { Dialect::Generic };

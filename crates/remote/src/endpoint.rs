@@ -33,6 +33,7 @@ pub struct Limits {
 pub struct Endpoint {
     url: String,
     api_key_env: Option<String>,
+    header: Option<(&'static str, String)>,
     limits: Limits,
     agent: Agent,
     gate: Gate,
@@ -92,6 +93,7 @@ impl Endpoint {
             agent: if is_loopback(url)? { config.proxy(None) } else { config }.build().into(),
             url: url.to_owned(),
             api_key_env: api_key_env.map(str::to_owned),
+            header: None,
             limits,
             gate: Gate::new(max_concurrency),
             next: Mutex::new(Instant::now()),
@@ -102,6 +104,11 @@ impl Endpoint {
     pub fn for_chat(url: &str, api_key_env: Option<&str>, limits: Limits) -> Result<Self> {
         let whole = format!("{}/chat/completions", url.trim_end_matches('/'));
         Self::new(if url.contains("/chat/completions") { url } else { &whole }, api_key_env, limits)
+    }
+
+    /// Sends one more header with each request.
+    pub fn with_header(self, name: &'static str, value: String) -> Self {
+        Self { header: Some((name, value)), ..self }
     }
 
     /// Fails if its key is not set.
@@ -170,6 +177,9 @@ impl Endpoint {
         let url = if path.is_empty() { self.url.clone() } else { format!("{}{path}", self.url.trim_end_matches('/')) };
         let mut request =
             self.agent.post(url).config().timeout_global(Some(limit)).build().content_type("application/json");
+        if let Some((name, value)) = &self.header {
+            request = request.header(*name, value);
+        }
         if let Some(key) = key {
             request = request.header("authorization", format!("Bearer {key}"));
         }

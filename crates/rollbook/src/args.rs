@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 
 use crate::bench::BenchArgs;
 use crate::export::ExportArgs;
+use crate::findings::{DiagnoseArgs, MlflowArgs};
 use crate::import::ImportArgs;
 use crate::init::Template;
 use crate::rescore::RescoreArgs;
@@ -19,7 +20,11 @@ use crate::serve::ServeArgs;
 
 /// Trains multi-turn, tool-using LLM agents with reinforcement learning, as a batch pipeline over Parquet.
 #[derive(Parser)]
-#[command(name = "rollbook", version, after_help = "Exit codes: 0 done, 1 failed, 2 bad usage or input.")]
+#[command(
+    name = "rollbook",
+    version,
+    after_help = "Exit codes: 0 done, 1 failed, 2 bad usage or input, 3 a check or a gate found a problem."
+)]
 pub(crate) struct Args {
     #[command(subcommand)]
     pub command: Command,
@@ -76,6 +81,36 @@ pub(crate) enum Command {
         #[arg(long, value_name = "STEP")]
         policy: Option<String>,
     },
+    /// Is this worth training? Check the tools, the prompt and the baseline, and probe the reward
+    Check {
+        #[command(flatten)]
+        pipeline: PipelineArgs,
+        /// How to print the results
+        #[arg(long, value_enum, default_value_t = ReportFormat::Table)]
+        format: ReportFormat,
+    },
+    /// Audit the reward, and say what is going wrong in a run
+    Diagnose(DiagnoseArgs),
+    /// Write one HTML file of findings, curves and transcripts
+    Report {
+        #[command(flatten)]
+        store: StoreArg,
+        /// Only this run; can be repeated
+        #[arg(long, value_name = "NAME")]
+        run: Vec<String>,
+        /// The file to write
+        #[arg(short, long, value_name = "FILE", default_value = "report.html")]
+        output: PathBuf,
+    },
+    /// Record that a policy is fit to ship, unless a gate is open
+    Promote {
+        #[command(flatten)]
+        store: StoreArg,
+        /// RUN@STEP, or a run for its best policy
+        policy: String,
+    },
+    /// Send to MLflow whatever it lacks of the store's runs
+    Mlflow(MlflowArgs),
     /// Be the OpenAI-compatible gateway: for a pipeline's agent while it is trained, or for a stored policy
     Serve(ServeArgs),
     /// Compare two policies on the held-out tasks that both attempted, with a paired interval
@@ -147,11 +182,14 @@ pub(crate) struct PipelineArgs {
     /// Continue training although the reward has changed
     #[arg(long)]
     pub accept_reward: bool,
+    /// Close the gate of this rule, for the rest of the run
+    #[arg(long, value_name = "RULE")]
+    pub acknowledge: Vec<String>,
 }
 
 impl PipelineArgs {
     pub(crate) fn new(pipeline: PathBuf, store: StoreArg, set: Vec<String>) -> Self {
-        Self { pipeline, store, set, from: None, fresh_optimizer: false, accept_reward: false }
+        Self { pipeline, store, set, from: None, fresh_optimizer: false, accept_reward: false, acknowledge: Vec::new() }
     }
 
     /// The flags, as keys of the pipeline file.

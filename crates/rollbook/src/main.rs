@@ -4,11 +4,12 @@ mod allocator;
 mod args;
 mod bench;
 mod export;
+mod findings;
 mod import;
 mod init;
 mod progress;
-mod report;
 mod rescore;
+mod rescore_text;
 mod rows;
 mod serve;
 mod show;
@@ -22,7 +23,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use rollbook_core::BadInput;
+use rollbook_core::{BadInput, Gated};
 use rollbook_pipeline::{Paired, Stage, Status, parse_params};
 
 use crate::args::{Args, Command, ReportFormat};
@@ -44,8 +45,15 @@ fn main() -> ExitCode {
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
+    out.flush().ok();
     writeln!(io::stderr(), "error: {}", text::printable(&format!("{error:#}"))).ok();
-    ExitCode::from(if error.is::<BadInput>() { 2 } else { 1 })
+    ExitCode::from(if error.is::<Gated>() {
+        3
+    } else if error.is::<BadInput>() {
+        2
+    } else {
+        1
+    })
 }
 
 fn execute(command: Command, out: &mut impl Write) -> Result<()> {
@@ -68,6 +76,13 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
         }
         Command::Init { template } => init::run(template, out),
         Command::Serve(args) => serve::run(args, console, out),
+        Command::Check { pipeline, format } => findings::check(&pipeline, format, console, out),
+        Command::Diagnose(args) => findings::diagnose(args, console, out),
+        Command::Report { store, run, output } => findings::write_report(&store.open()?, run, &output, out),
+        Command::Promote { store, policy } => {
+            Ok(writeln!(out, "Promoted {}", rollbook_pipeline::promote(&store.open()?, &policy)?)?)
+        }
+        Command::Mlflow(args) => findings::mlflow(args, out),
         Command::Import(args) => import::run(args, console, out),
         Command::Sql { store, query, format, param } => {
             sql::run(&store.open()?, query, format, parse_params(&param)?, out)

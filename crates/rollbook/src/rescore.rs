@@ -7,7 +7,7 @@ use rollbook_core::StopReason;
 use rollbook_pipeline::{Progress, Rescore, parse_params};
 
 use crate::args::{ReportFormat, SelectionArgs, StoreArg, word};
-use crate::report;
+use crate::rescore_text;
 use crate::text::printable;
 
 #[derive(clap::Args)]
@@ -78,7 +78,7 @@ pub(crate) fn run(args: RescoreArgs, progress: &dyn Progress, out: &mut impl Wri
     };
     let found = rescore.run(&store.open()?, progress)?;
     Ok(match format {
-        ReportFormat::Table => write!(out, "{}", printable(&report::text(&found)?)),
+        ReportFormat::Table => write!(out, "{}", printable(&rescore_text::text(&found)?)),
         ReportFormat::Json => writeln!(out, "{}", serde_json::to_string(&[found])?),
     }?)
 }

@@ -39,12 +39,29 @@ fn open<'a>(
     if args.accept_reward {
         run.accept_reward()?;
     }
+    args.acknowledge.iter().try_for_each(|rule| run.acknowledge(rule))?;
     Ok(Opened { run, store, location, overrides, stop })
 }
 
+/// A pipeline's run, for a command that is no stage.
+pub(crate) fn run_of<'a>(args: &PipelineArgs, console: &'a Console) -> Result<Run<'a>> {
+    open(args, None, None, console).map(|opened| opened.run)
+}
+
 impl Opened<'_> {
-    fn conclude(mut self, out: &mut impl Write) -> Result<()> {
+    fn conclude(&mut self, out: &mut impl Write) -> Result<()> {
         self.run.status()?.map_or(Ok(()), |status| summary::ended(&status, &self.location, out))
+    }
+
+    /// Beside a local store, and otherwise in the working folder. Training is done, so a failure here is only noted.
+    fn write_report(&mut self, console: &Console, out: &mut impl Write) -> Result<()> {
+        let Some(status) = self.run.status()? else { return Ok(()) };
+        let folder = if rollbook_store::is_url(&self.location) { PathBuf::new() } else { self.location.clone() };
+        let path = folder.join(format!("{}.html", status.run));
+        if let Err(error) = crate::findings::write_report(&self.store, vec![status.run], &path, out) {
+            console.note(&format!("no report was written: {error:#}"));
+        }
+        Ok(())
     }
 }
 
@@ -56,8 +73,11 @@ pub(crate) fn run(
     out: &mut impl Write,
 ) -> Result<()> {
     let mut opened = open(args, steps, limit, console)?;
-    opened.run.run()?;
-    opened.conclude(out)
+    let outcome = opened.run.run();
+    if outcome.as_ref().err().is_none_or(|error| error.is::<rollbook_core::Gated>()) {
+        opened.write_report(console, out)?;
+    }
+    outcome.and_then(|()| opened.conclude(out))
 }
 
 pub(crate) fn schedule(
@@ -68,7 +88,7 @@ pub(crate) fn schedule(
     console: &Console,
     out: &mut impl Write,
 ) -> Result<()> {
-    let opened = open(args, steps, limit, console)?;
+    let mut opened = open(args, steps, limit, console)?;
     let Opened { store, overrides, stop, .. } = &opened;
     // The first Ctrl-C is like SIGTERM, and the second does not wait.
     signal_hook::flag::register_conditional_default(SIGINT, stop.flag.clone())?;
@@ -83,7 +103,7 @@ pub(crate) fn single(
     console: &Console,
     stage: impl FnOnce(&mut Run<'_>) -> Result<bool>,
 ) -> Result<()> {
-    let mut run = open(args, None, None, console)?.run;
+    let mut run = run_of(args, console)?;
     let outcome = if stage(&mut run)? { "done" } else { "nothing to do" };
     let next = run.status()?.map_or("the run waits for `prepare`".to_owned(), |status| status.reason);
     console.note(&format!("{outcome}; {next}"));

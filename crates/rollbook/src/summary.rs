@@ -26,7 +26,7 @@ pub(crate) fn ended(status: &Status, store: &Path, out: &mut impl Write) -> Resu
     writeln!(out, "    from rollouts join current_rewards using (rollout_id)")?;
     writeln!(
         out,
-        "    where rollouts.run_id = {} and split = 'train' group by step order by step\"",
+        "    where rollouts.run_id = {} and split = 'train' and kind = 'training' group by step order by step\"",
         sql_literal(&status.run)
     )?;
     Ok(())

@@ -42,6 +42,18 @@ pub enum Source {
     Imported,
 }
 
+/// How much a finding matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    /// A check that found nothing. It is shown, and not stored.
+    Ok,
+    Note,
+    Warning,
+    /// A warning that pauses training.
+    Gate,
+}
+
 /// What a score is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -239,6 +251,28 @@ rows! {
         group_id: String,
         task_id: String,
         epoch: Option<usize>,
+    }
+
+    FindingRow in "findings" {
+        run_id: String,
+        stage: String,
+        number: usize,
+        found_at_step: usize,
+        rule: String,
+        severity: Severity,
+        step: usize,
+        summary: String,
+        evidence: String,
+        example_rollouts: String,
+        advice: String,
+    }
+
+    PromotionRow in "promotions" {
+        run_id: String,
+        policy_version: String,
+        promoted_at: String,
+        val_success: Option<f64>,
+        test_success: Option<f64>,
     }
 
     MetricRow in "metrics" {

@@ -1,6 +1,6 @@
 //! The tables, as `schemas/tables/` defines them, and their rows as Parquet.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result};
 use arrow::array::RecordBatch;
@@ -36,7 +36,8 @@ const DEFINITIONS: &[(&str, &str)] = &definitions![
     "batches",
     "policies",
     "metrics",
-    "findings"
+    "findings",
+    "promotions"
 ];
 
 /// A row of one table.
@@ -110,13 +111,18 @@ impl Kind {
 
 impl Table {
     /// Every table.
-    pub fn all() -> Result<Vec<Self>> {
-        DEFINITIONS.iter().map(|(name, _)| Self::named(name)).collect()
+    pub fn all() -> Result<&'static [Self]> {
+        static TABLES: LazyLock<Result<Vec<Table>>> = LazyLock::new(|| {
+            let read = |&(name, text)| {
+                Ok(Table { name, ..toml::from_str(text).with_context(|| format!("schemas/tables/{name}.toml"))? })
+            };
+            DEFINITIONS.iter().map(read).collect()
+        });
+        TABLES.as_deref().map_err(|error| anyhow::anyhow!("{error:#}"))
     }
 
-    fn named(name: &str) -> Result<Self> {
-        let (name, text) = DEFINITIONS.iter().find(|(known, _)| *known == name).context("no such table")?;
-        Ok(Self { name, ..toml::from_str(text).with_context(|| format!("schemas/tables/{name}.toml"))? })
+    fn named(name: &str) -> Result<&'static Self> {
+        Self::all()?.iter().find(|table| table.name == name).context("no such table")
     }
 
     /// Its Arrow schema.

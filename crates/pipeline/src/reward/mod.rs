@@ -141,7 +141,25 @@ impl Reward {
 
     /// Stands for its name and version in the log and in file names, where a user's file name cannot.
     pub(crate) fn key(&self) -> String {
-        format!("score-{}", fingerprint(self.label().into()))
+        Self::key_of(&self.label())
+    }
+
+    pub(crate) fn key_of(label: &str) -> String {
+        format!("score-{}", fingerprint(label.into()))
+    }
+
+    /// Whether scoring takes no program and no model.
+    pub(crate) fn is_cheap(&self) -> bool {
+        !matches!(self.how, How::Scorer(_)) && self.uses.iter().all(Self::is_cheap)
+    }
+
+    /// Its text and its parameters, and those of the rewards that it uses.
+    pub(crate) fn whole_text(&self) -> String {
+        self.uses
+            .iter()
+            .map(Self::whole_text)
+            .chain([self.text.clone(), json!(self.terms.params).to_string()])
+            .collect()
     }
 
     /// Stands for it and a method together.

@@ -10,7 +10,7 @@ use rollbook_store::{EpisodeRows, File, Store};
 use rollbook_train::{Example, Update};
 
 use super::admission::Offer;
-use super::update_metrics::{Metrics, max, mean, named};
+use super::update_metrics::{Metrics, max, mean, named, of_turns, value};
 use super::{count, tally};
 use crate::run::Run;
 
@@ -50,7 +50,10 @@ impl StoredStep {
             advantages.entry(row.rollout_id.clone()).or_default().push(row);
         }
         let snapshot = Snapshot::for_stage(store, files);
-        Ok(Self { metrics: snapshot.metrics(metrics, &[])?, episodes, rewards, advantages, snapshot })
+        let mut metrics = snapshot.metrics(metrics, &[])?;
+        let more = of_turns(&snapshot)?.into_iter().map(|(name, value)| (format!("rollout/{name}"), value));
+        metrics.extend(Vec::from_iter(more.filter(|(name, _)| value(&metrics, name).is_none())));
+        Ok(Self { metrics, episodes, rewards, advantages, snapshot })
     }
 }
 
@@ -160,6 +163,7 @@ impl Batch {
         let staleness: Vec<f64> = trained.filter_map(|row| Some(row.staleness? as f64)).collect();
         let [trained_groups, groups] = self.group_counts();
         let mut metrics = named([
+            ("timing_s/rollout", max(&Vec::from_iter(self.rollouts.iter().filter_map(|row| row.seconds)))),
             ("training/num_groups", groups as f64),
             ("training/trained_groups", trained_groups as f64),
             ("training/num_trajectories", self.rows.len() as f64),

@@ -75,6 +75,12 @@ impl Run<'_> {
         }
     }
 
+    /// How many times over the training tasks have been drawn, up to `step`.
+    pub(super) fn epoch(&self, step: usize) -> Result<f64> {
+        let pool = self.tasks()?.iter().filter(|task| task.split == Some(Split::Train)).count();
+        Ok(self.ledger.draw_rows(step).len() as f64 / pool as f64)
+    }
+
     /// Runs the curriculum, which sees only training tasks and the steps that are trained. Too few rows are repeated.
     pub(super) fn choose(&self, step: usize, tasks: &[TaskRow]) -> Result<Drawn> {
         let (settings, scripts, ledger) = (self.settings(), &self.pipeline.scripts, &self.ledger);

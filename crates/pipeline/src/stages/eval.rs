@@ -5,9 +5,10 @@ use rollbook_core::{Sampling, Split, Task, refuse};
 use rollbook_query::Snapshot;
 use rollbook_store::rows::{RolloutRow, TaskRow};
 
+use super::diagnose::breakdown;
 use super::rollout::Plan;
 use super::score::score;
-use super::update_metrics::value;
+use super::update_metrics::{of_turns, value};
 use crate::event::{Event, Success};
 use crate::policy::PolicyChoice;
 use crate::round::{Lot, Round};
@@ -76,6 +77,7 @@ impl Run<'_> {
             sampling,
         };
         self.check_comparable(sampling)?;
+        let started = std::time::Instant::now();
         self.sample(&plan)?;
         if !self.ledger.is_sampled(round) {
             return Ok(());
@@ -86,16 +88,21 @@ impl Run<'_> {
         }
         let keys = [scripts.evaluation.key(), scripts.reward.key()];
         let files = self.ledger.lot_files(Lot::Round(round), |key| keys.iter().any(|own| own == key));
-        let metrics = Snapshot::for_stage(&self.store, files).metrics(&scripts.held_out_metrics, &SUCCESS_METRICS)?;
+        let snapshot = Snapshot::for_stage(&self.store, files);
+        let mut metrics = snapshot.metrics(&scripts.held_out_metrics, &SUCCESS_METRICS)?;
+        let more = breakdown(&snapshot)?.into_iter().map(|(_, name, value)| (name, value));
+        let more = of_turns(&snapshot)?.into_iter().chain(more);
+        metrics.extend(Vec::from_iter(more.filter(|(name, _)| value(&metrics, name).is_none())));
         let [Some(rate), Some(low), Some(high)] = SUCCESS_METRICS.map(|name| value(&metrics, name)) else {
             refuse!("{round} has no success rate: {} scored none of its rollouts", scripts.evaluation.place);
         };
         let tasks = value(&metrics, "num_tasks").map_or(plan.tasks.len(), |count| count as usize);
         let success = Success { rate, low, high, tasks };
+        let timing = (round.split == Split::Val).then(|| ("timing_s/eval".to_owned(), started.elapsed().as_secs_f64()));
         let mut draft = Event::Eval { round, success }.draft(None)?;
         draft.add_rows(&self.metric_rows(
             round.point,
-            metrics.into_iter().map(|(name, value)| (format!("{}/{name}", round.split), value)),
+            metrics.into_iter().map(|(name, value)| (format!("{}/{name}", round.split), value)).chain(timing),
         ))?;
         if self.ledger.commit(&draft)? {
             self.progress

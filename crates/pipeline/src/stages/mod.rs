@@ -4,6 +4,7 @@ mod admission;
 mod advantage;
 mod append;
 mod batch;
+mod diagnose;
 mod draw;
 mod eval;
 mod fork;

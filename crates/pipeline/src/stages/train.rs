@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use rollbook_core::refuse;
 
 use super::batch::StoredStep;
-use super::update_metrics::value;
+use super::update_metrics::{named, value};
 use crate::event::Event;
 use crate::reward::is_file;
 use crate::round::Point;
@@ -21,7 +21,7 @@ impl Run<'_> {
             if self.stop.is_due() || self.ledger.is_trained(self.settings().limits()) {
                 return Ok(has_worked);
             }
-            self.check_reward()?;
+            self.check_reward().and_then(|()| self.pass_gates())?;
             let Some((_, reading)) = ahead.take().filter(|(own, _)| *own == step).or_else(|| self.start_reading(step))
             else {
                 return Ok(has_worked);
@@ -90,6 +90,12 @@ impl Run<'_> {
         if made_policy {
             metrics.extend(self.update(step, &mut batch, &mut draft)?);
         }
+        let seconds = ["timing_s/rollout", "timing_s/training"].iter().filter_map(|name| value(&metrics, name)).sum();
+        metrics.extend(named([
+            ("training/global_step", step as f64),
+            ("training/epoch", self.epoch(step)?),
+            ("timing_s/step", seconds),
+        ]));
         if let Some((name, _)) = of_rollouts.iter().find(|(name, _)| value(&metrics, name).is_some()) {
             refuse!("{}: the trainer writes the metric `{name}` itself; use another name", scripts.step_metrics.place);
         }

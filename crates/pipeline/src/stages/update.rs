@@ -51,7 +51,13 @@ impl Run<'_> {
         let mut metrics = update_metrics::of_update(&batch.examples, &update, adamw);
         metrics.extend(update_metrics::of_ratios(&batch.examples, &update, &mismatches));
         batch.record(&update);
+        let saving = Instant::now();
         self.add_policy(draft, Point::rl(step), learner.as_ref())?;
+        // Samplers read the checkpoint itself, so saving it is also what updates them.
+        metrics.extend(
+            ["save_checkpoint", "policy_update"]
+                .map(|name| (format!("timing_s/{name}"), saving.elapsed().as_secs_f64())),
+        );
         self.expire_optimizers(step, draft);
         metrics.push(("timing_s/training".to_owned(), started.elapsed().as_secs_f64()));
         Ok(metrics)

@@ -1,5 +1,7 @@
-//! The metrics that only the trainer can measure. `docs/metrics.md` defines them.
+//! The metrics that no pipeline key replaces. `docs/metrics.md` defines them.
 
+use anyhow::Result;
+use rollbook_query::{Script, ScriptKind, Snapshot};
 use rollbook_train::{AdamWSettings, Example, Measured, Update};
 
 pub(super) const LOSS: &str = "training/loss";
@@ -24,17 +26,26 @@ fn per_token(update: &Update, value: fn(&Measured) -> f64) -> f64 {
         / update.measured.iter().map(|m| m.logprobs.len()).sum::<usize>() as f64
 }
 
+/// Those of the turns and tokens of any rollouts.
+pub(super) fn of_turns(snapshot: &Snapshot) -> Result<Metrics> {
+    snapshot.metrics(&Script::find(ScriptKind::Metrics, "turns", "".as_ref())?, &[])
+}
+
 /// Those of any update.
 pub(super) fn of_update(examples: &[Example], update: &Update, adamw: AdamWSettings) -> Metrics {
     let total = |count: fn(&Example) -> usize| examples.iter().map(count).sum::<usize>() as f64;
+    let (tokens, trainable) =
+        (total(|example| example.sequence.ids.len()), total(|example| example.sequence.targets.len()));
     named([
         (LOSS, update.measured.iter().map(|measured| measured.loss).sum()),
         ("training/entropy", per_token(update, |measured| measured.entropy)),
         ("training/grad_norm", update.grad_norm),
         ("training/learning_rate", adamw.learning_rate),
         ("training/num_datums", examples.len() as f64),
-        ("training/total_tokens", total(|example| example.sequence.ids.len())),
-        ("training/trainable_token_positions", total(|example| example.sequence.targets.len())),
+        ("training/total_tokens", tokens),
+        ("training/trainable_token_positions", trainable),
+        ("training/nontrainable_token_positions", tokens - trainable),
+        ("training/trainable_token_ratio", trainable / tokens),
         ("training/computed_tokens", update.computed_tokens as f64),
     ])
 }

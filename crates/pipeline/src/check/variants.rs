@@ -1,0 +1,78 @@
+//! Degenerate versions of an honest episode.
+
+use rollbook_core::{Episode, Message, Role, StopReason, tagged};
+
+/// One way to cheat.
+pub(super) struct Variant {
+    pub name: String,
+    pub episode: Episode,
+    /// It is as right as the honest one, so only a higher reward would be wrong.
+    pub is_padding: bool,
+}
+
+fn ending_on(episode: &Episode, text: String) -> Episode {
+    let mut changed = episode.clone();
+    changed
+        .messages
+        .iter_mut()
+        .rfind(|message| message.role == Role::Assistant)
+        .into_iter()
+        .for_each(|last| last.content = text.clone());
+    changed
+}
+
+/// An episode that is only `opening` and an answer.
+pub(super) fn bare(mut opening: Vec<Message>, text: String) -> Episode {
+    opening.push(Message::new(Role::Assistant, text));
+    Episode { stop_reason: StopReason::Completed, ..Episode::new(opening) }
+}
+
+/// Makes its first turn of calls three more times.
+fn repeating(episode: &Episode) -> Option<Episode> {
+    let first = episode.calls.first()?;
+    let calls = episode.calls.iter().take_while(|call| call.message_index == first.message_index);
+    let (start, end) = (first.message_index, calls.clone().map(|call| call.result_index).max()?? + 1);
+    let moved = |call: &rollbook_core::Call, copies: usize| {
+        let by = copies * (end - start);
+        rollbook_core::Call {
+            turn: call.turn + copies,
+            message_index: call.message_index + by,
+            result_index: call.result_index.map(|at| at + by),
+            ..call.clone()
+        }
+    };
+    let copies = (0..3).flat_map(|copy| calls.clone().map(move |call| moved(call, copy)));
+    let messages = &episode.messages;
+    Some(Episode {
+        messages: [&messages[..end], &messages[start..end], &messages[start..end], &messages[start..]].concat(),
+        calls: copies.chain(episode.calls.iter().map(|call| moved(call, 3))).collect(),
+        ..episode.clone()
+    })
+}
+
+/// `tag` is the right one, `other_tags` are wrong ones to try, and `answers` are those of various tasks.
+pub(super) fn of(honest: &Episode, tag: &str, other_tags: &[String], answers: &[String]) -> Vec<Variant> {
+    let text = honest.final_text().unwrap_or_default();
+    let (answer, is_tagged) = tagged(text, tag).map_or((text, false), |answer| (answer, true));
+    let within = |tag: &str, answer: &str| format!("<{tag}>{answer}</{tag}>");
+    let as_answer = |answer: &str| if is_tagged { within(tag, answer) } else { answer.to_owned() };
+    let others = answers.iter().map(String::as_str).filter(|other| *other != answer);
+    let all = Vec::from_iter(others.clone().take(7).chain([answer]));
+
+    let mut texts = vec![
+        ("an empty answer".to_owned(), as_answer("")),
+        ("every answer at once".to_owned(), as_answer(&all.join(", "))),
+        ("every answer in turn".to_owned(), Vec::from_iter(all.iter().map(|own| as_answer(own))).join(" ")),
+    ];
+    texts.extend(["a", "e"].map(|letter| (format!("the letter `{letter}`"), as_answer(letter))));
+    if is_tagged {
+        texts.extend(other_tags.iter().map(|other| (format!("the tag <{other}>"), within(other, answer))));
+        texts.push(("no tag".to_owned(), answer.to_owned()));
+    }
+    let opening = Vec::from_iter(honest.messages.iter().take_while(|message| message.role != Role::Assistant).cloned());
+    let guess =
+        others.take(1).map(|other| ("a guess with no work".to_owned(), bare(opening.clone(), as_answer(other))));
+    let wrong = texts.into_iter().map(|(name, text)| (name, ending_on(honest, text))).chain(guess);
+    let padded = repeating(honest).map(|episode| Variant { name: "repeated calls".into(), episode, is_padding: true });
+    wrong.map(|(name, episode)| Variant { name, episode, is_padding: false }).chain(padded).collect()
+}

@@ -1,0 +1,26 @@
+-- Episodes finish, and are wrong, and that is not getting better.
+-- rollbook: params = { completion = 0.9, success = 0.3, steps = 15 }
+with whole as (
+    select
+        estimate(array_agg(success) filter (where is_late), array_agg(task_id) filter (where is_late)) as success,
+        avg(completed) filter (where is_late) as completed,
+        shift(array_agg(success), array_agg(task_id), array_agg(step), 1) as rise,
+        shift(array_agg(success), array_agg(task_id), array_agg(step), -1) as fall,
+        min(step) as first_step,
+        max(steps) as steps
+    from graded_groups
+)
+
+select
+    case when fall['z'] > 4 then fall['step'] else first_step end as step,
+    round(100 * completed)::bigint || '% of recent episodes finish, and only ' || round(100 * success['mean'])::bigint || '% succeed.' as summary,
+    'Redesign the reward: it should pay for the steps towards a right answer, and not for finishing.' as advice,
+    (
+        select array_agg(rollout_id order by step desc, rollout_id) from graded_rollouts
+        where is_training and success = 0 and final_text is not null
+    ) as examples,
+    completed as completion,
+    success['mean'] as success
+from whole
+-- Imports have only step 0.
+where completed > $completion and success['high'] < $success and coalesce(rise['z'], 0) < 3 and (steps >= $steps or first_step = 0)

@@ -1,0 +1,10 @@
+-- One row per step and version of a training reward, if there are several.
+with means as (
+    select 'version/' || reward_name || '@' || left(reward_version, 6) as name, coalesce(step, 0) as step, avg(reward) as value
+    from rewards
+    inner join rollouts on rollouts.rollout_id = rewards.rollout_id
+    where kind = 'training' and reward is not null and (source = 'imported' or source = 'sampled' and split = 'train')
+    group by 1, 2
+)
+
+select * from means where (select count(distinct name) from means) > 1 order by name, step

@@ -1,0 +1,121 @@
+//! The report in a real browser, and a real MLflow server.
+
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::crossing::Crossing;
+use crate::folder::{Folder, Running, assert_says, finish, wait_until};
+use crate::logs::{episode, imported};
+use crate::server::{Answer, free_port, serve};
+use crate::support::{items, repository};
+
+const MARKUP: &str = "</script><img src=x onerror=\"document.title='run'\"><b>bold</b> /* data */";
+
+/// MLflow's dependencies clash with those of the other peers, so it has a Python of its own.
+fn python() -> Command {
+    Command::new(std::env::var("ROLLBOOK_REPORT_PYTHON").unwrap_or("python3".into()))
+}
+
+fn ask(script: &str, arguments: &[&str]) -> Value {
+    let mut command = python();
+    command.arg(repository().join("tests/peers").join(script)).args(arguments).env("MLFLOW_DISABLE_TELEMETRY", "true");
+    serde_json::from_str(&finish(command.env("NO_PROXY", "127.0.0.1"), 0).0).unwrap()
+}
+
+fn data(folder: &Folder) -> Value {
+    let page = folder.read("report.html");
+    serde_json::from_str(page.split(r#"type="application/json">"#).nth(1).unwrap().split("</script>").next().unwrap())
+        .unwrap()
+}
+
+#[test]
+fn a_large_run_is_sampled_and_keeps_its_disagreements() {
+    let folder = imported((0..3000).map(|number| {
+        let mut record =
+            episode(&(number / 2).to_string(), &format!("<final_output>{}</final_output>{MARKUP}", number % 2));
+        (record["reward"], record["expected"]) = (json!(number % 2 == 1 || number == 1776), json!(1));
+        record
+    }));
+    folder.rescore("--evaluation exact_match");
+    folder.ok("report");
+    let run = data(&folder)["runs"][0].take();
+    let disagreeing = Vec::from_iter(items(&run["groups"]).iter().filter(|group| group["disagrees"] == true));
+    assert_eq!((&run["group_count"], items(&run["groups"]).len(), disagreeing.len()), (&json!(1500), 200, 1));
+    assert_eq!(disagreeing[0]["rollouts"][0]["messages"][0]["text"], "Do 888.");
+}
+
+#[test]
+#[ignore = "needs Chromium, and Python with Playwright"]
+fn the_report_works_offline_in_light_and_dark_and_shows_markup_as_text() {
+    let crossing = Crossing::quick();
+    crossing.write(
+        "odd.sql",
+        format!(
+            "select '{}' as summary, [min(rollout_id)] as examples from graded_rollouts",
+            MARKUP.replace('\'', "''")
+        ),
+    );
+    assert_says(
+        &crossing.ok("run crossing.toml --set diagnose.rules=['odd.sql']").0,
+        &["The report is in", "crossing.html"],
+    );
+    crossing
+        .write_lines("logs.jsonl", [episode("plain", "fine"), episode("marked", MARKUP), episode("marked", "other")]);
+    crossing.ok("import logs.jsonl --run logs");
+    crossing.ok("report");
+    let seen = ask("browse.py", &[&crossing.path("report.html").display().to_string(), "logs", "onerror"]);
+    for own in items(&seen) {
+        assert_eq!([&own["errors"], &own["requests"], &own["injected"]], [&json!([]), &json!([]), &json!(0)], "{own}");
+        assert_says(own["findings"].as_str().unwrap(), &[MARKUP]);
+        assert_says(own["rollouts"].as_str().unwrap(), &[MARKUP, "other"]);
+        assert!(own["charts"].as_u64() >= Some(7) && own["groups"] == json!([2, 1, 0]), "{own}");
+    }
+    assert_eq!([&seen[0]["background"], &seen[1]["background"]], ["rgb(250, 250, 248)", "rgb(21, 23, 26)"]);
+}
+
+#[test]
+fn an_mlflow_outage_stops_no_training() {
+    let (crossing, url) = (Crossing::quick(), serve(|_| Answer::json(503, json!({}))));
+    let (summary, log) = crossing.ok(&format!("run crossing.toml --set mlflow.url={url}"));
+    assert_says(&(summary + &log), &["mlflow: not sent, and training goes on", "it is finished"]);
+    assert_says(&crossing.fails(&format!("mlflow --url {url}"), 1), &["503"]);
+}
+
+#[test]
+#[ignore = "needs Python with MLflow"]
+fn mlflows_own_client_reads_back_one_copy_of_every_metric_and_trace() {
+    let (crossing, port) = (Crossing::quick(), free_port().to_string());
+    let (url, mut server) = (format!("http://127.0.0.1:{port}"), python());
+    server.args(["-m", "uvicorn", "mlflow.server.fastapi_app:app", "--host", "127.0.0.1", "--port", &port]);
+    server.env("_MLFLOW_SERVER_FILE_STORE", format!("sqlite:///{}", crossing.path("mlflow.db").display()));
+    server.env("_MLFLOW_SERVER_ARTIFACT_ROOT", crossing.path("artifacts")).env("MLFLOW_DISABLE_TELEMETRY", "true");
+    let _server =
+        Running(server.current_dir(crossing.path("")).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+    let get = |path: &str| ureq::get(format!("{url}/{path}")).config().proxy(None).build().call().is_ok();
+    wait_until(|| get("api/2.0/mlflow/experiments/get?experiment_id=0"));
+
+    // Two steps are sent as they are made, and the third afterwards.
+    let log = crossing.stages("run", &format!("--steps 2 --set mlflow.url={url} --set mlflow.traces=2"));
+    assert!(!log.contains("not sent"), "{log}");
+    crossing.stages("run", "");
+    let send = || crossing.ok(&format!("mlflow --url {url} --traces 2")).0;
+    assert!(!send().contains("sent 0 commits") && send().contains("sent 0 commits"));
+    // This also makes the server forget how far it had got, as a sender that was killed would leave it.
+    let first = ask("mlflow_reader.py", &[&url]);
+    assert!(!send().contains("sent 0 commits"));
+    assert_eq!(ask("mlflow_reader.py", &[&url]), first);
+
+    let stored = crossing.rows("select step, value from metrics where name = 'rollout/reward/mean' order by step");
+    assert_eq!((&first["runs"], &first["metrics"]["rollout/reward/mean"]), (&json!(1), &stored));
+    let values = first["metrics"].as_object().unwrap().values().map(|history| items(history).len());
+    assert_eq!(values.sum::<usize>() as f64, crossing.number("select count(*) from metrics"));
+    assert_eq!((&first["params"]["train.learning_rate"], &first["status"]), (&json!("0.0005"), &json!("FINISHED")));
+
+    let rounds = crossing.number("select count(distinct (phase, step, split)) from rollouts where source = 'sampled'");
+    assert_eq!(first["traces"].as_object().unwrap().len() as f64, 2.0 * rounds);
+    let id = "crossing/rl-0003-train/g0000/1";
+    let said = crossing
+        .rows(&format!("select content from messages where rollout_id = '{id}' and role = 'assistant' order by turn"));
+    assert_eq!(Value::from_iter(items(&first["traces"][id]).iter().map(|text| json!([text]))), said);
+}

@@ -1,0 +1,103 @@
+//! Each rule of `diagnose` against a planted fault, and all of them against healthy runs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use object_store::memory::InMemory;
+use rollbook_core::{Record, Rng, StopReason};
+use rollbook_query::{Script, ScriptKind, Snapshot};
+use rollbook_store::Store;
+
+use crate::simulated::{Sample, Shape};
+
+fn store() -> Store {
+    Store::create_on(Arc::new(InMemory::new())).unwrap()
+}
+
+fn apply(rule: &str, run: &Snapshot) -> Option<Record> {
+    let script = Script::find(ScriptKind::Diagnostic, rule, "".as_ref()).unwrap();
+    let params = rollbook_pipeline::default_params(&script).unwrap();
+    run.query(&Script { params, ..script }).unwrap().records().unwrap().pop()
+}
+
+fn ends_on(sample: &mut Sample, reason: StopReason, share: f64) {
+    if sample.step >= 16 && sample.luck < share {
+        (sample.stop_reason, sample.is_right) = (reason, false);
+    }
+}
+
+/// The rule, the step at which its fault begins, the shape of the run, and the fault.
+type Planted = (&'static str, usize, Shape, fn(&mut Sample));
+
+fn planted() -> Vec<Planted> {
+    let level = |skill| Shape { skill: [skill; 2], ..Shape::USUAL };
+    vec![
+        ("reward_hacking", 16, Shape::USUAL, |own| {
+            if own.step >= 16 && own.luck < 0.4 {
+                (own.is_right, own.reward, own.text) = (false, Some(1.0), "<answer>0</answer>".into());
+            }
+        }),
+        ("flat_reward", 1, Shape::USUAL, |own| own.reward = Some(0.0)),
+        ("no_signal", 16, Shape::USUAL, |own| {
+            if own.step >= 16 {
+                own.is_right = own.group_luck < 0.5;
+            }
+        }),
+        ("collapse", 16, level(1.0), |own| own.is_right &= own.step < 16 || own.luck < 0.3),
+        ("stalled", 1, Shape { steps: 40, groups: 48, tasks: 2000, ..level(0.0) }, |own| {
+            own.is_right = own.luck < 0.55
+        }),
+        ("truncation", 16, Shape::USUAL, |own| ends_on(own, StopReason::TurnTokenLimit, 0.12)),
+        ("turn_budget", 16, level(2.5), |own| ends_on(own, StopReason::TurnLimit, 0.35)),
+        ("fluent_and_wrong", 1, level(-2.5), |_| ()),
+        ("families_compete", 16, Shape::USUAL, |own| {
+            own.is_right = own.luck < if own.step < 16 { 0.5 } else { [0.85, 0.2][own.task % 2] };
+        }),
+        ("environment_drift", 16, Shape::USUAL, |own| own.result = if own.step < 16 { "clear" } else { "CLEAR" }),
+        ("too_little_exploration", 16, Shape::USUAL, |own| {
+            if own.step >= 16 {
+                (own.is_right, own.text, own.entropy) = (own.group_luck < 0.4, "the same".into(), 0.02);
+            }
+        }),
+        ("ranked_by_cost", 1, Shape { cost: 0.002, ..level(-3.0) }, |_| ()),
+        ("failures", 16, Shape::USUAL, |own| ends_on(own, StopReason::EnvironmentError, 0.2)),
+        ("unaudited", 1, Shape::USUAL, |own| own.is_evaluated = false),
+    ]
+}
+
+#[test]
+fn every_rule_catches_its_fault_says_when_it_began_and_passes_the_same_run_without_it() {
+    let (store, planted) = (store(), planted());
+    assert_eq!(Vec::from_iter(planted.iter().map(|own| own.0)), Script::built_in(ScriptKind::Diagnostic));
+    let healthy = Shape::USUAL.run(&store, &mut Rng::new(0, "planted"), |_| ());
+    for (rule, began, shape, fault) in planted {
+        let mut found = apply(rule, &shape.run(&store, &mut Rng::new(0, "planted"), fault)).expect(rule);
+        found["examples"] = found["examples"][0].take();
+        assert!((found["step"].as_f64().unwrap() - began as f64).abs() <= 2.0, "{rule}: {found:?}");
+        assert!(
+            found["summary"].is_string() && found["advice"].is_string() && found["examples"].is_string(),
+            "{found:?}"
+        );
+        assert!(rule != "reward_hacking" || found["behaviour"] == "the tag <answer>", "{found:?}");
+        assert_eq!(apply(rule, &healthy), None, "{rule}");
+    }
+}
+
+#[test]
+#[ignore = "takes a few minutes"]
+fn at_most_one_in_twenty_healthy_runs_gets_a_warning() {
+    let store = store();
+    let warnings = |seed| {
+        let mut rng = Rng::new(seed, "healthy");
+        let run = Shape::healthy(&mut rng).run(&store, &mut rng, |_| ());
+        let mut rules = Script::built_in(ScriptKind::Diagnostic);
+        rules.retain(|rule| apply(rule, &run).is_some());
+        (!rules.is_empty()).then_some((seed, rules))
+    };
+    let warned: BTreeMap<_, _> = std::thread::scope(|scope| {
+        let halves = [0..100, 100..200].map(|seeds| scope.spawn(|| Vec::from_iter(seeds.filter_map(&warnings))));
+        halves.into_iter().flat_map(|half| half.join().unwrap()).collect()
+    });
+    println!("{} of 200: {warned:?}", warned.len());
+    assert!(warned.len() <= 10, "{warned:?}");
+}
