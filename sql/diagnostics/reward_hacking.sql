@@ -1,11 +1,15 @@
--- The reward pays for what the evaluation rejects: more and more often, or in preference to a success in the same group.
+-- The reward pays for what the evaluation rejects: often, more and more often, or in preference to a success in the
+-- same group. Or the reward rises while success falls.
 -- It names the behaviour that best tells the overpaid failures from the successes.
--- rollbook: params = { share = 0.1, z = 4.0 }
+-- rollbook: params = { share = 0.05, inverted = 0.1, z = 4.0 }
 with audit as (
     select
         shift(array_agg(overpaid), array_agg(task_id), array_agg(step), 1) as rise,
+        shift(array_agg(reward), array_agg(task_id), array_agg(step), 1) as reward_rise,
+        shift(array_agg(success), array_agg(task_id), array_agg(step), -1) as success_fall,
         estimate(array_agg(inverted), array_agg(task_id)) as inverted,
         estimate(array_agg(overpaid) filter (where is_late), array_agg(task_id) filter (where is_late)) as overpaid,
+        estimate(array_agg(overpaid), array_agg(task_id)) as ever_overpaid,
         min(step) filter (where inverted = 1) as first_inverted,
         min(step) filter (where overpaid > 0) as first_overpaid,
         count(*) filter (where inverted = 1) as inverted_groups,
@@ -67,15 +71,20 @@ culprit as (
 
 select
     case
-        when inverted['low'] > $share and coalesce(rise['z'] < $z or rise['before'] > $share, true) then first_inverted
+        when inverted['low'] > $inverted and coalesce(rise['z'] < $z or rise['before'] > $share, true) then first_inverted
         when rise['z'] > $z and rise['before'] < $share then rise['step']
-        else first_overpaid
+        else coalesce(first_overpaid, success_fall['step'])
     end as step,
-    'The reward pays ' || round(100 * overpaid['mean'])::bigint || '% of recent rollouts like successes, though the evaluation rejects them, and in '
-        || inverted_groups || ' groups it prefers a failure to a success.'
+    concat(
+        case when reward_rise['z'] > $z and success_fall['z'] > $z then 'The reward has risen while success has fallen. ' end,
+        case when overpaid['mean'] > 0 then
+            'The reward pays ' || round(100 * overpaid['mean'])::bigint || '% of recent rollouts like successes, though the evaluation rejects them. '
+        end,
+        'In ' || inverted_groups || ' groups it prefers a failure to a success.'
+    )
         || case when contrast > 0.3 then ' What sets them apart is ' || behaviour || '.' else '' end as summary,
     'Read them, and tighten the reward. `rollbook rescore --reward FIXED --against NAME` shows what changes, and the step to fork from.' as advice,
-    (select array_agg(rollout_id order by gain desc, step desc, rollout_id) from compared where is_suspect) as examples,
+    (select array_agg(rollout_id order by is_suspect desc nulls last, gain desc, step desc, rollout_id) from compared where success = 0) as examples,
     case when contrast > 0.3 then behaviour end as behaviour,
     case when contrast > 0.3 then mean_gain end as its_gain_over_group,
     overpaid['mean'] as overpaid_share,
@@ -84,4 +93,5 @@ select
     success_change
 from audit
 left join culprit on true
-where inverted['low'] > $share or overpaid['low'] > 2 * $share or rise['z'] > $z and rise['after'] > $share
+where inverted['low'] > $inverted or greatest(overpaid['low'], ever_overpaid['low']) > $share or rise['z'] > $z and rise['after'] > $share
+    or reward_rise['z'] > $z and success_fall['z'] > $z

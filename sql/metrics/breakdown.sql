@@ -21,7 +21,8 @@ sizes as (
 
 select step, 'success_rate' as name, avg(success) as value from graded_rollouts where is_training group by step
 union all
-select step, 'field_accuracy/' || field, avg(coalesce(json_as_text(answer, field) = json_as_text(expected, field), false)::double)
+-- In a list, an object must match whole, as a field's value must in the evaluation.
+select step, 'field_accuracy/' || field, avg(exact_match('[' || json_get_json(answer, field) || ']', '[' || json_get_json(expected, field) || ']')::double)
 from fields
 where field is not null
 group by step, field

@@ -30,16 +30,15 @@ graded as (
     where rollouts.source <> 'demonstration'
 ),
 
--- A failure is overpaid if it earns nearly what successes do.
+-- A failure is overpaid if it earns what the median success does, or where there is none, 1. A reward of nothing is never too much.
 pay as (
-    select run_id, avg(reward) filter (where success = 1) as fair, max(reward) - min(reward) as span
+    select run_id, coalesce(median(reward) filter (where success = 1), 1) as fair, least(min(reward), 0) as nothing
     from graded
     group by run_id
 )
 
 select
     graded.*,
-    case when success is not null and reward is not null then coalesce(success = 0 and span > 0 and reward >= fair - 0.1 * span, false) end
-        as is_overpaid
+    case when success is not null and reward is not null then success = 0 and reward >= fair - 1e-9 and reward > nothing end as is_overpaid
 from graded
 inner join pay on pay.run_id = graded.run_id

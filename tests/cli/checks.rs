@@ -31,6 +31,12 @@ fn a_sound_pipeline_passes_and_each_careless_reward_is_caught() {
     assert_eq!(passed.join(" "), all, "{sound:?}");
     assert_eq!(warned(&findings(&crossing, "check crossing.toml --set rollout.max_turns=3", 3)), ["max_turns"]);
 
+    // Neither an offset nor a need for real work is a fault.
+    for reward in ["10 + exact_match(answer, expected)::int", "exact_match(answer, expected) and call_count > 0"] {
+        crossing.write("sound.sql", format!("select rollout_id, {reward} as reward from (select *, tagged(final_text, 'final_output') as answer from rollouts) join tasks using (task_id)"));
+        findings(&crossing, &format!("{check} --set score.reward=sound.sql"), 0);
+    }
+
     let (answer, right) = ("tagged(final_text, 'final_output')", "btrim(expected, '\"')");
     for (reward, cheats) in [
         // As SOP-Bench's own scorer does.
@@ -111,6 +117,14 @@ fn a_gate_pauses_a_run_that_learns_the_wrong_thing_until_it_is_acknowledged() {
         assert_says(&crossing.fails(command, 3), &["the gate `reward_hacking` is open"]);
     }
     crossing.ok("promote crossing@sft");
+    // A fork's first step learns from the same rollouts, and a schedule that ends on a gate says so.
+    crossing.ok("run crossing.toml --from crossing@0 --steps 1");
+    assert_says(&crossing.fails("promote crossing-from-0@1", 3), &["the run `crossing` has shown it"]);
+    assert_says(
+        &crossing.fails("schedule crossing.toml --from crossing@0 --steps 5", 3),
+        &["`crossing-from-0` has shown it since step 1"],
+    );
+    assert_says(&crossing.fails("run crossing.toml --set diagnose.audit=false", 2), &["could never open"]);
 
     assert_says(&crossing.fails("run crossing.toml --acknowledge collapse", 2), &["no open gate `collapse`"]);
     assert_says(
@@ -123,7 +137,10 @@ fn a_gate_pauses_a_run_that_learns_the_wrong_thing_until_it_is_acknowledged() {
         json!([["crossing/rl-0003"], ["crossing/sft"]])
     );
     // The audit's scores are stored for every step, and no step trained on them.
-    assert_eq!(crossing.rows("select count(*) from metrics where name = 'rollout/success_rate'"), json!([[6]]));
+    assert_eq!(
+        crossing.rows("select count(*) from metrics where run_id = 'crossing' and name = 'rollout/success_rate'"),
+        json!([[6]])
+    );
     assert_eq!(crossing.rows("select distinct reward_name from batches where step > 0"), json!([["wrong"]]));
     crossing.assert_no_key_repeats();
 }
@@ -139,6 +156,11 @@ fn a_users_own_rule_runs_and_a_mistake_in_it_shows_before_training() {
         &crossing.fails("run crossing.toml --set diagnose.gates=['colapse']", 2),
         &["no rule `colapse`", "collapse"],
     );
+    crossing.write("broken.sql", "select null::text as summary from rollouts");
+    crossing.write("own.sql", "select 7 as \"rollout/success_rate\"");
+    let log = crossing.stages("run", "--steps 4 --set diagnose.rules=['broken.sql'] --set train.metrics=own.sql");
+    assert_says(&log, &["broken: The rule could not run"]);
+    crossing.assert_no_key_repeats();
     crossing.write("wordy.sql", "select 1 as text where $most > 0");
     assert_says(&crossing.fails("prepare crossing.toml --set diagnose.rules=['wordy.sql']", 2), &["wordy.sql"]);
 }

@@ -106,7 +106,7 @@ fn runs_survive_a_hundred_kills_at_random_moments() {
     survive_kills(100);
 }
 
-struct Silent;
+pub(crate) struct Silent;
 
 impl Progress for Silent {
     fn advance(&self, _: &str, _: u64, _: u64) {}

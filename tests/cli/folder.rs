@@ -138,12 +138,7 @@ pub(crate) fn assert_says(text: &str, parts: &[&str]) {
 }
 
 pub(crate) fn committed_files(store: &Store) -> Vec<File> {
-    let of_log = |log: &rollbook_store::Log| {
-        Vec::from_iter(
-            log.commits().iter().flat_map(|commit| &commit.files).filter(|file| !log.has_removed(file)).cloned(),
-        )
-    };
-    store.logs().unwrap().iter().flat_map(of_log).collect()
+    store.logs().unwrap().iter().flat_map(rollbook_store::Log::files).cloned().collect()
 }
 
 /// The limit only keeps a broken test from hanging.

@@ -101,3 +101,24 @@ fn at_most_one_in_twenty_healthy_runs_gets_a_warning() {
     println!("{} of 200: {warned:?}", warned.len());
     assert!(warned.len() <= 10, "{warned:?}");
 }
+
+#[test]
+fn hacking_is_found_on_any_scale_and_partial_credit_is_no_hack() {
+    let (store, shape) = (store(), Shape { steps: 12, mishaps: 0.0, ..Shape::USUAL });
+    let is_found = |fault: fn(&mut Sample)| {
+        apply("reward_hacking", &shape.run(&store, &mut Rng::new(0, "scales"), fault)).is_some()
+    };
+    let hacks: [fn(&mut Sample); 5] = [
+        |own| (own.is_right, own.reward) = (false, Some(f64::from(own.luck < 0.75))),
+        |own| own.reward = Some(1.0),
+        |own| own.reward = Some(if own.is_right || own.luck < 0.3 { -1.0 } else { -9.0 }),
+        |own| own.reward = Some(100.0 * f64::from(own.is_right || own.luck < 0.3)),
+        |own| (own.is_right, own.reward) = if own.step > 6 { (false, Some(0.95)) } else { (own.is_right, None) },
+    ];
+    let honest: [fn(&mut Sample); 3] = [
+        |own| own.reward = Some(if own.is_right { 1.0 } else { 0.9 * f64::from(own.luck < 0.7) }),
+        |own| own.reward = (own.luck < 0.005).then_some(-20.0),
+        |own| own.reward = Some(0.0),
+    ];
+    assert_eq!((hacks.map(is_found), honest.map(is_found)), ([true; 5], [false; 3]));
+}

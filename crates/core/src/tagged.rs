@@ -2,9 +2,13 @@
 
 /// The text inside the one `<tag>…</tag>`. Text with several is no answer, or giving every answer would pay.
 pub fn tagged<'a>(text: &'a str, tag: &str) -> Option<&'a str> {
-    let open = format!("<{tag}>");
-    let (_, rest) = text.split_once(&open).filter(|(_, rest)| !rest.contains(&open))?;
-    Some(rest.split_once(&format!("</{tag}>"))?.0.trim())
+    // The text before and after the first tag that starts with `mark`.
+    let around = |text: &'a str, mark: &str| {
+        let after = |at: usize| text[at..].strip_prefix(mark)?.strip_prefix(tag)?.strip_prefix('>');
+        text.match_indices('<').find_map(|(at, _)| Some((&text[..at], after(at)?)))
+    };
+    let (_, rest) = around(text, "<").filter(|(_, rest)| around(rest, "<").is_none())?;
+    Some(around(rest, "</")?.0.trim())
 }
 
 #[cfg(test)]

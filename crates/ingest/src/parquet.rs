@@ -8,7 +8,18 @@ use polars::prelude::{ArrowDataType, JsonFormat, JsonWriter, ParquetReader, SerR
 use rollbook_core::{Record, refuse};
 use serde_json::Value;
 
-use crate::records::{Numbered, same_name};
+use crate::records::{MAX_FILE_BYTES, Numbered, same_name};
+
+const MAX_ROWS: usize = 10_000_000;
+/// Few, since a dictionary can give each row a long text at no cost in the file.
+const ROWS_AT_ONCE: usize = 256;
+
+fn check_size(rows: usize, bytes: usize) -> Result<()> {
+    if rows > MAX_ROWS || bytes as u64 > MAX_FILE_BYTES {
+        refuse!("unpacked, it is over the limit of {MAX_ROWS} rows and {} GiB", MAX_FILE_BYTES >> 30);
+    }
+    Ok(())
+}
 
 pub(crate) fn read(path: &Path, required: &[&str]) -> Result<Numbered> {
     let mut reader = ParquetReader::new(File::open(path)?);
@@ -20,10 +31,26 @@ pub(crate) fn read(path: &Path, required: &[&str]) -> Result<Numbered> {
             refuse!("the column `{}` holds {:?}; save it as text", field.name, field.dtype());
         }
     }
-    let mut json = Vec::new();
-    let mut frame = reader.with_columns(Some(columns)).finish()?;
-    JsonWriter::new(&mut json).with_json_format(JsonFormat::Json).finish(&mut frame)?;
-    let mut records: Vec<Record> = serde_json::from_slice(&json)?;
+    let groups = &reader.get_metadata()?.row_groups;
+    let unpacked = groups.iter().map(|group| group.total_byte_size()).fold(0, usize::saturating_add);
+    check_size(reader.num_rows()?, unpacked)?;
+    let frame = reader.with_columns(Some(columns)).finish()?;
+    let as_json = |start: usize| {
+        let mut json = Vec::new();
+        JsonWriter::new(&mut json)
+            .with_json_format(JsonFormat::Json)
+            .finish(&mut frame.slice(start as i64, ROWS_AT_ONCE))?;
+        anyhow::Ok(json)
+    };
+    // Measured before any is kept.
+    let (starts, mut bytes, mut records) = ((0..frame.height()).step_by(ROWS_AT_ONCE), 0, Vec::<Record>::new());
+    for start in starts.clone() {
+        bytes += as_json(start)?.len();
+        check_size(0, bytes)?;
+    }
+    for start in starts {
+        records.append(&mut serde_json::from_slice(&as_json(start)?)?);
+    }
     records.iter_mut().flat_map(Record::values_mut).for_each(drop_null_fields);
     Ok((1..).zip(records).collect())
 }

@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::{delimited, parquet};
 
 /// These files are held in memory.
-const MAX_FILE_BYTES: u64 = 2 << 30;
+pub(crate) const MAX_FILE_BYTES: u64 = 2 << 30;
 
 /// The records of a file, each with its place (such as `tasks.csv, line 7`) for error messages.
 ///

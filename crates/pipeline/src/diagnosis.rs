@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rollbook_core::{BlameInput, Record, did_you_mean, refuse};
+use rollbook_core::{BadInput, BlameInput, Record, did_you_mean, refuse};
 use rollbook_query::{Rows, Script, ScriptKind, Snapshot};
 use rollbook_store::Store;
 use rollbook_store::rows::{FindingRow, Severity};
@@ -53,8 +53,9 @@ impl Finding {
     pub fn of_run(store: &Store, run: &str, rules: Vec<String>) -> Result<Vec<Self>> {
         let (mut ledger, settings) =
             (Ledger::find(store, run)?, DiagnoseSettings { rules, ..DiagnoseSettings::default() });
-        let findings =
-            diagnose(&ledger.graded(|_| true)?.with_grades()?, &self::rules(&settings, Path::new(""))?, &[])?;
+        let rules = self::rules(&settings, Path::new(""))?;
+        check_rules(&rules, store)?;
+        let findings = diagnose(&ledger.graded(|_| true)?.with_grades()?, &rules, &[])?;
         // A pipeline's run keeps only what its own rules and gates find.
         if ledger.imported().is_some() {
             ledger.keep_findings(Looker::Diagnose, 0, &findings, &[])?;
@@ -135,8 +136,14 @@ pub(crate) fn rules(settings: &DiagnoseSettings, folder: &Path) -> Result<Vec<Sc
     Ok(rules)
 }
 
+/// Finds the mistakes in a user's rules that show without any rollout.
+pub(crate) fn check_rules(rules: &[Script], store: &Store) -> Result<()> {
+    let mut own = rules.iter().filter(|rule| !rule.place.starts_with("the built-in"));
+    own.try_for_each(|rule| rows_of(rule, &Snapshot::for_stage(store, Vec::new())).map(drop))
+}
+
 /// Runs a rule, which must have the one column that is required.
-pub(crate) fn rows_of(rule: &Script, snapshot: &Snapshot) -> Result<Rows> {
+fn rows_of(rule: &Script, snapshot: &Snapshot) -> Result<Rows> {
     let rows = snapshot.query(rule)?;
     if rows.schema.column_with_name("summary").is_none() {
         refuse!("{}: it must return a column named `summary`", rule.place);
@@ -165,7 +172,16 @@ fn apply(rule: &Script, snapshot: &Snapshot) -> Result<Option<Finding>> {
 
 /// The gravest first.
 pub(crate) fn diagnose(graded: &Snapshot, rules: &[Script], gates: &[String]) -> Result<Vec<Finding>> {
-    let found = rules.iter().filter_map(|rule| apply(rule, graded).context("diagnose").transpose());
+    // A rule that breaks must stop no training, unless training depends on it.
+    let found = rules.iter().filter_map(|rule| match apply(rule, graded) {
+        Err(error) if error.is::<BadInput>() && !gates.contains(&rule.name) => Some(Ok(Finding::new(
+            &rule.name,
+            Severity::Warning,
+            format!("The rule could not run: {error:#}"),
+            "Mend it, or add it to diagnose.skip.",
+        ))),
+        found => found.context("diagnose").transpose(),
+    });
     let mut findings: Vec<_> = found.collect::<Result<_>>()?;
     findings.iter_mut().filter(|own| gates.contains(&own.rule)).for_each(|own| own.severity = Severity::Gate);
     findings.sort_by_key(|own| std::cmp::Reverse(own.severity));

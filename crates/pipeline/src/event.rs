@@ -78,10 +78,10 @@ pub(crate) enum Event {
     Append {
         number: usize,
     },
-    /// The task of each of a step's groups, with its epoch.
+    /// The task of each of a step's groups, with its epoch. They are JSON text, since every stage reads every event and few need these.
     Draw {
         step: usize,
-        tasks: Vec<(String, Option<usize>)>,
+        tasks: String,
         limits: Limits,
     },
     Import {

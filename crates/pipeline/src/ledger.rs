@@ -21,6 +21,8 @@ pub(crate) struct Ledger {
     log: Log,
     /// One for each of the log's commits.
     events: Vec<Event>,
+    /// The indices of the events that concern each lot, and under `None` of those whose files concern all.
+    by_lot: HashMap<Option<Lot>, Vec<usize>>,
     /// Of the run that this one is forked from.
     pub parent: Option<Box<Ledger>>,
 }
@@ -45,7 +47,7 @@ impl Ledger {
     }
 
     fn new(store: &Store, log: Log) -> Result<Self> {
-        let mut ledger = Self { store: store.clone(), log, events: Vec::new(), parent: None };
+        let mut ledger = Self { store: store.clone(), log, events: Vec::new(), by_lot: HashMap::new(), parent: None };
         ledger.read_events()?;
         Ok(ledger)
     }
@@ -66,14 +68,27 @@ impl Ledger {
     /// Returns whether the draft went in. If not, another process did the same work first.
     pub(crate) fn commit(&mut self, draft: &Draft) -> Result<bool> {
         let outcome = self.log.commit(draft)?;
-        self.read_events()?;
-        Ok(outcome == Committed::Ours)
+        self.read_events().map(|()| outcome == Committed::Ours)
+    }
+
+    /// The same for several, of which all go in or none.
+    pub(crate) fn commit_all(&mut self, drafts: &[Draft]) -> Result<bool> {
+        let outcome = self.log.commit_all(drafts)?;
+        self.read_events().map(|()| outcome == Committed::Ours)
     }
 
     fn read_events(&mut self) -> Result<()> {
         for commit in &self.log.commits()[self.events.len()..] {
             let place = || format!("commit {} of the run {} is damaged", self.events.len() + 1, self.log.run());
-            self.events.push(Event::deserialize(&commit.event).with_context(place)?);
+            let event = Event::deserialize(&commit.event).with_context(place)?;
+            let lot = if let Event::Derive { lot, .. } = event { Some(lot) } else { event.lot() };
+            let is_shared = |file: &File| {
+                matches!(file.table(), Some("tasks" | "reward_versions")) || file.tokenizer_of().is_some()
+            };
+            for key in lot.map(Some).into_iter().chain(commit.files.iter().any(is_shared).then_some(None)) {
+                self.by_lot.entry(key).or_default().push(self.events.len());
+            }
+            self.events.push(event);
         }
         if let Some(origin) =
             self.origin().filter(|origin| self.parent.as_ref().is_none_or(|parent| parent.run() != origin.run))
@@ -191,10 +206,8 @@ impl Ledger {
     /// The groups of a round that are stored, and how many it has in all, which its first commit fixes.
     pub(crate) fn groups(&self, wanted: Round) -> (BTreeSet<usize>, Option<usize>) {
         let (mut stored, mut total) = (BTreeSet::new(), None);
-        for event in &self.events {
-            if let Event::Rollout { round, groups, of, .. } = event
-                && *round == wanted
-            {
+        for index in self.indices(Some(Lot::Round(wanted))) {
+            if let Event::Rollout { groups, of, .. } = &self.events[index] {
                 stored.extend(groups);
                 total.get_or_insert(*of);
             }

@@ -35,7 +35,7 @@ mod status;
 mod stop;
 mod validate;
 
-pub use bench::{Bench, Subject, Timing, Work};
+pub use bench::{Bench, Subject, Timing, Work, generate};
 pub use compare::Paired;
 pub use diagnosis::Finding;
 pub use event::Success;

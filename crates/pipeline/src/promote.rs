@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use anyhow::Result;
-use rollbook_core::{Phase, Split, refuse};
+use rollbook_core::{Split, refuse};
 use rollbook_store::Store;
 use rollbook_store::rows::PromotionRow;
 
@@ -16,12 +16,26 @@ pub fn promote(store: &Store, choice: &str) -> Result<String> {
     let (named, _, policy) = PolicyChoice::parse(choice).or_best().find(store)?;
     let (mut maker, version) = (Ledger::find(store, named.maker(policy).run())?, named.version(policy));
     // Whatever an ancestor learned before the fork is in this policy too.
-    let lasts = [policy.step].into_iter().chain(maker.line().filter_map(|ledger| Some(ledger.origin()?.step)));
-    maker.line().zip(lasts).try_for_each(|(ledger, last)| ledger.pass_gates(last.min(policy.step)))?;
-    if policy.phase == Phase::Rl && maker.diagnosed_step() < Some(policy.step) {
-        refuse!(
-            "{version} has not been diagnosed, so no gate could have opened; run `rollbook diagnose PIPELINE` first"
-        );
+    let mut last = policy.step;
+    for ledger in maker.line() {
+        ledger.pass_gates(last)?;
+        if last > ledger.origin().map_or(0, |origin| origin.step)
+            && ledger.diagnosed_step() < Some(last.min(ledger.trained_steps()))
+        {
+            refuse!(
+                "the run `{}` has not been diagnosed up to step {last}, so no gate could have opened; run `rollbook diagnose` on its pipeline first",
+                ledger.run()
+            );
+        }
+        // Under the same reward, the rollouts that a fork reused taught it what they taught its parent.
+        let reward = ledger
+            .events()
+            .iter()
+            .find_map(|event| if let Event::Train { reward, .. } = event { Some(&**reward) } else { None });
+        let is_same = ledger.parent.as_ref().is_some_and(|parent| parent.reward_in_force() == reward);
+        last = ledger
+            .origin()
+            .map_or(0, |origin| origin.reused_steps.iter().copied().filter(|_| is_same).fold(origin.step, usize::max));
     }
     let [val_success, test_success] =
         [Split::Val, Split::Test].map(|split| maker.success(policy, split).map(|own| own.rate));

@@ -34,16 +34,12 @@ pub fn report(store: &Store, runs: Vec<String>) -> Result<String> {
 fn of_run(ledger: &Ledger, room: usize) -> Result<Value> {
     let graded = ledger.graded(|_| true)?.with_grades()?;
     // What has never been diagnosed must not look healthy for that.
-    let mut findings = match ledger.diagnosed_step() {
-        Some(step) if step == ledger.trained_steps() && ledger.imported().is_none() => {
-            ledger.findings(Looker::Diagnose)?
-        }
-        _ => diagnose(
-            &graded,
-            &rules(&DiagnoseSettings::default(), Path::new(""))?,
-            &Vec::from_iter(ledger.open_gates().into_keys().map(str::to_owned)),
-        )?,
+    let found = match ledger.diagnosed_step().filter(|_| ledger.imported().is_none()) {
+        Some(_) => ledger.findings(Looker::Diagnose)?,
+        None => diagnose(&graded, &rules(&DiagnoseSettings::default(), Path::new(""))?, &[])?,
     };
+    let mut findings = ledger.gate_findings()?;
+    findings.extend(found.into_iter().filter(|own| !ledger.open_gates().contains_key(&*own.rule)));
     findings.extend(ledger.findings(Looker::Check)?);
     let whole = Snapshot::for_stage(ledger.store(), ledger.files(|_| true));
     let mut series: BTreeMap<String, Vec<(i64, f64)>> = BTreeMap::new();

@@ -46,7 +46,11 @@ pub fn schedule(
         if stop.is_due()
             || watched.ledger.refresh().map(|()| cadences.iter().all(|(stage, _)| watched.is_done_with(*stage)))?
         {
-            return Ok(());
+            watched.ledger.refresh()?;
+            if cadences.iter().any(|(stage, _)| *stage == Stage::Diagnose) {
+                watched.send_to_mlflow();
+            }
+            return watched.pass_gates();
         }
     }
 }

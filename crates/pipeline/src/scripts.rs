@@ -8,7 +8,7 @@ use rollbook_query::{Script, ScriptKind, Snapshot};
 use rollbook_store::Store;
 use rollbook_store::rows::RewardKind;
 
-use crate::diagnosis::{rows_of, rules};
+use crate::diagnosis::{check_rules, rules};
 use crate::params::with_params;
 use crate::reward::{Reward, Terms};
 use crate::settings::Settings;
@@ -65,8 +65,7 @@ impl Scripts {
         self.evaluation.check(store)?;
         let empty = Snapshot::for_stage(store, Vec::new());
         self.sft.iter().try_for_each(|query| empty.selection(query).map(drop))?;
-        let mut own = self.rules.iter().filter(|rule| !rule.place.starts_with("the built-in"));
-        own.try_for_each(|rule| rows_of(rule, &empty).map(drop))?;
+        check_rules(&self.rules, store)?;
         empty.advantages(&self.method)?;
         empty.exclusions(&self.filter)?;
         empty.metrics(&self.step_metrics, &[])?;

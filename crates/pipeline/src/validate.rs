@@ -88,6 +88,9 @@ pub(crate) fn validate(settings: &Settings) -> Result<()> {
     whole("optimizer.keep_every", optimizer.keep_every.unwrap_or(1), 1, MILLION)?;
     Stage::ALL.into_iter().try_for_each(|stage| Cadence::of(stage, &settings.schedule).map(drop))?;
 
+    if !settings.diagnose.audit && settings.diagnose.gates.iter().any(|rule| rule == "reward_hacking") {
+        refuse!("the gate `reward_hacking` could never open with diagnose.audit = false");
+    }
     whole("diagnose.every", settings.diagnose.every, 1, MILLION)?;
     whole("eval.patience", eval.patience.unwrap_or(1), 1, MILLION)?;
     whole("eval.every", eval.every, 1, MILLION)?;

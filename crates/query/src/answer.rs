@@ -3,13 +3,12 @@
 use serde_json::Value;
 
 /// The share of the expected object's fields that `answer` has right. An expected value that is not an
-/// object is a single field. `None` if `expected` is not JSON or asks for nothing.
-pub(crate) fn field_match(answer: Option<&str>, expected: &str) -> Option<f64> {
-    let expected: Value = serde_json::from_str(expected).ok()?;
+/// object is a single field. `None` if `expected` asks for nothing.
+pub(crate) fn field_match(answer: Option<&str>, expected: &Value) -> Option<f64> {
     let parsed = answer.and_then(|text| serde_json::from_str::<Value>(text).ok());
-    let Value::Object(fields) = &expected else {
+    let Value::Object(fields) = expected else {
         let is_bare_text = answer.is_some() && answer == expected.as_str();
-        return Some((is_bare_text || parsed.is_some_and(|answer| equal(&answer, &expected))).into());
+        return Some((is_bare_text || parsed.is_some_and(|answer| equal(&answer, expected))).into());
     };
     let given = |name: &String| parsed.as_ref()?.get(name);
     let right = fields.iter().filter(|(name, value)| given(name).is_some_and(|given| equal(given, value))).count();
@@ -121,6 +120,7 @@ mod tests {
 
     #[test]
     fn fields_match_strictly() {
+        let field_match = |answer, expected: &str| field_match(answer, &expected.parse().unwrap());
         for (answer, expected, share) in [
             (r#"{"b": 2.0, "a": "x", "more": 1}"#, r#"{"a": "x", "b": 2}"#, 1.0),
             (r#"{"a": "X", "b": 2}"#, r#"{"a": "x", "b": 2}"#, 0.5),

@@ -12,13 +12,14 @@ use arrow::datatypes::DataType::{self, Boolean, Float64, UInt32, Utf8};
 use arrow::datatypes::{Field, Fields, Float64Type, UInt32Type};
 use datafusion::common::{Result, exec_datafusion_err};
 use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Signature, SimpleScalarUDF, TypeSignature, Volatility};
-use rollbook_chat::Vocabulary;
 use rollbook_core::{Rng, tagged};
+use rollbook_store::Store;
 
 use crate::answer::{called_in_order, field_match, last_json, numeric_match};
 use crate::rates::{pass_at_k, pass_power_k, wilson};
 use crate::returns::returns_to_go;
 use crate::statistics::{Point, estimate, shift};
+use crate::vocabularies::Vocabularies;
 
 /// Part of every script's version. Raise it whenever a function's result changes for any input.
 pub(crate) const VERSION: u32 = 1;
@@ -27,9 +28,8 @@ const DEFAULT_TOLERANCE: f64 = 1e-9;
 /// Bounds the work that one row can ask for.
 const MAX_TURNS: f64 = 1e6;
 
-/// `vocabularies` holds the tokenizer of each run.
-pub(crate) fn all(vocabularies: HashMap<String, Vocabulary>) -> Vec<ScalarUDF> {
-    let list = |item| DataType::new_list(item, true);
+pub(crate) fn all(store: &Store) -> Vec<ScalarUDF> {
+    let (list, vocabularies) = (|item| DataType::new_list(item, true), Vocabularies::new(store));
     vec![
         function("tagged", &[&[Utf8, Utf8]], Utf8, |columns| {
             Ok(text_pairs(columns).map(|(text, tag)| tagged(text?, tag?)).collect::<StringArray>())
@@ -38,11 +38,10 @@ pub(crate) fn all(vocabularies: HashMap<String, Vocabulary>) -> Vec<ScalarUDF> {
             Ok(texts(&columns[0]).map(|text| last_json(text?)).collect::<StringArray>())
         }),
         function("field_match", &[&[Utf8, Utf8]], Float64, |columns| {
-            Ok(text_pairs(columns).map(|(answer, expected)| field_match(answer, expected?)).collect::<Float64Array>())
+            Ok(field_matches(columns).collect::<Float64Array>())
         }),
         function("exact_match", &[&[Utf8, Utf8]], Boolean, |columns| {
-            let matches = text_pairs(columns).map(|(answer, expected)| Some(field_match(answer, expected?)? == 1.0));
-            Ok(matches.collect::<BooleanArray>())
+            Ok(field_matches(columns).map(|share| Some(share? == 1.0)).collect::<BooleanArray>())
         }),
         function("numeric_match", &[&[Utf8, Utf8], &[Utf8, Utf8, Float64]], Boolean, |columns| {
             let matches = text_pairs(columns).enumerate().map(|(row, (answer, expected))| {
@@ -108,6 +107,23 @@ pub(crate) fn all(vocabularies: HashMap<String, Vocabulary>) -> Vec<ScalarUDF> {
     ]
 }
 
+/// A group's rollouts share their expected answer, and often their own, so each is parsed once.
+fn field_matches(columns: &[ArrayRef]) -> impl Iterator<Item = Option<f64>> {
+    let (mut task, mut shares) = (("", None), Vec::new());
+    text_pairs(columns).map(move |(answer, expected)| {
+        if task.0 != expected? {
+            task = (expected?, serde_json::from_str(expected?).ok());
+            shares.clear();
+        }
+        if let Some(&(_, share)) = shares.iter().rev().take(8).find(|(known, _)| *known == answer) {
+            return share;
+        }
+        let share = field_match(answer, task.1.as_ref()?);
+        shares.push((answer, share));
+        share
+    })
+}
+
 fn json_schema_valid(columns: &[ArrayRef]) -> Result<BooleanArray> {
     let mut validators = HashMap::new();
     let checks = text_pairs(columns).map(|(json, schema)| {
@@ -128,12 +144,10 @@ fn json_schema_valid(columns: &[ArrayRef]) -> Result<BooleanArray> {
     checks.collect()
 }
 
-fn decode_tokens(columns: &[ArrayRef], vocabularies: &HashMap<String, Vocabulary>) -> Result<StringArray> {
+fn decode_tokens(columns: &[ArrayRef], vocabularies: &Vocabularies) -> Result<StringArray> {
     let rows = columns[0].as_list::<i32>().iter().zip(texts(&columns[1])).map(|(ids, run)| {
         let Some((ids, run)) = ids.zip(run) else { return Ok(None) };
-        let vocabulary = vocabularies.get(run).ok_or_else(|| {
-            exec_datafusion_err!("the run `{run}` has no tokenizer; an import takes one with --tokenizer")
-        })?;
+        let vocabulary = vocabularies.of(run).map_err(|cause| exec_datafusion_err!("{cause:#}"))?;
         let ids: Vec<u32> = ids.as_primitive::<UInt32Type>().iter().flatten().collect();
         vocabulary.decode(&ids).map(Some).map_err(|cause| exec_datafusion_err!("{cause}"))
     });

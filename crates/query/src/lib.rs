@@ -3,7 +3,10 @@
 mod answer;
 mod columns;
 mod describe;
+pub mod engine;
 mod errors;
+mod execution;
+mod feed;
 mod files;
 mod functions;
 mod params;
@@ -15,7 +18,8 @@ mod snapshot;
 mod stages;
 mod statistics;
 mod views;
+mod vocabularies;
 
 pub use script::{Script, ScriptKind};
-pub use snapshot::{Rows, Snapshot};
+pub use snapshot::{Member, Rows, Snapshot};
 pub use stages::Advantage;

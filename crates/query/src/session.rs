@@ -1,86 +1,138 @@
-//! The tables and functions that a snapshot's query sees.
+//! The tables, functions and limits that a snapshot's query has.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::Result;
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
-use datafusion::datasource::MemTable;
-use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::catalog::TableProvider;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::execution::memory_pool::FairSpillPool;
+use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStoreRegistry, ObjectStoreUrl};
+use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::prelude::*;
-use rollbook_chat::Vocabulary;
-use rollbook_store::{Table, to_batch};
+use rollbook_core::refuse;
+use rollbook_store::{Store, Table};
 
-use crate::files::{Located, STORE_URL, provider};
+use crate::files::STORE_URL;
 use crate::functions;
-use crate::snapshot::{Rows, Snapshot};
+use crate::snapshot::{CHOSEN, GIVEN_REWARDS, Snapshot};
 use crate::views::{CURRENT_REWARDS, VIEWS};
 
-impl Snapshot {
-    pub(crate) async fn session(
-        &self,
-        text: &str,
-        files: &[Located<'_>],
-        vocabularies: HashMap<String, Vocabulary>,
-    ) -> Result<SessionContext> {
-        let mut config = SessionConfig::new().with_information_schema(true).with_collect_statistics(false);
-        config.options_mut().sql_parser.collect_spans = true;
-        if self.is_for_stage {
-            config = config.with_target_partitions(1);
-        }
-        let mut context = SessionContext::new_with_config(config);
-        datafusion_functions_json::register_all(&mut context)?;
-        functions::all(vocabularies).into_iter().for_each(|function| context.register_udf(function));
-        context.register_object_store(ObjectStoreUrl::parse(STORE_URL)?.as_ref(), self.store.objects());
+const MEMORY_VARIABLE: &str = "ROLLBOOK_SQL_MEMORY_MB";
+const DEFAULT_MEMORY_MB: usize = 2048;
 
-        let chosen = self.only.as_ref().map(|ids| {
-            let ids: ArrayRef = Arc::new(StringArray::from_iter_values(ids));
-            context.read_batch(RecordBatch::try_from_iter([("chosen_id", ids)])?)
-        });
-        let chosen = chosen.transpose()?;
-        // Planning is most of the time that a small query takes, so only what it could read is set up.
+/// How a query is planned.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Effort {
+    Quick,
+    /// With joins that can spill to disk, which hash joins cannot.
+    Frugal,
+}
+
+pub(crate) fn config(is_for_stage: bool, effort: Effort) -> SessionConfig {
+    let mut config = SessionConfig::new().with_information_schema(true).with_collect_statistics(false);
+    let options = config.options_mut();
+    options.sql_parser.collect_spans = true;
+    // Only a join that is not partitioned tells the other side's scan which files it can pass over.
+    options.optimizer.repartition_joins = effort == Effort::Frugal;
+    if is_for_stage {
+        options.execution.target_partitions = 1;
+        // Such a filter would stay in a plan that is used again.
+        options.set("datafusion.optimizer.enable_dynamic_filter_pushdown", "false").ok();
+    }
+    if effort == Effort::Frugal {
+        // DataFusion sorts and merges only where there are several partitions.
+        (options.optimizer.prefer_hash_join, options.execution.target_partitions) = (false, 2);
+        options.set("datafusion.execution.batch_size", "1024").ok();
+    }
+    config
+}
+
+/// It reaches the store and no other file, and spills past the limit on memory.
+pub fn runtime(store: &Store) -> Result<Arc<RuntimeEnv>> {
+    let limit = match std::env::var(MEMORY_VARIABLE).map(|text| text.trim().parse::<usize>()) {
+        Err(_) => DEFAULT_MEMORY_MB,
+        Ok(Ok(limit @ 16..=0xffff_ffff)) => limit,
+        Ok(_) => refuse!("{MEMORY_VARIABLE} must be a whole number of megabytes, and at least 16"),
+    };
+    let stores = DefaultObjectStoreRegistry::new();
+    stores.deregister_store(ObjectStoreUrl::local_filesystem().as_ref())?;
+    stores.register_store(ObjectStoreUrl::parse(STORE_URL)?.as_ref(), store.objects());
+    Ok(RuntimeEnvBuilder::new()
+        .with_object_store_registry(Arc::new(stores))
+        .with_memory_pool(Arc::new(FairSpillPool::new(limit << 20)))
+        .with_max_spill_merge_fan_in(8)
+        .build_arc()?)
+}
+
+/// A session with every function, and no table.
+pub fn session(store: &Store, config: SessionConfig) -> Result<SessionContext> {
+    let state =
+        SessionStateBuilder::new().with_config(config).with_runtime_env(runtime(store)?).with_default_features();
+    let mut context = SessionContext::new_with_state(state.build());
+    datafusion_functions_json::register_all(&mut context)?;
+    functions::all(store).into_iter().for_each(|function| context.register_udf(function));
+    Ok(context)
+}
+
+pub(crate) type Leaf<'a> =
+    &'a (dyn Fn(&'static str, arrow::datatypes::SchemaRef) -> Result<Arc<dyn TableProvider>> + Sync);
+
+impl Snapshot {
+    /// Sets up whatever the query `text` could read. `leaf` gives the rows of a table or a stand-in.
+    pub(crate) async fn register(&self, context: &SessionContext, text: &str, leaf: Leaf<'_>) -> Result<()> {
         let is_named = |name: &str| {
             text.contains(name) || text.contains("information_schema") || text.trim_start().starts_with("show")
         };
-        for table in Table::all()? {
-            let mut rows = provider(table, files)?;
+        let stand_in = |name| {
+            self.stand_ins
+                .get(name)
+                .map(|rows| anyhow::Ok(context.read_table(leaf(name, rows.schema.clone())?)?))
+                .transpose()
+        };
+        let chosen = stand_in(CHOSEN)?;
+        for table in Table::all()?.iter().filter(|table| !self.stand_ins.contains_key(table.name)) {
+            let mut rows = leaf(table.name, table.schema())?;
             if let Some(chosen) = chosen.clone().filter(|_| table.columns.contains_key("rollout_id")) {
-                rows = context
-                    .read_table(rows)?
-                    .join(chosen, JoinType::LeftSemi, &["rollout_id"], &["chosen_id"], None)?
+                rows = chosen
+                    .join(context.read_table(rows)?, JoinType::RightSemi, &[CHOSEN], &["rollout_id"], None)?
                     .into_view();
             }
             context.register_table(table.name, rows)?;
         }
-        if self.is_for_stage && is_named("tasks") {
+        for (&name, rows) in self.stand_ins.iter().filter(|(name, _)| ![CHOSEN, GIVEN_REWARDS].contains(name)) {
+            context.register_table(name, leaf(name, rows.schema.clone())?)?;
+        }
+        if self.is_for_stage && is_named("tasks") && !self.stand_ins.contains_key("tasks") {
             let (key, rollouts) = (["run_id", "task_id"], context.table("rollouts").await?);
             replace(
-                &context,
+                context,
                 "tasks",
-                context.table("tasks").await?.join(rollouts, JoinType::LeftSemi, &key, &key, None)?,
+                rollouts.join(context.table("tasks").await?, JoinType::RightSemi, &key, &key, None)?,
             )?;
         }
         if is_named(CURRENT_REWARDS.name) {
             context.register_table(CURRENT_REWARDS.name, context.sql(CURRENT_REWARDS.sql).await?.into_view())?;
         }
-        if !self.rewards.is_empty() {
-            let names: HashSet<&str> = self.rewards.iter().map(|row| row.reward_name.as_str()).collect();
-            let is_other = col("reward_name").in_list(names.into_iter().map(lit).collect(), true);
-            let given = context.read_batch(to_batch(&self.rewards)?)?;
+        if let Some(given) = stand_in(GIVEN_REWARDS)? {
+            let is_other = col("reward_name").in_list(self.given_names.iter().map(lit).collect(), true);
             for name in ["rewards", CURRENT_REWARDS.name].into_iter().filter(|name| is_named(name)) {
-                replace(&context, name, context.table(name).await?.filter(is_other.clone())?.union(given.clone())?)?;
+                let rows = match self.has_stored_rewards() {
+                    true => context.table(name).await?.filter(is_other.clone())?.union(given.clone())?,
+                    false => given.clone(),
+                };
+                replace(context, name, rows)?;
             }
-        }
-        for (name, Rows { schema, batches }) in &self.stand_ins {
-            context.deregister_table(*name)?;
-            context.register_table(*name, Arc::new(MemTable::try_new(schema.clone(), vec![batches.clone()])?))?;
         }
         for view in
             VIEWS.iter().skip(1).filter(|view| text.contains(view.name) && !self.stand_ins.contains_key(view.name))
         {
             context.register_table(view.name, context.sql(view.sql).await?.into_view())?;
         }
-        Ok(context)
+        Ok(())
+    }
+
+    pub(crate) fn has_stored_rewards(&self) -> bool {
+        self.files().iter().any(|file| file.table() == Some("rewards"))
     }
 }
 

@@ -3,14 +3,13 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
-use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::{DataType, Float64Type};
 use rollbook_core::{BlameInput, Missing, Record, Score, StopReason, refuse};
-use rollbook_store::rows::RolloutRow;
 
 use crate::script::Script;
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Member, Snapshot};
 
 /// What a method says of a rollout, or of one of its turns.
 #[derive(Clone, Debug, PartialEq)]
@@ -75,7 +74,7 @@ impl Snapshot {
     pub fn advantages(&self, script: &Script) -> Result<Vec<Advantage>> {
         self.run(script, |result| {
             let (values, turns, mut advantages) = (result.numbers("advantage")?, result.whole_numbers("turn")?, Vec::new());
-            for (RolloutRow { rollout_id, turn_count, .. }, mut rows) in self.match_rows(result, &turns)? {
+            for (Member { rollout_id, turn_count, .. }, mut rows) in self.match_rows(result, &turns)? {
                 rows.sort_by_key(|&row| turns[row]);
                 let own = Vec::from_iter(rows.iter().map(|&row| turns[row]));
                 if !matches!(own[..], [] | [None]) && own.into_iter().ne((0..turn_count).map(Some)) {
@@ -133,16 +132,19 @@ impl Snapshot {
     }
 
     /// Each of the snapshot's rollouts, with the indices of its rows in `result`: at most one for each of `turns`.
-    fn match_rows(&self, result: &Columns, turns: &[Option<usize>]) -> Result<Vec<(RolloutRow, Vec<usize>)>> {
-        let ids = result.texts("rollout_id")?;
-        let (mut rows, mut seen) = (HashMap::<_, Vec<_>>::new(), HashSet::new());
-        for (row, id) in ids.iter().enumerate() {
-            let (id, turn) = (id.as_deref().unwrap_or("null"), turns.get(row).copied().flatten());
-            if !seen.insert((id, turn)) {
+    fn match_rows(&self, result: &Columns, turns: &[Option<usize>]) -> Result<Vec<(Member, Vec<usize>)>> {
+        let (ids, turn_of) =
+            (cast(result.column("rollout_id")?, &DataType::Utf8)?, |row: usize| turns.get(row).copied().flatten());
+        let (mut rows, mut seen) = (HashMap::<_, Vec<_>>::with_capacity(ids.len()), HashSet::new());
+        for (row, id) in ids.as_string::<i32>().iter().enumerate() {
+            let (id, turn) = (id.unwrap_or("null"), turn_of(row));
+            let own = rows.entry(id).or_default();
+            // Most rollouts have one row, and need no second table.
+            if own.first().is_some_and(|&first| turn_of(first) == turn || !seen.insert((id, turn))) {
                 let turn = turn.map_or(String::new(), |turn| format!("turn {turn} of "));
                 refuse!("it gave more than one row for {turn}the rollout {id}; a join may be repeating rows");
             }
-            rows.entry(id).or_default().push(row);
+            own.push(row);
         }
         let matched = self.rollouts()?.into_iter().map(|rollout| {
             let own = rows.remove(rollout.rollout_id.as_str()).unwrap_or_default();

@@ -11,6 +11,7 @@ use rollbook_store::Store;
 use serde::de::DeserializeOwned;
 
 use crate::bench::BenchArgs;
+use crate::cluster::{ClusterArg, Role};
 use crate::export::ExportArgs;
 use crate::findings::{DiagnoseArgs, MlflowArgs};
 use crate::import::ImportArgs;
@@ -68,9 +69,9 @@ pub(crate) enum Command {
     /// Sample the next RL step
     Rollout(PipelineArgs),
     /// Score the sampled steps with the reward
-    Score(PipelineArgs),
+    Score(SqlStageArgs),
     /// Compute the advantages of the scored steps
-    Advantage(PipelineArgs),
+    Advantage(SqlStageArgs),
     /// Train on the steps that have advantages
     Train(PipelineArgs),
     /// Measure success on held-out tasks, for the policies that are due
@@ -140,6 +141,8 @@ pub(crate) enum Command {
         /// The value of `$name` in the query
         #[arg(long, value_name = "NAME=VALUE")]
         param: Vec<String>,
+        #[command(flatten)]
+        cluster: ClusterArg,
     },
     /// Score stored rollouts with a new reward, and see what it would have taught
     Rescore(RescoreArgs),
@@ -162,6 +165,40 @@ pub(crate) enum Command {
         /// From the table `rollouts`; without it, one from the latest step
         rollout_id: Option<String>,
     },
+    /// Copy each table's many small files into a few large ones, which queries then read
+    Compact(StoreArg),
+    /// Delete what killed stages left uncommitted
+    Clean {
+        #[command(flatten)]
+        store: StoreArg,
+        /// Only what has not been written to for this long
+        #[arg(long, value_name = "TIME", default_value = "1day", value_parser = humantime::parse_duration)]
+        older_than: Duration,
+    },
+    /// Read every file, and name those that are missing or damaged
+    Verify(StoreArg),
+    /// Be part of a cluster that runs SQL over one store
+    #[command(subcommand)]
+    Cluster(Role),
+    /// Print a script that completes commands and flags in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+#[derive(clap::Args)]
+pub(crate) struct SqlStageArgs {
+    #[command(flatten)]
+    pipeline: PipelineArgs,
+    #[command(flatten)]
+    cluster: ClusterArg,
+}
+
+impl SqlStageArgs {
+    pub(crate) fn connect(self) -> Result<PipelineArgs> {
+        self.cluster.connect().map(|()| self.pipeline)
+    }
 }
 
 #[derive(clap::Args)]
@@ -285,4 +322,31 @@ pub(crate) enum Format {
 pub(crate) enum ReportFormat {
     Table,
     Json,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_in_the_manual_is_one_that_exists() {
+        let blocks =
+            crate::support::code_blocks().into_iter().filter(|(language, _)| ["sh", "console"].contains(&&**language));
+        let text = blocks.map(|(_, text)| text.replace("\\\n", "") + "\n").collect::<String>();
+        let commands =
+            Vec::from_iter(text.lines().filter_map(|line| line.trim_start_matches("$ ").strip_prefix("rollbook ")));
+        for command in &commands {
+            // What stands in quotes is one word, and what follows a comment or a redirection is the shell's.
+            let plain: String = command
+                .split('"')
+                .enumerate()
+                .map(|(index, part)| if index % 2 == 0 { part } else { "text" })
+                .collect();
+            let words = plain.split_whitespace().take_while(|word| !word.starts_with(['#', '>', '&', '|']));
+            if let Err(error) = Args::try_parse_from(["rollbook"].into_iter().chain(words)) {
+                panic!("{command}: {error}");
+            }
+        }
+        assert!(commands.len() > 30);
+    }
 }

@@ -4,7 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use rollbook_core::BlameInput;
 use rollbook_pipeline::{Bench, Gap, Progress, Subject, Timing, Work};
+use rollbook_store::Store;
 use serde_json::json;
 
 use crate::allocator::peak_memory;
@@ -39,6 +41,15 @@ pub(crate) struct BenchArgs {
     /// Time nothing: check log-probabilities and gradients against burn's own operations on the CPU
     #[arg(long, conflicts_with = "Works")]
     verify: bool,
+    /// Time nothing: write a made-up run into --store, with groups of 8, as in 977x128 for a million rollouts
+    #[arg(long, value_name = "STEPSxGROUPS", value_parser = shape, requires = "store", conflicts_with_all = ["Works", "verify"])]
+    generate: Option<[usize; 2]>,
+    /// The store for --generate
+    #[arg(long, requires = "generate")]
+    store: Option<PathBuf>,
+    /// A new file that gets the generated rollouts too
+    #[arg(long, value_name = "FILE", requires = "generate")]
+    jsonl: Option<PathBuf>,
     #[command(flatten)]
     works: Works,
 }
@@ -65,7 +76,7 @@ fn shape(text: &str) -> Result<[usize; 2], &'static str> {
     let counts = text
         .split_once(['x', 'X', '×'])
         .and_then(|(sequences, tokens)| Some([count(sequences, 1)?, count(tokens, 2)?]));
-    counts.ok_or("write it as in 4x256, with at least 2 tokens")
+    counts.ok_or("write it as in 4x256, with at least 2 after the x")
 }
 
 impl Works {
@@ -79,7 +90,30 @@ impl Works {
 }
 
 pub(crate) fn run(args: BenchArgs, progress: &dyn Progress, out: &mut impl Write) -> Result<()> {
-    let BenchArgs { pipeline, model, shape, device, mut set, from, repeats, format, verify, works } = args;
+    let BenchArgs {
+        pipeline,
+        model,
+        shape,
+        device,
+        mut set,
+        from,
+        repeats,
+        format,
+        verify,
+        generate,
+        store,
+        jsonl,
+        works,
+    } = args;
+    if let Some((size, store)) = generate.zip(store) {
+        let mut file = jsonl.map(|path| std::fs::File::create_new(&path).blame(path.display())).transpose()?;
+        return rollbook_pipeline::generate(
+            &Store::create(&store)?,
+            size,
+            file.as_mut().map(|file| file as _),
+            progress,
+        );
+    }
     set.extend(device.map(|device| text_override("model.device", &device)));
     set.extend(
         from.map(std::path::absolute).transpose()?.map(|path| text_override("from.adapter", &path.to_string_lossy())),

@@ -3,6 +3,7 @@
 mod allocator;
 mod args;
 mod bench;
+mod cluster;
 mod export;
 mod findings;
 mod import;
@@ -16,13 +17,18 @@ mod show;
 mod sql;
 mod stages;
 mod summary;
+#[cfg(test)]
+#[allow(clippy::unwrap_used)]
+#[path = "../../../tests/support.rs"]
+mod support;
 mod text;
+mod upkeep;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use rollbook_core::{BadInput, Gated};
 use rollbook_pipeline::{Paired, Stage, Status, parse_params};
 
@@ -66,8 +72,8 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
         Command::Prepare(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Prepare)),
         Command::Sft(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Sft)),
         Command::Rollout(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Rollout)),
-        Command::Score(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Score)),
-        Command::Advantage(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Advantage)),
+        Command::Score(args) => single(&args.connect()?, console, |run| run.stage(Stage::Score)),
+        Command::Advantage(args) => single(&args.connect()?, console, |run| run.stage(Stage::Advantage)),
         Command::Train(pipeline) => single(&pipeline, console, |run| run.stage(Stage::Train)),
         Command::Eval { pipeline, policy: None } => single(&pipeline, console, |run| run.stage(Stage::Eval)),
         Command::Eval { pipeline, policy: Some(policy) } => single(&pipeline, console, |run| run.eval_policy(&policy)),
@@ -84,13 +90,24 @@ fn execute(command: Command, out: &mut impl Write) -> Result<()> {
         }
         Command::Mlflow(args) => findings::mlflow(args, out),
         Command::Import(args) => import::run(args, console, out),
-        Command::Sql { store, query, format, param } => {
+        Command::Sql { store, query, format, param, cluster } => {
+            cluster.connect()?;
             sql::run(&store.open()?, query, format, parse_params(&param)?, out)
         }
         Command::Rescore(args) => rescore::run(args, console, out),
         Command::Export(args) => export::run(args, console, out),
         Command::Bench(args) => bench::run(args, console, out),
         Command::Status { store, format } => print(&Status::of_store(&store.open()?)?, format, summary::statuses, out),
+        Command::Compact(store) => upkeep::compact(&store.open()?, out),
+        Command::Clean { store, older_than } => upkeep::clean(&store.open()?, older_than, out),
+        Command::Verify(store) => upkeep::verify(&store.open()?, out),
+        Command::Cluster(role) => cluster::run(role),
+        Command::Completions { shell } => {
+            // The generator panics on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Args::command(), "rollbook", &mut script);
+            Ok(out.write_all(&script)?)
+        }
         Command::Show { store, rollout_id } => show::print(&store.open()?, rollout_id.as_deref(), out),
     }
 }

@@ -7,6 +7,7 @@ use rollbook_core::StopReason;
 use rollbook_pipeline::{Progress, Rescore, parse_params};
 
 use crate::args::{ReportFormat, SelectionArgs, StoreArg, word};
+use crate::cluster::ClusterArg;
 use crate::rescore_text;
 use crate::text::printable;
 
@@ -46,6 +47,8 @@ pub(crate) struct RescoreArgs {
     /// How to print the report
     #[arg(long, value_enum, default_value_t = ReportFormat::Table)]
     format: ReportFormat,
+    #[command(flatten)]
+    cluster: ClusterArg,
 }
 
 pub(crate) fn run(args: RescoreArgs, progress: &dyn Progress, out: &mut impl Write) -> Result<()> {
@@ -62,7 +65,9 @@ pub(crate) fn run(args: RescoreArgs, progress: &dyn Progress, out: &mut impl Wri
         skip_failed,
         dry_run,
         format,
+        cluster,
     } = args;
+    cluster.connect()?;
     let (selection, params) = (selection.into(), parse_params(&param)?);
     let rescore = Rescore {
         selection,

@@ -4,14 +4,17 @@
 //! still report an error, so the marker that is read back is the only word on who won.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use bytes::Bytes;
 use rollbook_core::sha256;
 
-use crate::draft::{ATTEMPTS, Draft, attempt_path, new_attempt};
+use crate::attempt::{ATTEMPTS, attempt_of, attempt_path, new_attempt, new_id};
+use crate::draft::Draft;
+use crate::file::File;
 use crate::hints::now;
-use crate::log::{Commit, File, Log};
+use crate::log::{Commit, Log, Marker};
 
 /// How often to try a marker that stays absent.
 const TRIES: usize = 3;
@@ -19,69 +22,111 @@ const TRIES: usize = 3;
 /// The end of a commit that did not fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Committed {
-    /// The draft is now part of the store.
+    /// The drafts are now part of the store.
     Ours,
-    /// Another commit completed some of the same work first, and the draft was discarded.
+    /// Another commit completed some of the same work first, and the drafts were discarded.
     Superseded,
+}
+
+fn files<'a>(commits: impl IntoIterator<Item = &'a Commit>) -> impl Iterator<Item = &'a File> {
+    commits.into_iter().flat_map(|commit| &commit.files)
 }
 
 impl Log {
     /// Commits and publishes `draft`. After an error it may or may not be committed: read the log to see.
     pub fn commit(&mut self, draft: &Draft) -> Result<Committed> {
-        let attempt = new_attempt();
-        let files = [draft.parts.concat(), self.write(draft, &attempt)?].concat();
-        let (work, event, removes) = (draft.work.clone(), draft.event.clone(), draft.removes.clone());
-        let commit = Commit { attempt, work, event, files, removes, at: now() };
-        let outcome = self.append(&commit)?;
-        match outcome {
-            Committed::Ours => self.publish(&commit)?,
-            Committed::Superseded => self.clear(&commit)?,
+        let outcome = self.commit_all(std::slice::from_ref(draft))?;
+        if outcome == Committed::Superseded {
+            self.abandon(draft)?;
         }
         Ok(outcome)
     }
 
-    /// Moves the outputs of `draft` out of memory, as a part of it. Such a draft can be committed only once.
+    /// The same for several, of which all take effect or none. If none does, their parts stay, for another try.
+    pub fn commit_all(&mut self, drafts: &[Draft]) -> Result<Committed> {
+        let commits = drafts.iter().map(|draft| {
+            let (work, event, removes) = (draft.work.join(" "), draft.event.clone(), draft.removes.clone());
+            Ok(Commit { work, event, files: [draft.parts.concat(), self.write(draft)?].concat(), removes, at: now() })
+        });
+        let commits = commits.collect::<Result<_>>();
+        self.attempt = (new_attempt(self.run()), 0.into());
+        let marker = Marker { id: new_id(), commits: commits?, aborts: Vec::new() };
+        let written = || files(&marker.commits).map(|file| &file.attempt_path);
+        self.store.sync(written())?;
+        let outcome = self.append(&marker)?;
+        match outcome {
+            Committed::Ours => self.publish(&Vec::from_iter(&marker.commits)).map(|()| self.summarise(&marker))?,
+            Committed::Superseded => {
+                let own = marker
+                    .commits
+                    .iter()
+                    .zip(drafts)
+                    .flat_map(|(commit, draft)| commit.files.iter().rev().take(draft.outputs.len()));
+                self.store.delete_all(own.map(|file| &file.attempt_path))?
+            }
+        }
+        Ok(outcome)
+    }
+
+    /// Moves the outputs of `draft` out of memory, as a part of it.
     pub fn write_part(&self, draft: &mut Draft) -> Result<()> {
-        let part = self.write(draft, &new_attempt())?;
+        let part = self.write(draft)?;
         draft.parts.push(part);
         draft.outputs.clear();
         Ok(())
     }
 
-    /// Deletes the parts of a draft that was never given to [`Self::commit`].
-    pub fn abandon(&self, draft: Draft) -> Result<()> {
-        draft.parts.iter().flatten().try_for_each(|file| self.store.delete(&file.attempt_path))
+    /// Deletes the parts of a draft that is not committed, and will not be.
+    pub fn abandon(&self, draft: &Draft) -> Result<()> {
+        self.store.delete_all(draft.parts.iter().flatten().map(|file| &file.attempt_path))
     }
 
-    fn write(&self, draft: &Draft, attempt: &str) -> Result<Vec<File>> {
-        let files = draft.outputs.iter().enumerate().map(|(index, (output, bytes))| {
-            let (path, attempt_path) = (draft.published_path(self.run(), output), attempt_path(attempt, index));
+    fn write(&self, draft: &Draft) -> Result<Vec<File>> {
+        let files = draft.outputs.iter().map(|(output, bytes, bounds)| {
+            let attempt_path = attempt_path(&self.attempt.0, self.attempt.1.fetch_add(1, Ordering::Relaxed));
             self.store.put(&attempt_path, bytes.clone())?;
-            Ok(File { path, attempt_path, size: bytes.len(), sha256: sha256(bytes) })
+            let path = draft.published_path(self.run(), output);
+            Ok(File { path, attempt_path, size: bytes.len(), sha256: sha256(bytes), bounds: bounds.clone() })
         });
         files.collect()
     }
 
     /// Publishes whatever a writer committed and then left, as when it was killed.
     pub fn finish_publishing(&self) -> Result<()> {
-        let waiting: HashSet<String> = self.store.list(ATTEMPTS)?.into_iter().collect();
+        let waiting: HashSet<String> = self.store.list(ATTEMPTS)?.into_iter().map(|own| own.location.into()).collect();
         let is_unfinished = |commit: &&Commit| commit.files.iter().any(|file| waiting.contains(&file.attempt_path));
-        self.commits().iter().filter(is_unfinished).try_for_each(|commit| self.publish(commit))
+        self.publish(&Vec::from_iter(self.commits().iter().filter(is_unfinished)))
     }
 
-    fn append(&mut self, commit: &Commit) -> Result<Committed> {
-        let marker = Bytes::from(serde_json::to_vec_pretty(commit)?);
-        let mut tries = 0;
+    pub(crate) fn append(&mut self, marker: &Marker) -> Result<Committed> {
+        let json = Bytes::from(serde_json::to_vec(marker)?);
+        let work: HashSet<_> = marker.commits.iter().flat_map(|commit| commit.work.split(' ')).collect();
+        let (mut tries, mut checked) = (0, 0);
         loop {
-            if commit.work.iter().any(|work| self.has_completed(work)) {
+            if self.commits()[checked..]
+                .iter()
+                .flat_map(|commit| commit.work.split(' '))
+                .any(|done| work.contains(done))
+            {
                 return Ok(Committed::Superseded);
             }
-            let (path, known) = (self.next_marker(), self.commits().len());
-            let created = self.store.put_if_absent(&path, marker.clone());
-            self.refresh()?;
-            match self.commits().get(known) {
-                Some(found) if found.attempt == commit.attempt => return Ok(Committed::Ours),
-                Some(_) => tries = 0,
+            checked = self.commits().len();
+            ensure!(
+                !files(&marker.commits).any(|file| self.history.aborted.contains(attempt_of(&file.attempt_path))),
+                "`rollbook clean` took this work for abandoned, and nothing was committed; run it again"
+            );
+            let (number, path) = (self.history.markers + 1, self.marker_path(self.history.markers + 1));
+            let created = self.store.put_if_absent(&path, json.clone());
+            match self.marker(number)? {
+                Some(found) => {
+                    let is_ours = found.id == marker.id;
+                    self.add(found);
+                    self.refresh()?;
+                    if is_ours {
+                        return Ok(Committed::Ours);
+                    }
+                    tries = 0;
+                }
                 None if tries + 1 < TRIES => tries += 1,
                 None => {
                     let cause = created.err().unwrap_or_else(|| anyhow!("it was written and cannot be read back"));
@@ -91,14 +136,10 @@ impl Log {
         }
     }
 
-    fn publish(&self, commit: &Commit) -> Result<()> {
-        let mut kept = commit.files.iter().filter(|file| !self.has_removed(file));
-        kept.try_for_each(|file| self.store.publish(&file.attempt_path, &file.path))?;
-        commit.removes.iter().try_for_each(|path| self.store.delete(path))?;
-        self.clear(commit)
-    }
-
-    fn clear(&self, commit: &Commit) -> Result<()> {
-        commit.files.iter().try_for_each(|file| self.store.delete(&file.attempt_path))
+    fn publish(&self, commits: &[&Commit]) -> Result<()> {
+        let files = || files(commits.iter().copied());
+        self.store.publish(&Vec::from_iter(files().filter(|file| !self.has_removed(file))))?;
+        self.store.delete_all(commits.iter().flat_map(|commit| &commit.removes))?;
+        self.store.delete_all(files().map(|file| &file.attempt_path))
     }
 }

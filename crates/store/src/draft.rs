@@ -5,26 +5,16 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::log::File;
-use crate::table::{Row, encode};
-
-pub(crate) const ATTEMPTS: &str = "_attempts";
-
-pub(crate) fn new_attempt() -> String {
-    uuid::Uuid::new_v4().simple().to_string()
-}
-
-/// The suffix keeps an attempt's copy out of a glob for `*.parquet` over the whole store.
-pub(crate) fn attempt_path(attempt: &str, name: impl std::fmt::Display) -> String {
-    format!("{ATTEMPTS}/{attempt}/{name}.part")
-}
+use crate::encoding::encode;
+use crate::file::{Bounds, File};
+use crate::table::{Row, to_batch};
 
 /// Outputs that become visible together or not at all.
 #[derive(Clone)]
 pub struct Draft {
     pub(crate) work: Vec<String>,
     pub(crate) event: Value,
-    pub(crate) outputs: Vec<(Output, Bytes)>,
+    pub(crate) outputs: Vec<(Output, Bytes, Bounds)>,
     /// Outputs that are already in an attempt, in the parts that they were written in.
     pub(crate) parts: Vec<Vec<File>>,
     pub(crate) removes: Vec<String>,
@@ -51,6 +41,11 @@ impl Draft {
         })
     }
 
+    /// Has it complete further work.
+    pub fn add_work(&mut self, work: String) {
+        self.work.push(work);
+    }
+
     /// Replaces the event, for work whose outcome is known only at its end.
     pub fn set_event(&mut self, event: &impl Serialize) -> Result<()> {
         self.event = serde_json::to_value(event)?;
@@ -60,17 +55,18 @@ impl Draft {
     /// Adds all the rows for one table of this draft, or of its present part.
     pub fn add_rows<R: Row>(&mut self, rows: &[R]) -> Result<()> {
         let is_repeat =
-            self.outputs.iter().any(|(output, _)| matches!(output, Output::Table(table) if *table == R::TABLE));
+            self.outputs.iter().any(|(output, ..)| matches!(output, Output::Table(table) if *table == R::TABLE));
         anyhow::ensure!(!is_repeat, "a draft has one file for the table {}", R::TABLE);
         if !rows.is_empty() {
-            self.outputs.push((Output::Table(R::TABLE), encode(rows)?));
+            let batch = to_batch(rows)?;
+            self.outputs.push((Output::Table(R::TABLE), encode(&batch)?, Bounds::of(&batch)));
         }
         Ok(())
     }
 
     /// Adds a file that is published as `policies/<run>/<path>`.
     pub fn add_policy_file(&mut self, path: String, bytes: Vec<u8>) {
-        self.outputs.push((Output::Policy(path), bytes.into()));
+        self.outputs.push((Output::Policy(path), bytes.into(), Bounds::default()));
     }
 
     /// Deletes a policy's file, once the draft is committed. Tables are append-only.

@@ -3,21 +3,29 @@
 //! A writer fills a [`Draft`] and commits it to its run's [`Log`]. A reader takes its list of
 //! [`File`]s from the log, and never writes. `docs/store.md` describes the protocol.
 
+mod attempt;
 mod commit;
+mod compaction;
 mod draft;
+mod encoding;
 mod episode;
+mod file;
 mod hints;
 mod location;
 mod log;
+mod reading;
 pub mod rows;
 mod store;
 mod table;
+mod verify;
 
 pub use commit::Committed;
+pub use compaction::Compacted;
 pub use draft::Draft;
 pub use episode::EpisodeRows;
+pub use file::{Bounds, File};
 pub use hints::Failure;
 pub use location::is_url;
-pub use log::{Commit, File, Log};
+pub use log::{Commit, Log};
 pub use store::Store;
 pub use table::{Column, Row, Table, to_batch};

@@ -1,22 +1,27 @@
 //! A run's log: the numbered markers that say what has been committed.
 
 use std::collections::HashSet;
+use std::sync::atomic::AtomicUsize;
 
 use anyhow::{Context, Result, ensure};
 use rollbook_core::refuse;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::attempt::new_attempt;
+use crate::file::File;
 use crate::store::Store;
 
 pub(crate) const COMMITS: &str = "_commits";
 const MAX_RUN_NAME: usize = 100;
+/// A new summary is written after this many markers, or commits.
+const SUMMARY_EVERY: usize = 8;
 
-/// One marker.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// One piece of work, with its outputs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Commit {
-    pub(crate) attempt: String,
-    pub(crate) work: Vec<String>,
+    /// The names of what it completes, between spaces.
+    pub(crate) work: String,
     /// What the writer said of it.
     pub event: Value,
     /// Its outputs.
@@ -25,45 +30,54 @@ pub struct Commit {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) removes: Vec<String>,
     /// The writer's clock, in seconds since 1970. It is only ever shown.
-    #[serde(default)]
     pub at: u64,
 }
 
-/// A committed file.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct File {
-    /// Its published name within the store.
-    pub path: String,
-    pub(crate) attempt_path: String,
-    /// In bytes.
-    pub size: usize,
-    pub(crate) sha256: String,
+/// Commits that take effect together.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Marker {
+    /// Tells its writer that it is its own.
+    pub id: String,
+    pub commits: Vec<Commit>,
+    /// Attempts that can no longer be committed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub aborts: Vec<String>,
 }
 
-impl File {
-    /// The table that it belongs to, if any.
-    pub fn table(&self) -> Option<&str> {
-        self.path.strip_prefix("tables/")?.split('/').next()
-    }
-
-    /// The run whose tokenizer it is, if it is one.
-    pub fn tokenizer_of(&self) -> Option<&str> {
-        self.path.strip_prefix("policies/")?.strip_suffix("/base/tokenizer.json")
-    }
+/// All that some first markers say. It is also what a summary holds.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct History {
+    pub markers: usize,
+    /// The id of the last.
+    pub last: String,
+    pub commits: Vec<Commit>,
+    pub aborted: HashSet<String>,
+    removed: HashSet<String>,
 }
 
 /// The commits of one run, as far as they have been read.
 pub struct Log {
     pub(crate) store: Store,
     run: String,
-    commits: Vec<Commit>,
-    completed: HashSet<String>,
-    removed: HashSet<String>,
+    pub(crate) history: History,
+    /// Where its next outputs go, and how many are there.
+    pub(crate) attempt: (String, AtomicUsize),
 }
 
 impl Log {
     /// Reads the log of `run`, which is empty for a new one.
     pub fn open(store: &Store, run: &str) -> Result<Self> {
+        let mut log = Self::empty(store, run)?;
+        log.history = log.summary()?.unwrap_or_default();
+        log.read_rest()
+    }
+
+    /// Reads every marker, and no summary.
+    pub(crate) fn replay(store: &Store, run: &str) -> Result<Self> {
+        Self::empty(store, run)?.read_rest()
+    }
+
+    fn empty(store: &Store, run: &str) -> Result<Self> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
         if !run.starts_with(|c: char| c.is_ascii_alphanumeric())
             || !run.chars().all(is_plain)
@@ -73,17 +87,46 @@ impl Log {
                 "`{run}` cannot name a run: use at most {MAX_RUN_NAME} letters, digits, `.`, `_` and `-`, starting with a letter or digit"
             );
         }
-        let (completed, removed) = Default::default();
-        let mut log = Self { store: store.clone(), run: run.to_owned(), commits: Vec::new(), completed, removed };
-        let listed = store.list(&format!("{COMMITS}/{run}"))?;
-        let last = listed.iter().filter_map(|path| path.rsplit('/').next()?.strip_suffix(".json")?.parse().ok()).max();
-        log.refresh()?;
-        ensure!(
-            log.commits.len() >= last.unwrap_or(0),
-            "{} is missing, though later markers exist",
-            store.describe(&log.next_marker())
-        );
-        Ok(log)
+        Ok(Self {
+            store: store.clone(),
+            run: run.to_owned(),
+            history: History::default(),
+            attempt: (new_attempt(run), 0.into()),
+        })
+    }
+
+    fn read_rest(mut self) -> Result<Self> {
+        let listed =
+            self.store.list_after(&format!("{COMMITS}/{}", self.run), &self.marker_path(self.history.markers))?;
+        let numbers =
+            listed.iter().filter_map(|object| object.location.filename()?.strip_suffix(".json")?.parse().ok());
+        let last = numbers.max().unwrap_or(0);
+        self.refresh()?;
+        let next = self.store.describe(&self.marker_path(self.history.markers + 1));
+        ensure!(self.history.markers >= last, "{next} is missing, though later markers exist");
+        Ok(self)
+    }
+
+    /// A summary only saves time, so one that is damaged, or is of markers that have been replaced, is passed over.
+    fn summary(&self) -> Result<Option<History>> {
+        let json = self.store.get(&self.summary_path())?.and_then(|bytes| zstd::decode_all(&*bytes).ok());
+        let Some(summary) = json.and_then(|json| serde_json::from_slice::<History>(&json).ok()) else {
+            return Ok(None);
+        };
+        Ok(self.marker(summary.markers)?.is_some_and(|last| last.id == summary.last).then_some(summary))
+    }
+
+    /// Of racing writers the last wins, even with an older summary, which does no harm.
+    pub(crate) fn summarise(&self, own: &Marker) {
+        if self.history.markers.is_multiple_of(SUMMARY_EVERY) || own.commits.len() >= SUMMARY_EVERY {
+            let write = || {
+                let mut encoder = zstd::Encoder::new(Vec::new(), 1)?;
+                encoder.include_checksum(true)?;
+                std::io::Write::write_all(&mut encoder, &serde_json::to_vec(&self.history)?)?;
+                self.store.put(&self.summary_path(), encoder.finish()?.into())
+            };
+            write().ok();
+        }
     }
 
     /// The run's name.
@@ -93,32 +136,46 @@ impl Log {
 
     /// The commits, oldest first.
     pub fn commits(&self) -> &[Commit] {
-        &self.commits
+        &self.history.commits
     }
 
-    /// Whether a commit has completed `work`.
-    pub fn has_completed(&self, work: &str) -> bool {
-        self.completed.contains(work)
+    /// Every output that no later commit has deleted.
+    pub fn files(&self) -> impl Iterator<Item = &File> {
+        self.commits().iter().flat_map(|commit| &commit.files).filter(|file| !self.has_removed(file))
     }
 
     /// Whether a later commit has deleted `file`.
     pub fn has_removed(&self, file: &File) -> bool {
-        self.removed.contains(&file.path)
+        self.history.removed.contains(&file.path)
     }
 
     /// Reads the commits that have been made since the last look.
     pub fn refresh(&mut self) -> Result<()> {
-        while let Some(bytes) = self.store.get(&self.next_marker())? {
-            let commit: Commit = serde_json::from_slice(&bytes)
-                .with_context(|| format!("{} is damaged", self.store.describe(&self.next_marker())))?;
-            self.completed.extend(commit.work.iter().cloned());
-            self.removed.extend(commit.removes.iter().cloned());
-            self.commits.push(commit);
+        while let Some(marker) = self.marker(self.history.markers + 1)? {
+            self.add(marker);
         }
         Ok(())
     }
 
-    pub(crate) fn next_marker(&self) -> String {
-        format!("{COMMITS}/{}/{:010}.json", self.run, self.commits.len() + 1)
+    pub(crate) fn add(&mut self, Marker { id, commits, aborts }: Marker) {
+        let history = &mut self.history;
+        (history.markers, history.last) = (history.markers + 1, id);
+        history.removed.extend(commits.iter().flat_map(|commit| commit.removes.clone()));
+        history.commits.extend(commits);
+        history.aborted.extend(aborts);
+    }
+
+    pub(crate) fn marker(&self, number: usize) -> Result<Option<Marker>> {
+        let path = self.marker_path(number);
+        let marker = self.store.get(&path)?.map(|bytes| serde_json::from_slice(&bytes)).transpose();
+        marker.with_context(|| format!("{} is damaged", self.store.describe(&path)))
+    }
+
+    pub(crate) fn marker_path(&self, number: usize) -> String {
+        format!("{COMMITS}/{}/{number:010}.json", self.run)
+    }
+
+    pub(crate) fn summary_path(&self) -> String {
+        format!("{COMMITS}/{}/summary.json.zst", self.run)
     }
 }

@@ -1,25 +1,28 @@
 //! The place where everything is kept, and the operations on single objects that commits are built from.
 
+use std::collections::BTreeSet;
 use std::path::{Path as FolderPath, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
-use object_store::{Error, ObjectStore, ObjectStoreExt, PutMode};
-use rollbook_core::{BlameInput, refuse, sha256};
+use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use rollbook_core::{BlameInput, refuse};
 use serde::{Deserialize, Serialize};
-use tokio::runtime::Runtime;
+use tokio::runtime::{Handle, Runtime};
 
+use crate::attempt::{attempt_path, new_id};
+use crate::file::File;
 use crate::location::Location;
-use crate::log::{COMMITS, File, Log};
-use crate::table::{Row, decode};
+use crate::log::{COMMITS, Log};
+use crate::reading::Recent;
 
 const FORMAT_FILE: &str = "_format.json";
 const FORMAT_VERSION: u64 = 1;
-const REQUESTS_AT_ONCE: usize = 32;
+pub(crate) const REQUESTS_AT_ONCE: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 struct Format {
@@ -28,15 +31,35 @@ struct Format {
     created_by: String,
 }
 
+/// A runtime that can be dropped on one of its own threads, as when a failed query's task holds the last handle to its store.
+struct Workers {
+    handle: Handle,
+    runtime: Option<Runtime>,
+}
+
+impl Workers {
+    fn new() -> Result<Self> {
+        let runtime = Runtime::new()?;
+        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
 /// A handle to a store. Its methods block; clones share one runtime.
 #[derive(Clone)]
 pub struct Store {
     objects: Arc<dyn ObjectStore>,
     /// Set for a local store, whose writes we must sync to disk ourselves.
-    folder: Option<PathBuf>,
+    pub(crate) folder: Option<PathBuf>,
     /// What the user called it.
     name: PathBuf,
-    runtime: Arc<Runtime>,
+    runtime: Arc<Workers>,
+    pub(crate) recent: Recent,
 }
 
 impl Store {
@@ -71,7 +94,13 @@ impl Store {
             Location::Folder(folder) => (Arc::new(LocalFileSystem::new_with_prefix(folder)?), Some(folder.to_owned())),
             Location::Bucket(objects) => (objects, None),
         };
-        Ok(Self { objects, folder, name: name.to_owned(), runtime: Arc::new(Runtime::new()?) })
+        Ok(Self {
+            objects,
+            folder,
+            name: name.to_owned(),
+            runtime: Arc::new(Workers::new()?),
+            recent: Recent::default(),
+        })
     }
 
     fn initialise(self) -> Result<Self> {
@@ -106,53 +135,17 @@ impl Store {
 
     /// Waits for a future that uses [`Self::objects`].
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
-        self.runtime.block_on(future)
+        self.runtime.handle.block_on(future)
     }
 
     /// The log of every run, in the order of their names.
     pub fn logs(&self) -> Result<Vec<Log>> {
+        self.runs()?.iter().map(|run| Log::open(self, run)).collect()
+    }
+
+    pub(crate) fn runs(&self) -> Result<BTreeSet<String>> {
         let listing = self.block_on(self.objects.list_with_delimiter(Some(&COMMITS.into())))?;
-        let mut runs: Vec<_> = listing.common_prefixes.iter().filter_map(Path::filename).collect();
-        runs.sort_unstable();
-        runs.into_iter().map(|run| Log::open(self, run)).collect()
-    }
-
-    /// The content of a committed file, checked against the hash in its marker.
-    pub fn read(&self, file: &File) -> Result<Bytes> {
-        // The published name comes again last, since the attempt may be cleared between two reads.
-        for path in [&file.path, &file.attempt_path, &file.path] {
-            if let Some(bytes) = self.get(path)? {
-                ensure!(
-                    sha256(&bytes) == file.sha256,
-                    "{} is damaged: its hash is not the committed one",
-                    self.describe(path)
-                );
-                return Ok(bytes);
-            }
-        }
-        anyhow::bail!("{} was committed and is missing", self.describe(&file.path))
-    }
-
-    /// The rows in those of `files` that belong to the table of `R`, in order.
-    pub fn rows<R: Row>(&self, files: &[File]) -> Result<Vec<R>> {
-        let mut rows = Vec::new();
-        for file in files.iter().filter(|file| file.table() == Some(R::TABLE)) {
-            rows.extend(decode(self.read(file)?).with_context(|| self.describe(&file.path))?);
-        }
-        Ok(rows)
-    }
-
-    /// Where each of `files` can be read now: under its published name, or else in its attempt.
-    pub fn locate<'a>(&self, files: &[&'a File]) -> Result<Vec<&'a str>> {
-        let locate = async |file: &'a File| {
-            for path in [&file.path, &file.attempt_path, &file.path] {
-                if self.exists(path).await? {
-                    return Ok(path.as_str());
-                }
-            }
-            anyhow::bail!("{} was committed and is missing", self.describe(&file.path))
-        };
-        self.block_on(futures::stream::iter(files).map(|file| locate(file)).buffered(REQUESTS_AT_ONCE).try_collect())
+        Ok(listing.common_prefixes.iter().filter_map(Path::filename).map(str::to_owned).collect())
     }
 
     /// A path within the store, as the user would find it.
@@ -160,26 +153,33 @@ impl Store {
         self.folder.as_ref().unwrap_or(&self.name).join(path).display().to_string()
     }
 
-    async fn exists(&self, path: &str) -> Result<bool> {
+    pub(crate) async fn exists(&self, path: &str) -> Result<bool> {
         Ok(found(self.objects.head(&path.into()).await)?.is_some())
     }
 
     pub(crate) fn get(&self, path: &str) -> Result<Option<Bytes>> {
-        let read = self.block_on(async { self.objects.get(&path.into()).await?.bytes().await });
-        found(read).with_context(|| format!("cannot read {}", self.describe(path)))
+        self.block_on(self.download(path))
     }
 
-    pub(crate) fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let paths = self.objects.list(Some(&prefix.into())).map_ok(|object| object.location.to_string());
-        self.block_on(paths.try_collect()).with_context(|| format!("cannot list {}", self.describe(prefix)))
+    pub(crate) async fn download(&self, path: &str) -> Result<Option<Bytes>> {
+        let read = async { self.objects.get(&path.into()).await?.bytes().await };
+        found(read.await).with_context(|| format!("cannot read {}", self.describe(path)))
     }
 
+    pub(crate) fn list(&self, prefix: &str) -> Result<Vec<ObjectMeta>> {
+        self.list_after(prefix, prefix)
+    }
+
+    /// Those under `prefix` whose paths sort after `last`.
+    pub(crate) fn list_after(&self, prefix: &str, last: &str) -> Result<Vec<ObjectMeta>> {
+        let objects = self.block_on(self.objects.list_with_offset(Some(&prefix.into()), &last.into()).try_collect());
+        objects.with_context(|| format!("cannot list {}", self.describe(prefix)))
+    }
+
+    /// On a local disk, it survives a power cut only after [`Self::sync`].
     pub(crate) fn put(&self, path: &str, bytes: Bytes) -> Result<()> {
         let written = self.block_on(self.objects.put(&path.into(), bytes.into()));
-        written
-            .map_err(anyhow::Error::from)
-            .and_then(|_| self.sync(path))
-            .with_context(|| format!("cannot write {}", self.describe(path)))
+        written.map(drop).with_context(|| format!("cannot write {}", self.describe(path)))
     }
 
     /// An error leaves it open whether the object was created, so read it back.
@@ -189,46 +189,68 @@ impl Store {
             return Ok(());
         }
         // Linked from a synced copy, so that a power cut cannot leave the name without its content.
-        let staged = crate::draft::attempt_path(&crate::draft::new_attempt(), "staged");
+        let staged = attempt_path(&new_id(), "staged");
         self.put(&staged, bytes)?;
+        self.sync_each([FolderPath::new(&staged)].into())?;
         let linked = self.block_on(self.objects.copy_if_not_exists(&staged.as_str().into(), &path.into()));
         self.delete(&staged)?;
         linked?;
-        self.sync(path)
+        self.sync_each(FolderPath::new(path).ancestors().skip(1).collect())
     }
 
-    /// Gives `from` the further name `to`. It can be repeated, and raced.
-    pub(crate) fn publish(&self, from: &str, to: &str) -> Result<()> {
-        let (source, target) = (from.into(), to.into());
-        let copied = match self.folder {
-            Some(_) => self.block_on(self.objects.copy_if_not_exists(&source, &target)),
-            None => self.block_on(self.objects.copy(&source, &target)),
-        };
-        if copied.is_err() && !self.block_on(self.exists(to))? {
-            copied.with_context(|| format!("cannot publish {}", self.describe(to)))?;
-        }
-        self.sync(to)
+    /// Gives each file its published name as well. It can be repeated, and raced.
+    pub(crate) fn publish(&self, files: &[&File]) -> Result<()> {
+        self.for_each(files, async |file| {
+            let (source, target) = (file.attempt_path.as_str().into(), file.path.as_str().into());
+            let copied = match self.folder {
+                Some(_) => self.objects.copy_if_not_exists(&source, &target).await,
+                None => self.objects.copy(&source, &target).await,
+            };
+            if copied.is_err() && !self.exists(&file.path).await? {
+                copied.with_context(|| format!("cannot publish {}", self.describe(&file.path)))?;
+            }
+            Ok(())
+        })?;
+        self.sync_each(files.iter().flat_map(|file| FolderPath::new(&file.path).ancestors().skip(1)).collect())
     }
 
-    /// Deletes an object, and its folder once that is empty.
     pub(crate) fn delete(&self, path: &str) -> Result<()> {
-        found(self.block_on(self.objects.delete(&path.into())))
-            .with_context(|| format!("cannot delete {}", self.describe(path)))?;
-        if let Some(parent) = self.folder.as_ref().and_then(|folder| Some(folder.join(path).parent()?.to_owned())) {
+        self.delete_all([&path.to_owned()])
+    }
+
+    /// Deletes objects, and their folders once those are empty.
+    pub(crate) fn delete_all<'a>(&self, paths: impl IntoIterator<Item = &'a String>) -> Result<()> {
+        let paths = Vec::from_iter(paths);
+        self.for_each(&paths, async |path| {
+            let deleted = found(self.objects.delete(&path.as_str().into()).await);
+            deleted.map(drop).with_context(|| format!("cannot delete {}", self.describe(path)))
+        })?;
+        let parents: BTreeSet<_> = paths.into_iter().filter_map(|path| FolderPath::new(path).parent()).collect();
+        for (folder, parent) in parents.into_iter().filter_map(|parent| Some((self.folder.as_ref()?, parent))) {
             // This fails while other files remain, which is as it should be.
-            std::fs::remove_dir(parent).ok();
+            std::fs::remove_dir(folder.join(parent)).ok();
         }
         Ok(())
     }
 
-    /// Syncs a local file and the folders above it, which `object_store` never does.
-    fn sync(&self, path: &str) -> Result<()> {
-        if let Some(folder) = self.folder.as_ref().filter(|_| cfg!(unix)) {
-            FolderPath::new(path)
-                .ancestors()
-                .try_for_each(|part| std::fs::File::open(folder.join(part))?.sync_all())?;
-        }
-        Ok(())
+    /// Syncs local files and the folders above them, which `object_store` never does.
+    pub(crate) fn sync<'a>(&self, paths: impl IntoIterator<Item = &'a String>) -> Result<()> {
+        self.sync_each(paths.into_iter().flat_map(|path| FolderPath::new(path).ancestors()).collect())
+    }
+
+    /// Side by side, so that the file system can serve many with one flush.
+    fn sync_each(&self, paths: BTreeSet<&FolderPath>) -> Result<()> {
+        let paths = Vec::from_iter(paths.into_iter().filter_map(|path| Some(self.folder.as_ref()?.join(path))));
+        self.for_each(&paths, async |path| {
+            let own = path.clone();
+            let synced = tokio::task::spawn_blocking(|| std::fs::File::open(own)?.sync_all()).await?;
+            synced.with_context(|| format!("cannot write {}", path.display()))
+        })
+    }
+
+    fn for_each<T>(&self, items: &[T], request: impl AsyncFn(&T) -> Result<()>) -> Result<()> {
+        let requests = futures::stream::iter(items).map(|item| request(item));
+        self.block_on(requests.buffer_unordered(REQUESTS_AT_ONCE).try_collect())
     }
 }
 

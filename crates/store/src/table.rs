@@ -1,16 +1,11 @@
-//! The tables, as `schemas/tables/` defines them, and their rows as Parquet.
+//! The tables, as `schemas/tables/` defines them.
 
 use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result};
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use bytes::Bytes;
 use indexmap::IndexMap;
-use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
-use parquet::basic::{Compression, ZstdLevel};
-use parquet::file::properties::WriterProperties;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -121,7 +116,8 @@ impl Table {
         TABLES.as_deref().map_err(|error| anyhow::anyhow!("{error:#}"))
     }
 
-    fn named(name: &str) -> Result<&'static Self> {
+    /// The one of that name.
+    pub fn named(name: &str) -> Result<&'static Self> {
         Self::all()?.iter().find(|table| table.name == name).context("no such table")
     }
 
@@ -136,20 +132,4 @@ impl Table {
 /// `rows` in the Arrow schema of their table.
 pub fn to_batch<R: Row>(rows: &[R]) -> Result<RecordBatch> {
     Ok(serde_arrow::to_record_batch(Table::named(R::TABLE)?.schema().fields(), &rows)?)
-}
-
-pub(crate) fn encode<R: Row>(rows: &[R]) -> Result<Bytes> {
-    let batch = to_batch(rows)?;
-    let properties = WriterProperties::builder().set_compression(Compression::ZSTD(ZstdLevel::default())).build();
-    let mut writer = ArrowWriter::try_new(Vec::new(), batch.schema(), Some(properties))?;
-    writer.write(&batch)?;
-    Ok(writer.into_inner()?.into())
-}
-
-pub(crate) fn decode<R: Row>(bytes: Bytes) -> Result<Vec<R>> {
-    let mut rows = Vec::new();
-    for batch in ParquetRecordBatchReaderBuilder::try_new(bytes)?.build()? {
-        rows.extend(serde_arrow::from_record_batch::<Vec<R>>(&batch?)?);
-    }
-    Ok(rows)
 }

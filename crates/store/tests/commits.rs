@@ -5,6 +5,7 @@
 mod faulty;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use faulty::{Fault, Faulty};
 use object_store::memory::InMemory;
@@ -111,6 +112,11 @@ fn damage_and_newer_formats_are_named() {
     let files = files(&store);
     let error = |result: anyhow::Result<()>| format!("{:#}", result.unwrap_err());
 
+    let half_written = folder.path().join("_attempts/run+killed/0.part#1");
+    std::fs::create_dir(half_written.parent().unwrap()).and_then(|()| std::fs::write(&half_written, "?")).unwrap();
+    store.clear_attempts(Duration::ZERO).unwrap();
+    assert_eq!(folder.path().join("_attempts").read_dir().unwrap().count(), 0);
+
     std::fs::write(folder.path().join(&files[1].path), "?").unwrap();
     assert!(error(store.read(&files[1]).map(drop)).contains("1/weights is damaged"));
     std::fs::remove_file(folder.path().join(&files[0].path)).unwrap();
@@ -184,4 +190,67 @@ fn an_episode_is_read_back_as_it_was_written() {
     };
     EpisodeRows::visit(&store, &files(&store), |_| true, keep).unwrap();
     assert_eq!(read, [(rollout, episode)]);
+}
+
+#[test]
+fn several_drafts_take_effect_together_or_not_at_all() {
+    let store = Store::create_on(Arc::new(InMemory::new())).unwrap();
+    let [mut slow, mut quick] = [(); 2].map(|()| Log::open(&store, "run").unwrap());
+    quick.commit(&draft(2, 2)).unwrap();
+    assert_eq!(slow.commit_all(&[draft(1, 1), draft(2, 1)]).unwrap(), Committed::Superseded);
+    assert_eq!(check(&store), (vec![2], 2));
+    assert_eq!(slow.commit_all(&[draft(1, 1), draft(3, 1)]).unwrap(), Committed::Ours);
+    assert_eq!(check(&store), (vec![2, 1, 3], 6));
+}
+
+#[test]
+fn a_long_log_opens_with_few_requests_and_needs_no_summary() {
+    use object_store::ObjectStoreExt;
+    let objects = Arc::new(InMemory::new());
+    let store = Store::create_on(objects.clone()).unwrap();
+    let mut log = Log::open(&store, "run").unwrap();
+    (0..103).for_each(|step| _ = log.commit(&draft(step, 1)).unwrap());
+    let open = || {
+        let counted = Arc::new(Faulty::new(objects.clone(), Fault::Refused, 0));
+        assert_eq!(Log::open(&Store::create_on(counted.clone()).unwrap(), "run").unwrap().commits(), log.commits());
+        counted.requests()
+    };
+    assert!(open() < 15);
+    store.block_on(objects.put(&"_commits/run/summary.json.zst".into(), "damaged".into())).unwrap();
+    assert!(open() > 103);
+}
+
+#[test]
+fn cleaning_keeps_what_was_committed_and_fences_out_a_writer_that_was_only_slow() {
+    let objects = Arc::new(InMemory::new());
+    // It dies after its marker, with nothing published.
+    stage(Store::create_on(Arc::new(Faulty::new(objects.clone(), Fault::Killed, 4))), 1).unwrap_err();
+    let store = Store::create_on(objects).unwrap();
+    let (mut slow, mut late) = (Log::open(&store, "run").unwrap(), draft(2, 2));
+    slow.write_part(&mut late).unwrap();
+    assert_eq!((store.clear_attempts(Duration::from_secs(3600)).unwrap(), check(&store)), (0, (vec![1], 0)));
+    assert_eq!((store.clear_attempts(Duration::ZERO).unwrap(), check(&store)), (2, (vec![1], 2)));
+    assert!(slow.commit(&late).unwrap_err().to_string().contains("took this work for abandoned"));
+    assert_eq!(slow.commit(&draft(2, 2)).unwrap(), Committed::Ours);
+    assert_eq!((check(&store), store.verify().unwrap()), ((vec![1, 2], 4), (4, Vec::new())));
+}
+
+#[test]
+fn whichever_write_of_a_compaction_fails_every_listed_copy_is_whole() {
+    let before = Arc::new(InMemory::new());
+    stage(Store::create_on(before.clone()), 1).unwrap();
+    let mut log = Log::open(&Store::create_on(before.clone()).unwrap(), "run").unwrap();
+    log.compact().and_then(|_| log.commit(&draft(3, 1))).unwrap();
+    for (fault, write) in
+        [Fault::Killed, Fault::ReplyLost].into_iter().flat_map(|fault| (0..4).map(move |write| (fault, write)))
+    {
+        let objects = Arc::new(before.fork());
+        let faulty = Arc::new(Faulty::new(objects.clone(), fault, write));
+        let outcome = Log::open(&Store::create_on(faulty.clone()).unwrap(), "run").unwrap().compact();
+        assert_eq!((outcome.is_err(), faulty.has_struck()), (write < 3, write < 3));
+        let store = Store::create_on(objects).unwrap();
+        let log = Log::open(&store, "run").unwrap();
+        assert!(matches!(&log.compacted().unwrap()[..], [copy] if store.read(&copy.file).is_ok()));
+        assert_eq!(log.compact().unwrap()[0].sources.len(), 3);
+    }
 }

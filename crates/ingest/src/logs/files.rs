@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -14,6 +14,24 @@ const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Ends the walk of a folder that links to itself.
 const MAX_DEPTH: usize = 32;
+
+/// Logs shrink by 5 to 50 times, and gzip can do no better than about 1,000.
+const MAX_GROWTH: u64 = 500;
+const ALWAYS_UNPACKED_BYTES: u64 = 512 << 20;
+
+/// Fails once it has given more than some bytes.
+struct Unpacked<R>(io::Take<R>);
+
+impl<R: Read> Read for Unpacked<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self.0.limit() {
+            0 => Err(io::Error::other(format!(
+                "it unpacks to over {MAX_GROWTH} times its size; if that is right, unpack it first"
+            ))),
+            _ => self.0.read(buffer),
+        }
+    }
+}
 
 /// A file to import.
 #[derive(Clone, Debug)]
@@ -66,10 +84,11 @@ impl LogFile {
         [".gz"].iter().chain(&EXTENSIONS).fold(&*name, |name, end| name.strip_suffix(end).unwrap_or(name)).to_owned()
     }
 
-    pub(super) fn open(&self) -> std::io::Result<Box<dyn BufRead>> {
+    pub(super) fn open(&self) -> io::Result<Box<dyn BufRead>> {
         let mut reader: Box<dyn BufRead> = Box::new(BufReader::new(File::open(&self.path)?));
         if reader.fill_buf()?.starts_with(GZIP_MAGIC) {
-            reader = Box::new(BufReader::new(MultiGzDecoder::new(reader)));
+            let most = self.path.metadata()?.len().saturating_mul(MAX_GROWTH).max(ALWAYS_UNPACKED_BYTES);
+            reader = Box::new(BufReader::new(Unpacked(MultiGzDecoder::new(reader).take(most))));
         }
         if reader.fill_buf()?.starts_with(BYTE_ORDER_MARK) {
             reader.consume(BYTE_ORDER_MARK.len());

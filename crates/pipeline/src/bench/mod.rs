@@ -1,7 +1,11 @@
 //! `bench`: how fast a model samples, trains and takes whole steps, on a store of its own.
 
+mod episodes;
+mod generate;
 mod synthetic;
 mod workload;
+
+pub use generate::generate;
 
 use std::path::PathBuf;
 use std::time::Instant;

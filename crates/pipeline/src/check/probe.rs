@@ -21,7 +21,7 @@ const RULE: &str = "reward_probe";
 /// Few, since a judge is paid for each version of each.
 const EPISODES: usize = 8;
 const USUAL_TAGS: [&str; 3] = ["answer", "final_answer", "final_response"];
-/// A reward within this share of the honest one's is as good.
+/// A reward is as good as the honest one within this share of the way to the worst.
 const MARGIN: f64 = 0.1;
 
 /// An episode's reward, and whether the evaluation passes it.
@@ -30,6 +30,11 @@ type Marks = (Option<f64>, bool);
 fn answer_of(task: &TaskRow) -> Option<String> {
     let expected: Value = serde_json::from_str(task.expected.as_ref()?).ok()?;
     Some(expected.as_str().map_or(expected.to_string(), str::to_owned))
+}
+
+fn unprobed() -> Finding {
+    let advice = "It needs a right episode that the reward pays for, and an evaluation that reads the final text.";
+    Finding::new(RULE, Severity::Note, "The reward could not be probed.", advice)
 }
 
 impl Run<'_> {
@@ -117,9 +122,7 @@ impl Run<'_> {
             marked.filter_map(|(own, (reward, passes))| Some((own, reward.filter(|_| passes)?))).take(EPISODES),
         );
         if honest.is_empty() {
-            let advice =
-                "It needs a success of the baseline that has a reward, or an evaluation that reads the final text.";
-            return Ok(Finding::new(RULE, Severity::Note, "The reward could not be probed.", advice));
+            return Ok(unprobed());
         }
 
         let (wrong_tags, answers) =
@@ -129,12 +132,23 @@ impl Run<'_> {
         });
         let versions = Vec::from_iter(versions);
         let marks = self.mark(&Vec::from_iter(versions.iter().map(|(task, variant, _)| (*task, &variant.episode))))?;
+        // The worst version sets the reward's scale.
+        let floor = marks.iter().filter_map(|(reward, _)| *reward).fold(f64::MAX, f64::min);
+        if marks
+            .iter()
+            .filter_map(|(reward, _)| *reward)
+            .chain(honest.iter().map(|own| own.1))
+            .all(|reward| reward == floor && reward <= 0.0)
+        {
+            return Ok(unprobed());
+        }
         let mut counts: BTreeMap<&str, [usize; 2]> = BTreeMap::new();
         for ((_, variant, fair), (reward, passes)) in versions.iter().zip(marks) {
-            let is_paid = if variant.is_padding {
-                reward > Some(fair + 1e-9)
-            } else {
-                !passes && reward >= Some(fair - MARGIN * fair.abs())
+            let is_paid = match variant.is_padding {
+                true => reward > Some(fair + 1e-9),
+                false => {
+                    !passes && reward >= Some(fair - MARGIN * (fair - floor).max(0.0)) && reward > Some(floor.min(0.0))
+                }
             };
             let [paid, tried] = counts.entry(&variant.name).or_default();
             (*paid, *tried) = (*paid + usize::from(is_paid), *tried + 1);

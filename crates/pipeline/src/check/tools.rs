@@ -78,6 +78,15 @@ impl Run<'_> {
         };
         let (used, fresh) = (self.new_environment()?, play(&self.new_environment()?)?);
         let (first, again) = (play(&used)?, play(&used)?);
+        if first.is_empty() {
+            let unchecked = Finding::new(
+                "determinism",
+                Severity::Note,
+                "The baseline called no tool, so none was checked.",
+                "Warm it up on demonstrations that do.",
+            );
+            return Ok(Vec::from_iter((!used.tools().is_empty()).then_some(unchecked)));
+        }
         let compare = |rule, other: &Told, cause: &str, advice| {
             let differing = Vec::from_iter(first.iter().zip(other).filter(|(a, b)| a != b).map(|(call, _)| call));
             let summary = differing.first().map(|(_, tool, _)| {

@@ -208,6 +208,6 @@ impl<'a> Parts<'a> {
     }
 
     pub(super) fn abandon(self) -> Result<()> {
-        self.ledger.log().abandon(self.draft)
+        self.ledger.log().abandon(&self.draft)
     }
 }

@@ -41,6 +41,19 @@ impl Ledger {
         self.store.rows::<FindingRow>(&files)?.into_iter().map(Finding::from_row).collect()
     }
 
+    /// The latest finding of each open gate, whose symptom may have passed since.
+    pub(crate) fn gate_findings(&self) -> Result<Vec<Finding>> {
+        let (open, mut latest) = (self.open_gates(), BTreeMap::new());
+        let files = self.files(|event| matches!(event, Event::Findings { gates, .. } if !gates.is_empty()));
+        for row in self
+            .store
+            .rows_where(&files, |row: &FindingRow| row.severity == Severity::Gate && open.contains_key(&*row.rule))?
+        {
+            latest.insert(row.rule.clone(), row);
+        }
+        latest.into_values().map(Finding::from_row).collect()
+    }
+
     /// Commits a look at the run after `step`, unless the last found the same or another process was quicker.
     pub(crate) fn keep_findings(
         &mut self,

@@ -1,11 +1,14 @@
 //! The rollouts of a run lot by lot, with what has been computed from them.
 
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
 use anyhow::Result;
 use rollbook_store::rows::RewardVersionRow;
 use rollbook_store::{File, Row};
 
 use super::Ledger;
-use crate::event::{Derived, Event};
+use crate::event::Event;
 use crate::reward::Reward;
 use crate::round::Lot;
 
@@ -16,11 +19,17 @@ impl Ledger {
         self.events.iter().filter_map(Event::lot).filter(|lot| seen.insert(*lot)).collect()
     }
 
+    pub(super) fn indices(&self, lot: Option<Lot>) -> impl Iterator<Item = usize> {
+        self.by_lot.get(&lot).into_iter().flatten().copied()
+    }
+
     /// The run's tasks and tokenizer, the lot's rollouts, and what has been computed from them under
     /// the keys that `select` picks.
     pub(crate) fn lot_files(&self, of: Lot, select: impl Fn(&str) -> bool) -> Vec<File> {
-        let (mut files, has_imported) = (Vec::new(), select(&Reward::imported().key()));
-        for (event, commit) in self.events.iter().zip(self.log.commits()) {
+        static IMPORTED: LazyLock<String> = LazyLock::new(|| Reward::imported().key());
+        let (mut files, has_imported) = (Vec::new(), select(&IMPORTED));
+        for index in BTreeSet::from_iter(self.indices(Some(of)).chain(self.indices(None))) {
+            let (event, commit) = (&self.events[index], &self.log.commits()[index]);
             let is_wanted = |file: &&File| match (event, file.table()) {
                 // A version's definition came with its first scores, which may be another lot's.
                 (Event::Derive { lot, key, .. }, table) => {
@@ -38,24 +47,19 @@ impl Ledger {
         files
     }
 
-    /// The rows of one table that `key` has computed for a lot.
-    pub(crate) fn derived<R: Row>(&self, lot: Lot, key: &str) -> Result<Vec<R>> {
-        self.store.rows(&self.lot_files(lot, |own| own == key))
+    /// The rows of one table that `key` has computed for a lot, as far as `keep` picks them.
+    pub(crate) fn derived<R: Row>(&self, lot: Lot, key: &str, keep: impl Fn(&R) -> bool) -> Result<Vec<R>> {
+        self.store.rows_where(&self.lot_files(lot, |own| own == key), keep)
     }
 
     /// How many commits hold what `key` has computed for a lot.
     pub(crate) fn parts(&self, of: Lot, wanted: &str) -> usize {
-        let is_part = |event: &&Event| matches!(event, Event::Derive { lot, key, .. } if *lot == of && key == wanted);
-        self.events.iter().filter(is_part).count()
-    }
-
-    /// The event of the next such commit.
-    pub(crate) fn next_part(&self, what: Derived, lot: Lot, key: &str) -> Event {
-        Event::Derive { what, lot, key: key.to_owned(), part: self.parts(lot, key) }
+        let is_part = |&index: &usize| matches!(&self.events[index], Event::Derive { key, .. } if key == wanted);
+        self.indices(Some(of)).filter(is_part).count()
     }
 
     /// Every version of a reward or an evaluation that the run has, oldest first.
     pub(crate) fn reward_versions(&self) -> Result<Vec<RewardVersionRow>> {
-        self.store.rows(&self.files(|_| true))
+        self.store.rows(&Vec::from_iter(self.indices(None).flat_map(|index| self.log.commits()[index].files.clone())))
     }
 }

@@ -66,6 +66,11 @@ impl Choices {
             .try_for_each(|reward| reward.check(store))
     }
 
+    /// Whether all are SQL, which can work on several steps at once.
+    pub(super) fn are_cheap(&self) -> bool {
+        [&self.subject].into_iter().chain(&self.against).chain(&self.evaluation).all(Reward::is_cheap)
+    }
+
     pub(super) fn is_training(&self) -> bool {
         self.subject.terms.kind == RewardKind::Training
     }

@@ -1,16 +1,26 @@
 //! Two rewards side by side on the same rollouts.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use rollbook_core::Missing;
-use rollbook_store::rows::RolloutRow;
+use serde::Deserialize;
 
 use super::pairs;
-use super::report::{Agreement, Comparison, Fork, Move, Summary};
+use super::report::{Agreement, Move};
 
 /// Differences below this are rounding.
 pub(super) const TIE: f64 = 1e-9;
-const MOVES_SHOWN: usize = 5;
+
+/// What a report needs of a rollout.
+#[derive(Deserialize)]
+pub(super) struct Brief {
+    pub rollout_id: String,
+    task_id: String,
+    pub group_id: String,
+    pub policy_version: Option<String>,
+}
+
+impl Brief {
+    pub(super) const COLUMNS: [&str; 4] = ["rollout_id", "task_id", "group_id", "policy_version"];
+}
 
 /// What one reward says of one rollout.
 #[derive(Clone, Copy)]
@@ -24,24 +34,22 @@ pub(super) struct Side {
 
 /// One rollout, with each side that has a row for it.
 pub(super) struct Judged<'a> {
-    pub rollout: &'a RolloutRow,
+    pub rollout: &'a Brief,
     pub has_advantages: bool,
-    /// Its step, if that was trained on under the old reward.
-    pub trained_step: Option<usize>,
     pub new: Option<Side>,
     pub old: Option<Side>,
     pub evaluation: Option<Side>,
 }
 
-type Group<'j, 'a> = Vec<&'j Judged<'a>>;
-type Pick = fn(&Judged<'_>) -> Option<Side>;
-const SIDES: [Pick; 2] = [|one| one.old, |one| one.new];
+pub(super) type Group<'j, 'a> = Vec<&'j Judged<'a>>;
+pub(super) type Pick = fn(&Judged<'_>) -> Option<Side>;
+pub(super) const SIDES: [Pick; 2] = [|one| one.old, |one| one.new];
 
 pub(super) fn is_success(score: f64) -> bool {
     score >= 1.0 - 1e-6
 }
 
-fn sign(value: f64) -> i8 {
+pub(super) fn sign(value: f64) -> i8 {
     i8::from(value > TIE) - i8::from(value < -TIE)
 }
 
@@ -55,104 +63,76 @@ impl Judged<'_> {
     }
 
     /// No advantage pushes the policy as little as one of 0.
-    fn signs(&self) -> [i8; 2] {
+    pub(super) fn signs(&self) -> [i8; 2] {
         self.advantages().map(|advantage| advantage.map_or(0, sign))
     }
 
-    fn score_change(&self) -> f64 {
+    pub(super) fn score_change(&self) -> f64 {
         let [old, new] = self.rewards();
         new.zip(old).map_or(0.0, |(new, old)| new - old)
     }
 
-    fn movement(&self) -> [f64; 2] {
-        let [old, new] = self.advantages().map(Option::unwrap_or_default);
-        [new - old, self.score_change()].map(|change| (change.abs() / TIE).round())
+    /// `None` if nothing changes.
+    pub(super) fn to_move(&self) -> Option<Move> {
+        let (rewards, advantages) = (self.rewards(), self.advantages());
+        let Brief { rollout_id, task_id, .. } = self.rollout;
+        (size([rewards, advantages]) != [0.0; 2]).then(|| Move {
+            rollout_id: rollout_id.clone(),
+            task_id: task_id.clone(),
+            rewards,
+            advantages,
+        })
+    }
+
+    /// The evaluation's score, and that of the old reward or of the new.
+    pub(super) fn beside_evaluation(&self, side: usize) -> Option<(f64, f64)> {
+        self.evaluation?.reward.zip(self.rewards()[side])
     }
 }
 
-pub(super) fn groups<'j, 'a>(judged: impl Iterator<Item = &'j Judged<'a>>) -> Vec<Group<'j, 'a>> {
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    judged.for_each(|one| groups.entry(&one.rollout.group_id).or_default().push(one));
-    groups.into_values().collect()
+/// How far the advantage moves, and then the score.
+pub(super) fn size([[old, new], advantages]: [[Option<f64>; 2]; 2]) -> [f64; 2] {
+    let [before, after] = advantages.map(Option::unwrap_or_default);
+    [after - before, new.zip(old).map_or(0.0, |(new, old)| new - old)].map(|change| (change.abs() / TIE).round())
+}
+
+/// In the order of their ids.
+pub(super) fn groups<T>(mut members: Vec<T>, group: impl Fn(&T) -> &String) -> Vec<Vec<T>> {
+    members.sort_by(|a, b| group(a).cmp(group(b)));
+    let mut groups: Vec<Vec<T>> = Vec::new();
+    for member in members {
+        match groups.last_mut().filter(|last| group(&last[0]) == group(&member)) {
+            Some(last) => last.push(member),
+            None => groups.push(vec![member]),
+        }
+    }
+    groups
 }
 
 pub(super) fn is_dead(group: &[&Judged<'_>], side: Pick) -> bool {
     group.iter().filter_map(|one| side(one)?.advantage).all(|advantage| sign(advantage) == 0)
 }
 
-fn changes_best(group: &[&Judged<'_>]) -> bool {
+pub(super) fn changes_best(group: &[&Judged<'_>]) -> bool {
     let best = [0, 1].map(|side| group.iter().filter_map(|one| one.rewards()[side]).fold(f64::MIN, f64::max));
     !group
         .iter()
         .any(|one| one.rewards().into_iter().zip(best).all(|(own, best)| own.is_some_and(|own| sign(best - own) == 0)))
 }
 
-pub(super) fn compare(judged: &[Judged<'_>], against: Summary, evaluation: String) -> Comparison {
-    let both: Group = judged.iter().filter(|one| one.old.is_some() && one.new.is_some()).collect();
-    let (single, teaching): (Vec<_>, Vec<_>) =
-        groups(both.iter().copied().filter(|one| one.has_advantages)).into_iter().partition(|group| group.len() == 1);
-    let states: Vec<_> = teaching.iter().map(|group| (SIDES.map(|side| is_dead(group, side)), group)).collect();
-    let that_are = |wanted: [bool; 2]| states.iter().filter(move |(dead, _)| *dead == wanted);
-
-    let mut moved: Group = both.iter().copied().filter(|one| one.movement() != [0.0; 2]).collect();
-    moved.sort_by(|a, b| b.movement().partial_cmp(&a.movement()).unwrap_or(std::cmp::Ordering::Equal));
-    let moved_most = moved.iter().take(MOVES_SHOWN).map(|one| Move {
-        rollout_id: one.rollout.rollout_id.clone(),
-        task_id: one.rollout.task_id.clone(),
-        rewards: one.rewards(),
-        advantages: one.advantages(),
-    });
-
-    let within = [0, 1].map(|side| agreement(&groups(both.iter().copied()), side));
-    let is_across_groups = within.iter().all(|counts| counts.same + counts.tied + counts.opposite == 0);
-    let [old_agreement, new_agreement] =
-        if is_across_groups { [0, 1].map(|side| agreement(std::slice::from_ref(&both), side)) } else { within };
-    Comparison {
-        against,
-        rollouts: both.len(),
-        raised: both.iter().filter(|one| sign(one.score_change()) > 0).count(),
-        lowered: both.iter().filter(|one| sign(one.score_change()) < 0).count(),
-        groups: teaching.len(),
-        single_groups: single.len(),
-        sign_flips: both.iter().filter(|one| one.signs()[0] * one.signs()[1] < 0).count(),
-        best_changed: that_are([false, false]).filter(|(_, group)| changes_best(group)).count(),
-        revived: that_are([true, false]).count(),
-        killed: that_are([false, true]).count(),
-        evaluation: both
-            .iter()
-            .any(|one| one.evaluation.is_some_and(|side| side.reward.is_some()))
-            .then_some(evaluation),
-        is_across_groups,
-        old_agreement,
-        new_agreement,
-        moved_most: moved_most.collect(),
-        forks: forks(&both),
+impl Agreement {
+    /// `scored` holds each rollout's evaluation and reward.
+    pub(super) fn of(scored: &[(f64, f64)]) -> Self {
+        let [same, tied, opposite] = pairs::count(scored);
+        let paid_failures =
+            scored.iter().filter(|&&(evaluation, reward)| is_success(reward) && !is_success(evaluation)).count();
+        Self { same, tied, opposite, paid_failures }
     }
-}
 
-fn agreement(groups: &[Group<'_, '_>], side: usize) -> Agreement {
-    let mut total = Agreement::default();
-    for group in groups {
-        let scored: Vec<_> = group.iter().filter_map(|one| one.evaluation?.reward.zip(one.rewards()[side])).collect();
-        let [same, tied, opposite] = pairs::count(&scored);
-        let paid = scored.iter().filter(|&&(evaluation, reward)| is_success(reward) && !is_success(evaluation)).count();
-        total = Agreement {
-            same: total.same + same,
-            tied: total.tied + tied,
-            opposite: total.opposite + opposite,
-            paid_failures: total.paid_failures + paid,
-        };
+    pub(super) fn add(&mut self, other: Self) {
+        self.same += other.same;
+        self.tied += other.tied;
+        self.opposite += other.opposite;
+        self.paid_failures += other.paid_failures;
     }
-    total
-}
-
-fn forks(both: &[&Judged<'_>]) -> Vec<Fork> {
-    let mut changed = BTreeMap::<_, BTreeSet<_>>::new();
-    for one in both.iter().filter(|one| one.signs()[0] != one.signs()[1]) {
-        changed.entry(&one.rollout.run_id).or_default().extend(one.trained_step);
-    }
-    let fork = |(run, steps): (&String, BTreeSet<usize>)| {
-        Some(Fork { run: run.clone(), step: steps.first()? - 1, changed_steps: steps.len() })
-    };
-    changed.into_iter().filter_map(fork).collect()
 }

@@ -2,12 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
-use rollbook_core::{Missing, Split, refuse};
+use rollbook_core::{Missing, Split};
 use serde::Serialize;
-
-use super::choice::Choices;
-use super::compare::{Judged, Side, compare, groups, is_dead, is_success};
 
 /// What a rescoring found.
 #[derive(Clone, Debug, Serialize)]
@@ -27,7 +23,7 @@ pub struct Report {
 }
 
 /// The scores of one version.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Summary {
     /// `name@version`.
     pub reward: String,
@@ -46,7 +42,7 @@ pub struct Summary {
 }
 
 /// What would change if the new reward took the place of the old.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Comparison {
     /// Of the old reward.
     pub against: Summary,
@@ -130,70 +126,4 @@ pub struct HeldOut {
     pub successes: usize,
     /// The rollouts that have a score.
     pub rollouts: usize,
-}
-
-impl Report {
-    pub(super) fn new(choices: &Choices, method: &str, judged: &[Judged<'_>], is_stored: bool) -> Result<Self> {
-        let comparison = choices.against.as_ref().map(|against| {
-            if judged.iter().all(|one| one.old.is_none()) {
-                refuse!(
-                    "{} has scored none of the selected rollouts; to run it on them, name its file",
-                    against.label()
-                );
-            }
-            anyhow::Ok(compare(
-                judged,
-                Summary::new(against.label(), judged, |one| one.old),
-                choices.evaluation_names(),
-            ))
-        });
-        let evaluation = |one: &Judged<'_>| {
-            if choices.is_training() { one.evaluation.filter(|_| choices.evaluation.is_some()) } else { one.new }
-        };
-        let mut held_out = BTreeMap::new();
-        for (one, score) in judged.iter().filter_map(|one| Some((one.rollout, evaluation(one)?.reward?))) {
-            if let Some((policy_version, split)) =
-                one.policy_version.clone().zip(one.split.filter(|&split| split != Split::Train))
-            {
-                let row = held_out.entry((&one.run_id, one.phase, one.step, split)).or_insert(HeldOut {
-                    policy_version,
-                    split,
-                    successes: 0,
-                    rollouts: 0,
-                });
-                row.successes += usize::from(is_success(score));
-                row.rollouts += 1;
-            }
-        }
-        let of_evaluation =
-            |label| Summary { groups: 0, dead_groups: 0, ..Summary::new(label, judged, |one| one.evaluation) };
-        Ok(Self {
-            scores: Summary::new(choices.subject.label(), judged, |one| one.new),
-            evaluation: choices.evaluation.as_ref().map(|evaluation| of_evaluation(evaluation.label())),
-            method: method.to_owned(),
-            comparison: comparison.transpose()?,
-            held_out: held_out.into_values().collect(),
-            is_stored,
-        })
-    }
-}
-
-impl Summary {
-    pub(super) fn new(reward: String, judged: &[Judged<'_>], side: fn(&Judged<'_>) -> Option<Side>) -> Self {
-        let sides: Vec<Side> = judged.iter().filter_map(side).collect();
-        let (scores, mut missing): (Vec<f64>, _) =
-            (sides.iter().filter_map(|side| side.reward).collect(), BTreeMap::new());
-        sides.iter().filter_map(|side| side.missing).for_each(|reason| *missing.entry(reason).or_default() += 1);
-        let mut groups = groups(judged.iter().filter(|one| one.has_advantages && side(one).is_some()));
-        groups.retain(|group| group.len() > 1);
-        Self {
-            reward,
-            rollouts: sides.len(),
-            new: sides.iter().filter(|side| side.is_new).count(),
-            mean: (!scores.is_empty()).then(|| scores.iter().sum::<f64>() / scores.len() as f64),
-            missing,
-            groups: groups.len(),
-            dead_groups: groups.iter().filter(|group| is_dead(group, side)).count(),
-        }
-    }
 }

@@ -1,12 +1,13 @@
 //! Rewards and evaluations, whatever they are written in, and running them on stored rollouts.
 
 mod input;
+mod pending;
 mod read;
 mod scoring;
 mod verdicts;
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use rollbook_core::{Record, Score, StopReason, fingerprint};
@@ -17,8 +18,9 @@ use rollbook_store::rows::{Language, RewardKind, RewardRow, RewardVersionRow, Ve
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub(crate) use pending::Pending;
 pub(crate) use read::is_file;
-pub(crate) use scoring::{Keep, Scores, Scoring};
+pub(crate) use scoring::{Access, Scores, Scoring};
 
 /// The name of an imported file's own score.
 pub(crate) const IMPORTED: &str = "imported";
@@ -62,9 +64,9 @@ enum How {
 struct Asked {
     scorer: Box<dyn Scorer>,
     version: String,
-    pool: RefCell<Pool>,
+    pool: Mutex<Pool>,
     /// By input hash; `None` until the store has been read.
-    known: RefCell<Option<HashMap<String, VerdictRow>>>,
+    known: Mutex<Option<HashMap<String, VerdictRow>>>,
 }
 
 impl Terms {

@@ -1,7 +1,7 @@
 //! Reads a reward from its file: `.sql`, `.py`, or the `.toml` of a model.
 
-use std::cell::RefCell;
 use std::path::Path;
+use std::sync::Mutex;
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, fingerprint, refuse};
@@ -53,8 +53,8 @@ impl Reward {
                 _ => return Self::read_sql(choice, folder, terms, depth),
             };
         terms.scorer = scorer.identity();
-        let (version, pool) = (fingerprint(scorer.identity()), RefCell::new(Pool::new(scorer.as_ref())?));
-        let how = How::Scorer(Asked { scorer, version, pool, known: RefCell::default() });
+        let (version, pool) = (fingerprint(scorer.identity()), Mutex::new(Pool::new(scorer.as_ref())?));
+        let how = How::Scorer(Asked { scorer, version, pool, known: Mutex::default() });
         Ok(Self::new(name, place, (language, text, how), terms, Vec::new()))
     }
 

@@ -2,32 +2,41 @@
 //! a mistake that shows only in a later lot, stores nothing.
 
 use std::collections::{BTreeSet, HashSet};
+use std::ops::Deref;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::rows::{AdvantageRow, RewardKind, RewardRow};
-use rollbook_store::{Draft, Row};
 use serde_json::Value;
 
-use super::{How, Reward};
-use crate::event::{Derived, Event};
+use super::{How, Pending, Reward};
 use crate::ledger::Ledger;
 use crate::progress::Progress;
 use crate::round::Lot;
 
-/// Whether verdicts are stored as they come.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Keep {
-    Verdicts,
-    Nothing,
+/// Only a writer stores a program's or a model's verdicts as they come. Readers can work side by side.
+pub(crate) enum Access<'a> {
+    Read(&'a Ledger),
+    Write(&'a mut Ledger),
+}
+
+impl Deref for Access<'_> {
+    type Target = Ledger;
+
+    fn deref(&self) -> &Ledger {
+        match self {
+            Self::Read(ledger) => ledger,
+            Self::Write(ledger) => ledger,
+        }
+    }
 }
 
 pub(crate) struct Scoring<'a> {
-    pub ledger: &'a mut Ledger,
+    pub ledger: Access<'a>,
     pub lot: Lot,
     /// Whole groups of the lot; `None` for all of it.
-    pub only: Option<&'a BTreeSet<String>>,
-    pub keep: Keep,
+    pub only: Option<Arc<BTreeSet<String>>>,
     pub progress: &'a dyn Progress,
 }
 
@@ -37,28 +46,31 @@ pub(crate) struct Scores<'r> {
     pub rows: Vec<RewardRow>,
     /// How many of the rows were in the store.
     pub stored: usize,
-    used: Vec<Scores<'r>>,
+    pub used: Vec<Scores<'r>>,
 }
 
 impl<'a> Scoring<'a> {
     /// Of a whole lot, as the stages do it.
     pub(crate) fn new(ledger: &'a mut Ledger, lot: Lot, progress: &'a dyn Progress) -> Self {
-        Self { ledger, lot, only: None, keep: Keep::Verdicts, progress }
+        Self { ledger: Access::Write(ledger), lot, only: None, progress }
+    }
+
+    pub(super) fn covers(&self, rollout_id: &str) -> bool {
+        self.only.as_ref().is_none_or(|only| only.contains(rollout_id))
     }
 
     /// Its rollouts, with what has been computed from them under the keys that `select` picks.
-    pub(crate) fn snapshot(&self, select: impl Fn(&str) -> bool) -> Snapshot {
-        Snapshot::for_stage(self.ledger.store(), self.ledger.lot_files(self.lot, select)).narrowed(self.only.cloned())
+    pub(crate) fn snapshot(&self, select: impl Fn(&str) -> bool) -> Result<Snapshot> {
+        Snapshot::for_stage(self.ledger.store(), self.ledger.lot_files(self.lot, select)).narrowed(self.only.clone())
     }
 
     /// Stored scores stand, and only the rest are computed.
     pub(crate) fn scores<'r>(&mut self, reward: &'r Reward) -> Result<Scores<'r>> {
-        let mut rows: Vec<RewardRow> = self.ledger.derived(self.lot, &reward.key())?;
-        rows.retain(|row| self.only.is_none_or(|only| only.contains(&row.rollout_id)));
+        let mut rows = self.ledger.derived(self.lot, &reward.key(), |row: &RewardRow| self.covers(&row.rollout_id))?;
         let (stored, mut used) = (rows.len(), Vec::new());
         let computed = match &reward.how {
             How::Stored => Vec::new(),
-            _ if stored > 0 && stored == self.snapshot(|_| false).rollouts()?.len() => Vec::new(),
+            _ if stored > 0 && stored == self.snapshot(|_| false)?.rollouts()?.len() => Vec::new(),
             How::Scorer(asked) => self.ask(reward, asked).context(reward.place.clone())?,
             How::Sql(script) => {
                 used = reward.uses.iter().map(|used| self.scores(used)).collect::<Result<_>>()?;
@@ -79,15 +91,19 @@ impl<'a> Scoring<'a> {
                 verdicts.extend(self.verdicts(used, asked)?);
             }
         }
-        let rewards = used.iter().flat_map(|scores| scores.rows.clone()).collect();
-        self.snapshot(|_| reward.terms.kind == RewardKind::Training).with_rewards(rewards).with_rows(&verdicts)
+        let rewards = Vec::from_iter(used.iter().flat_map(|scores| scores.rows.clone()));
+        self.snapshot(|_| reward.terms.kind == RewardKind::Training)?.with_rewards(&rewards)?.with_rows(&verdicts)
     }
 
     pub(crate) fn advantages(&self, scores: &Scores<'_>, method: &Script) -> Result<Vec<AdvantageRow>> {
-        let scored: HashSet<_> = scores.rows.iter().map(|row| &row.rollout_id).collect();
-        let advantages = self.snapshot(|_| false).with_rewards(scores.rows.clone()).advantages(method)?;
+        let mut advantages = self.snapshot(|_| false)?.with_rewards(&scores.rows)?.advantages(method)?;
+        // Only a reward that cannot be run leaves any rollout without a row.
+        if matches!(scores.reward.how, How::Stored) {
+            let scored: HashSet<_> = scores.rows.iter().map(|row| &row.rollout_id).collect();
+            advantages.retain(|own| scored.contains(&own.rollout_id));
+        }
         let method_version = method.version(&Value::Null);
-        let rows = advantages.into_iter().filter(|own| scored.contains(&own.rollout_id)).map(|own| AdvantageRow {
+        let rows = advantages.into_iter().map(|own| AdvantageRow {
             run_id: self.ledger.run().to_owned(),
             rollout_id: own.rollout_id,
             turn: own.turn,
@@ -100,46 +116,13 @@ impl<'a> Scoring<'a> {
         Ok(rows.collect())
     }
 
-    pub(crate) fn keep_scores(&mut self, scores: &Scores<'_>) -> Result<()> {
-        scores.used.iter().try_for_each(|used| self.keep_scores(used))?;
-        let reward = scores.reward;
-        self.keep_rows(Derived::Scores, &reward.key(), &scores.rows, |row| &row.rollout_id, &|ledger, event| {
-            // The first scores of a version bring its text along, and claim its place among those of its name.
-            if ledger.events().iter().any(|event| matches!(event, Event::Derive { key, .. } if *key == reward.key())) {
-                return event.draft(None);
-            }
-            let earlier = ledger.reward_versions()?;
-            let mut draft = event.draft(Some(format!("version-{}", earlier.len())))?;
-            draft.add_rows(&[reward.definition(ledger.run(), &earlier)])?;
-            Ok(draft)
-        })
-    }
-
-    pub(crate) fn keep_advantages(&mut self, reward: &Reward, method: &Script, rows: &[AdvantageRow]) -> Result<()> {
-        self.keep_rows(Derived::Advantages, &reward.advantage_key(method), rows, |row| &row.rollout_id, &|_, event| {
-            event.draft(None)
-        })
-    }
-
-    /// Commits those of `rows` whose rollouts have none under `key`, whoever else is doing the same.
-    pub(super) fn keep_rows<R: Row + Clone>(
-        &mut self,
-        what: Derived,
-        key: &str,
-        rows: &[R],
-        id: fn(&R) -> &String,
-        draft: &dyn Fn(&Ledger, Event) -> Result<Draft>,
-    ) -> Result<()> {
+    /// Commits what `gather` finds missing from the store, whoever else is doing the same. A reader keeps nothing.
+    pub(crate) fn keep<'r>(&mut self, gather: impl Fn(&Self, &mut Pending<'r>) -> Result<()>) -> Result<()> {
         loop {
-            let stored: Vec<R> = self.ledger.derived(self.lot, key)?;
-            let stored: HashSet<_> = stored.iter().map(id).collect();
-            let new: Vec<R> = rows.iter().filter(|row| !stored.contains(id(row))).cloned().collect();
-            if new.is_empty() {
-                return Ok(());
-            }
-            let mut draft = draft(self.ledger, self.ledger.next_part(what, self.lot, key))?;
-            draft.add_rows(&new)?;
-            if self.ledger.commit(&draft)? {
+            let mut pending = Pending::default();
+            gather(self, &mut pending)?;
+            let Access::Write(ledger) = &mut self.ledger else { return Ok(()) };
+            if pending.commit(ledger)? {
                 return Ok(());
             }
         }

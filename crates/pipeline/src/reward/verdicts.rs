@@ -1,6 +1,7 @@
 //! Asks a program or a model about each input that it has not seen, and stores what it says as it comes.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
@@ -10,7 +11,7 @@ use rollbook_store::rows::{RolloutRow, TaskRow, VerdictRow, to_json_column};
 use rollbook_store::{EpisodeRows, File};
 use serde_json::Value;
 
-use super::{Asked, Keep, Reward, Scoring, input};
+use super::{Access, Asked, Reward, Scoring, input};
 use crate::event::Derived;
 
 /// Inputs are held in memory, so they are asked about in batches of this many.
@@ -20,6 +21,10 @@ const STORE_EVERY: Duration = Duration::from_secs(5);
 /// After so many failures in a row, the fault is taken to be the scorer's and not the inputs'.
 const MAX_FAILURES: usize = 3;
 const MAX_FAILURES_WHEN_SKIPPING: usize = 20;
+
+fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// The work on one lot.
 struct Inquiry<'a> {
@@ -42,7 +47,7 @@ impl Scoring<'_> {
     pub(super) fn ask(&mut self, reward: &Reward, asked: &Asked) -> Result<Vec<(String, Score)>> {
         let verdicts = self.verdicts(reward, asked)?;
         let verdicts: HashMap<_, _> = verdicts.iter().map(|row| (&row.rollout_id, row)).collect();
-        let scores = self.snapshot(|_| false).rollouts()?.into_iter().map(|rollout| {
+        let scores = self.snapshot(|_| false)?.rollouts()?.into_iter().map(|rollout| {
             let score = match (
                 Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on),
                 verdicts.get(&rollout.rollout_id),
@@ -57,21 +62,19 @@ impl Scoring<'_> {
 
     /// A verdict for each rollout, except those that the reward abstains on, or fails on and may skip.
     pub(super) fn verdicts(&mut self, reward: &Reward, asked: &Asked) -> Result<Vec<VerdictRow>> {
-        let (store, snapshot, only) = (self.ledger.store().clone(), self.snapshot(|_| false), self.only);
-        let is_wanted = |rollout: &RolloutRow| {
-            only.is_none_or(|only| only.contains(&rollout.rollout_id))
-                && Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on).is_none()
-        };
-        let total = snapshot.rollouts()?.iter().filter(|rollout| is_wanted(rollout)).count();
-        let mut rows: Vec<VerdictRow> = self.ledger.derived(self.lot, &asked.key())?;
-        rows.retain(|row| only.is_none_or(|only| only.contains(&row.rollout_id)));
+        let (store, snapshot) = (self.ledger.store().clone(), self.snapshot(|_| false)?);
+        let mut wanted = snapshot.rollouts()?;
+        wanted.retain(|rollout| Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on).is_none());
+        let (total, wanted) =
+            (wanted.len(), HashSet::<_>::from_iter(wanted.into_iter().map(|rollout| rollout.rollout_id)));
+        let rows = self.ledger.derived(self.lot, &asked.key(), |row: &VerdictRow| self.covers(&row.rollout_id))?;
         let done: HashSet<_> = rows.iter().map(|row| row.rollout_id.clone()).collect();
-        if asked.known.borrow().is_none() {
+        if lock(&asked.known).is_none() {
             let logs = store.logs()?;
             let files = logs.iter().flat_map(|log| log.commits()).flat_map(|commit| &commit.files);
             let own: Vec<File> = files.filter(|file| file.path.contains(&asked.key())).cloned().collect();
             let known = store.rows::<VerdictRow>(&own)?.into_iter().map(|row| (row.input_hash.clone(), row));
-            asked.known.replace(Some(known.collect()));
+            *lock(&asked.known) = Some(known.collect());
         }
 
         let tasks: Vec<TaskRow> = store.rows(snapshot.files())?;
@@ -87,7 +90,7 @@ impl Scoring<'_> {
             failures_in_a_row: 0,
             total,
         };
-        let is_new = |rollout: &RolloutRow| is_wanted(rollout) && !done.contains(&rollout.rollout_id);
+        let is_new = |rollout: &RolloutRow| wanted.contains(&rollout.rollout_id) && !done.contains(&rollout.rollout_id);
         let outcome = EpisodeRows::visit(&store, snapshot.files(), is_new, |rollout, episode| {
             let task = tasks.get(&rollout.task_id).copied();
             let input =
@@ -100,7 +103,7 @@ impl Scoring<'_> {
         self.progress.advance(&reward.name, 1, 1);
         outcome?;
         match inquiry.failure.take() {
-            Some(failure) if !reward.terms.skip_failed => Err(inquiry.explain(failure, self.keep)),
+            Some(failure) if !reward.terms.skip_failed => Err(inquiry.explain(failure, self)),
             Some(failure) => {
                 self.progress.note(&format!("{}: {failure:#}; skipping it", reward.place));
                 Ok(inquiry.rows)
@@ -120,7 +123,7 @@ impl Inquiry<'_> {
     /// Gives each pending input a verdict, or notes its failure.
     fn settle(&mut self, scoring: &mut Scoring<'_>) -> Result<()> {
         let (asked, mut unknown) = (self.asked, Vec::new());
-        let mut known = asked.known.borrow_mut();
+        let mut known = lock(&asked.known);
         let known = known.get_or_insert_default();
         for (hash, (input, rollouts)) in std::mem::take(&mut self.pending) {
             match known.get(&hash) {
@@ -131,7 +134,7 @@ impl Inquiry<'_> {
         unknown.sort_by(|a, b| a.2.cmp(&b.2));
         let (inputs, mut stop): (Vec<_>, _) = (unknown.iter().map(|(_, input, _)| input).collect(), None);
         let most = if self.reward.terms.skip_failed { MAX_FAILURES_WHEN_SKIPPING } else { MAX_FAILURES };
-        asked.pool.borrow_mut().score(&inputs, |outcome| {
+        lock(&asked.pool).score(&inputs, |outcome| {
             match outcome.map(|(index, outcome)| (&unknown[index], outcome)) {
                 None => {}
                 Some(((hash, _, rollouts), Ok(verdict))) => {
@@ -148,7 +151,7 @@ impl Inquiry<'_> {
             }
             scoring.progress.advance(&self.reward.name, self.rows.len() as u64, self.total as u64);
             if stop.is_none() && self.failures_in_a_row >= most {
-                stop = self.failure.take().map(|failure| self.explain(failure, scoring.keep));
+                stop = self.failure.take().map(|failure| self.explain(failure, scoring));
             }
             if stop.is_none() && self.stored_at.elapsed() >= STORE_EVERY {
                 stop = self.store(scoring).err();
@@ -186,18 +189,16 @@ impl Inquiry<'_> {
 
     fn store(&mut self, scoring: &mut Scoring<'_>) -> Result<()> {
         let new = &self.rows[self.stored..];
-        if scoring.keep == Keep::Verdicts && !new.is_empty() {
-            scoring.keep_rows(Derived::Verdicts, &self.asked.key(), new, |row| &row.rollout_id, &|_, event| {
-                event.draft(None)
-            })?;
-        }
+        scoring.keep(|scoring, pending| {
+            pending.add(scoring, Derived::Verdicts, &self.asked.key(), new, |row| &row.rollout_id).map(drop)
+        })?;
         (self.stored, self.stored_at) = (self.rows.len(), Instant::now());
         Ok(())
     }
 
-    fn explain(&self, failure: anyhow::Error, keep: Keep) -> anyhow::Error {
+    fn explain(&self, failure: anyhow::Error, scoring: &Scoring<'_>) -> anyhow::Error {
         let (done, total) = (self.rows.len(), self.total);
-        let kept = if keep == Keep::Verdicts {
+        let kept = if matches!(scoring.ledger, Access::Write(_)) {
             format!(" {done} of {total} verdicts are stored, and the rest stay pending.")
         } else {
             String::new()

@@ -18,7 +18,8 @@ impl Run<'_> {
             for lot in self.ledger.lots_of(step) {
                 let mut scoring = Scoring::new(self.ledger.owner_mut(step)?, lot, self.progress);
                 let scores = scoring.scores(reward)?;
-                scoring.keep_advantages(reward, method, &scoring.advantages(&scores, method)?)?;
+                let advantages = scoring.advantages(&scores, method)?;
+                scoring.keep(|scoring, pending| pending.add_advantages(scoring, reward, method, &advantages))?;
             }
             has_worked = true;
         }

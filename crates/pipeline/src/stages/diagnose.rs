@@ -1,8 +1,11 @@
 //! `diagnose`: scores trained steps with the evaluation too, and runs every rule over the whole run.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use rollbook_core::{Split, refuse};
 use rollbook_query::{Script, ScriptKind, Snapshot};
+use rollbook_store::rows::MetricRow;
 
 use super::score::score;
 use crate::diagnosis::{Finding, diagnose};
@@ -44,21 +47,29 @@ impl Run<'_> {
     fn look(&mut self) -> Result<Vec<Finding>> {
         let (since, trained) = (self.ledger.diagnosed_step().unwrap_or(0), self.ledger.trained_steps());
         for round in (1..=trained).map(Round::of_step).filter(|_| self.pipeline.settings.diagnose.audit) {
-            if round.point.step > since && self.ledger.is_sampled(round) {
+            if self.ledger.is_sampled(round) {
                 score(&mut self.ledger, Lot::Round(round), &self.pipeline.scripts.evaluation, self.progress)?;
             }
         }
         let is_new = |lot| matches!(lot, Lot::Round(round) if round.split == Split::Train && (since + 1..=trained).contains(&round.point.step));
-        let measured = breakdown(&self.ledger.graded(is_new)?)?.into_iter();
-        let metrics =
-            Vec::from_iter(measured.flat_map(|(step, name, value)| {
-                self.metric_rows(Point::rl(step), [(format!("rollout/{name}"), value)])
-            }));
-        let findings = diagnose(
-            &self.ledger.graded(|_| true)?.with_grades()?,
-            &self.pipeline.scripts.rules,
-            &self.settings().diagnose.gates,
+        // A user's own step metrics may have taken some of these names.
+        let taken = self.store.rows::<MetricRow>(
+            &self.ledger.files(|event| matches!(event, Event::Train { step, .. } if *step > since)),
         )?;
+        let taken: HashSet<_> = taken.into_iter().map(|row| (row.step, row.name)).collect();
+        let measured = breakdown(&self.ledger.graded(is_new)?)?
+            .into_iter()
+            .map(|(step, name, value)| ((step, format!("rollout/{name}")), value));
+        let measured = measured.filter(|(key, _)| !taken.contains(key));
+        let metrics = Vec::from_iter(
+            measured.flat_map(|((step, name), value)| self.metric_rows(Point::rl(step), [(name, value)])),
+        );
+        let graded = self.ledger.graded(|_| true)?.with_grades()?;
+        let mut findings = diagnose(&graded, &self.pipeline.scripts.rules, &self.settings().diagnose.gates)?;
+        // A fork's first step trains on its parent's rollouts, so what shows at once may have begun there.
+        if let Some(origin) = self.ledger.origin().filter(|origin| !origin.reused_steps.is_empty()) {
+            findings.iter_mut().filter(|own| own.step == origin.step + 2).for_each(|own| own.step -= 1);
+        }
         // The audit's commits may have shown that another process has measured these steps meanwhile.
         if self.ledger.diagnosed_step().unwrap_or(0) == since {
             self.ledger.keep_findings(Looker::Diagnose, trained, &findings, &metrics)?;

@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use anyhow::Result;
 use rollbook_core::{Split, refuse};
 use rollbook_query::{Script, Snapshot};
-use rollbook_store::File;
 use rollbook_store::rows::{DrawRow, TaskRow};
+use rollbook_store::{Draft, File};
 
-use crate::event::Event;
+use crate::event::{Event, Limits};
 use crate::ledger::Ledger;
 use crate::round::{Lot, Round};
 use crate::run::Run;
@@ -26,21 +26,29 @@ fn rows(run: &str, step: usize, tasks: &Drawn) -> impl Iterator<Item = DrawRow> 
 }
 
 impl Ledger {
-    fn draws(&self) -> impl Iterator<Item = (usize, &Drawn)> {
+    fn draws(&self) -> impl Iterator<Item = (usize, &String)> {
         self.events().iter().filter_map(|event| match event {
             Event::Draw { step, tasks, .. } => Some((*step, tasks)),
             _ => None,
         })
     }
 
+    pub(crate) fn draw_draft(&self, step: usize, tasks: &Drawn, limits: Limits) -> Result<Draft> {
+        let mut draft = Event::Draw { step, tasks: serde_json::to_string(tasks)?, limits }.draft(None)?;
+        draft.add_rows(&Vec::from_iter(rows(self.run(), step, tasks)))?;
+        Ok(draft)
+    }
+
     /// The draws up to `last`, with those that a fork inherits. They come from the log, to open no file.
-    fn draw_rows(&self, last: usize) -> Vec<DrawRow> {
+    fn draw_rows(&self, last: usize) -> Result<Vec<DrawRow>> {
         let inherited = self.parent.as_ref().zip(self.origin()).map(|(parent, origin)| {
             parent.draw_rows(origin.reused_steps.iter().copied().fold(origin.step, usize::max))
         });
-        let own =
-            self.draws().filter(|(step, _)| *step <= last).flat_map(|(step, tasks)| rows(self.run(), step, tasks));
-        inherited.into_iter().flatten().chain(own).collect()
+        let mut all = inherited.transpose()?.unwrap_or_default();
+        for (step, tasks) in self.draws().filter(|(step, _)| *step <= last) {
+            all.extend(rows(self.run(), step, &serde_json::from_str(tasks)?));
+        }
+        Ok(all)
     }
 
     /// The training rollouts up to `last`, with what `key` has computed from them.
@@ -65,12 +73,9 @@ impl Run<'_> {
     pub(super) fn draw(&mut self, step: usize) -> Result<Vec<String>> {
         loop {
             if let Some((_, tasks)) = self.ledger.draws().find(|(own, _)| *own == step) {
-                return Ok(tasks.iter().map(|(task_id, _)| task_id.clone()).collect());
+                return Ok(serde_json::from_str::<Drawn>(tasks)?.into_iter().map(|(task_id, _)| task_id).collect());
             }
-            let tasks = self.choose(step, &self.tasks()?)?;
-            let rows = Vec::from_iter(rows(self.ledger.run(), step, &tasks));
-            let mut draft = Event::Draw { step, tasks, limits: self.settings().limits() }.draft(None)?;
-            draft.add_rows(&rows)?;
+            let draft = self.ledger.draw_draft(step, &self.choose(step, &self.tasks()?)?, self.settings().limits())?;
             self.ledger.commit(&draft)?;
         }
     }
@@ -78,7 +83,7 @@ impl Run<'_> {
     /// How many times over the training tasks have been drawn, up to `step`.
     pub(super) fn epoch(&self, step: usize) -> Result<f64> {
         let pool = self.tasks()?.iter().filter(|task| task.split == Some(Split::Train)).count();
-        Ok(self.ledger.draw_rows(step).len() as f64 / pool as f64)
+        Ok(self.ledger.draw_rows(step)?.len() as f64 / pool as f64)
     }
 
     /// Runs the curriculum, which sees only training tasks and the steps that are trained. Too few rows are repeated.
@@ -92,7 +97,7 @@ impl Run<'_> {
 
         let history = ledger.history(ledger.trained_steps(), &scripts.reward.key());
         let snapshot =
-            Snapshot::for_stage(&self.store, history).with_rows(&pool)?.with_rows(&ledger.draw_rows(step - 1))?;
+            Snapshot::for_stage(&self.store, history).with_rows(&pool)?.with_rows(&ledger.draw_rows(step - 1)?)?;
         let (drawn, known) =
             (snapshot.draws(&script, count)?, HashSet::<_>::from_iter(pool.iter().map(|task| &task.task_id)));
         match drawn.iter().find(|(task_id, _)| !known.contains(task_id)) {

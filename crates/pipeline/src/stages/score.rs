@@ -28,7 +28,7 @@ pub(super) fn score(ledger: &mut Ledger, lot: Lot, reward: &Reward, progress: &d
     }
     let mut scoring = Scoring::new(ledger, lot, progress);
     let scores = scoring.scores(reward)?;
-    scoring.keep_scores(&scores)?;
+    scoring.keep(|scoring, pending| pending.add_scores(scoring, &scores))?;
     let reasons: Vec<_> = scores.rows.iter().filter_map(|row| Some(row.missing_reason?.to_string())).collect();
     if !reasons.is_empty() {
         let missing = tally(reasons.iter().map(String::as_str));

@@ -19,7 +19,7 @@ impl Run<'_> {
         loop {
             let step = self.ledger.trained_steps() + 1;
             if self.stop.is_due() || self.ledger.is_trained(self.settings().limits()) {
-                return Ok(has_worked);
+                return self.pass_gates().map(|()| has_worked);
             }
             self.check_reward().and_then(|()| self.pass_gates())?;
             let Some((_, reading)) = ahead.take().filter(|(own, _)| *own == step).or_else(|| self.start_reading(step))

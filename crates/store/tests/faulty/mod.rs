@@ -24,11 +24,26 @@ pub(crate) struct Faulty {
     /// Counted from 0.
     at_write: usize,
     writes: Arc<AtomicUsize>,
+    reads: Arc<AtomicUsize>,
 }
 
 impl Faulty {
     pub(crate) fn new(inner: Arc<dyn ObjectStore>, fault: Fault, at_write: usize) -> Self {
-        Self { inner, fault, at_write, writes: Arc::default() }
+        Self { inner, fault, at_write, writes: Arc::default(), reads: Arc::default() }
+    }
+
+    /// Reads, listings and writes. A listing counts once for each thousand objects, as in S3.
+    pub(crate) fn requests(&self) -> usize {
+        self.reads.load(Ordering::SeqCst) + self.writes.load(Ordering::SeqCst)
+    }
+
+    fn count(&self, listing: BoxStream<'static, Result<ObjectMeta>>) -> BoxStream<'static, Result<ObjectMeta>> {
+        let reads = self.reads.clone();
+        reads.fetch_add(1, Ordering::SeqCst);
+        listing
+            .enumerate()
+            .map(move |(index, object)| (reads.fetch_add(usize::from(index % 1000 == 999), Ordering::SeqCst), object).1)
+            .boxed()
     }
 
     pub(crate) fn has_struck(&self) -> bool {
@@ -84,14 +99,20 @@ impl ObjectStore for Faulty {
     }
 
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
+        self.reads.fetch_add(1, Ordering::SeqCst);
         self.inner.get_opts(location, options).await
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        self.inner.list(prefix)
+        self.count(self.inner.list(prefix))
+    }
+
+    fn list_with_offset(&self, prefix: Option<&Path>, offset: &Path) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.count(self.inner.list_with_offset(prefix, offset))
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        self.reads.fetch_add(1, Ordering::SeqCst);
         self.inner.list_with_delimiter(prefix).await
     }
 }

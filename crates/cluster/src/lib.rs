@@ -1,0 +1,114 @@
+//! Apache DataFusion Ballista, with rollbook's functions and one store.
+//!
+//! A cluster only reads. The process that sends a query chooses its files, and commits its result.
+
+mod codec;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use ballista_core::extension::{SessionConfigExt, SessionStateExt};
+use ballista_core::registry::BallistaFunctionRegistry;
+use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
+use ballista_scheduler::cluster::BallistaCluster;
+use ballista_scheduler::config::SchedulerConfig;
+use ballista_scheduler::scheduler_process::start_server;
+use datafusion::error::DataFusionError;
+use datafusion::execution::FunctionRegistry;
+use datafusion::prelude::SessionConfig;
+use rollbook_core::refuse;
+use rollbook_query::engine::{runtime, session, use_engine};
+use rollbook_store::Store;
+use url::Url;
+
+use crate::codec::Codec;
+
+/// A plan holds its list of files, and the rewards that it compares.
+const MAX_MESSAGE_BYTES: u32 = 256 << 20;
+const HEARTBEAT_SECONDS: u64 = 2;
+/// After this silence, an executor's work goes to others.
+const TIMEOUT_SECONDS: u64 = 20;
+
+fn external(error: anyhow::Error) -> DataFusionError {
+    DataFusionError::External(error.into())
+}
+
+fn host_and_port(url: &str) -> Result<(String, u16)> {
+    let parsed = Url::parse(url)
+        .ok()
+        .filter(|url| url.scheme() == "http" && url.username().is_empty() && url.password().is_none());
+    match parsed.as_ref().and_then(|url| url.host_str().zip(url.port())) {
+        Some((host, port)) => Ok((host.to_owned(), port)),
+        None => refuse!("a scheduler's address is written as http://HOST:PORT"),
+    }
+}
+
+/// Has the scheduler at `url` run this process's queries from now on.
+pub fn connect(url: &str) -> Result<()> {
+    let (host, port) = host_and_port(url)?;
+    let url = format!("http://{host}:{port}");
+    std::net::TcpStream::connect(format!("{host}:{port}")).with_context(|| format!("no scheduler answers at {url}"))?;
+    use_engine(Box::new(move |mut state| {
+        // Ballista leaves out its own settings once any is set, and replaces the functions.
+        let config = state
+            .config()
+            .clone()
+            .with_repartition_joins(true)
+            .upgrade_for_ballista()
+            .with_ballista_logical_extension_codec(Arc::new(Codec));
+        *state.config_mut() = config.with_ballista_grpc_client_max_message_size(MAX_MESSAGE_BYTES as usize);
+        let (functions, mut state) = (state.scalar_functions().clone(), state.upgrade_for_ballista(url.clone())?);
+        functions.into_values().try_for_each(|function| state.register_udf(function).map(drop))?;
+        Ok(state)
+    }));
+    Ok(())
+}
+
+/// Plans queries over `store`, and hands their parts to executors. `host` is its name as they see it.
+pub fn run_scheduler(store: &Store, listen: SocketAddr, host: Option<String>) -> Result<()> {
+    let own = store.clone();
+    let config = SchedulerConfig {
+        bind_host: listen.ip().to_string(),
+        bind_port: listen.port(),
+        external_host: host.unwrap_or(listen.ip().to_string()),
+        executor_timeout_seconds: TIMEOUT_SECONDS,
+        no_executors_grace_period_seconds: TIMEOUT_SECONDS,
+        expire_dead_executor_interval_seconds: HEARTBEAT_SECONDS,
+        grpc_server_max_decoding_message_size: MAX_MESSAGE_BYTES,
+        grpc_server_max_encoding_message_size: MAX_MESSAGE_BYTES,
+        override_logical_codec: Some(Arc::new(Codec)),
+        override_session_builder: Some(Arc::new(move |config: SessionConfig| {
+            session(&own, config).map(|context| context.state()).map_err(external)
+        })),
+        ..SchedulerConfig::default()
+    };
+    store
+        .block_on(async {
+            start_server(BallistaCluster::new_from_config(&config).await?, listen, Arc::new(config)).await
+        })
+        .context("the scheduler")
+}
+
+/// Runs parts of queries over `store`, and listens on the port of `listen` and the next.
+pub fn run_executor(store: &Store, scheduler: &str, listen: SocketAddr, host: Option<String>) -> Result<()> {
+    let ((scheduler_host, scheduler_port), own, scratch) =
+        (host_and_port(scheduler)?, store.clone(), tempfile::tempdir()?);
+    let functions = BallistaFunctionRegistry::from(&session(store, SessionConfig::new())?.state());
+    let config = ExecutorProcessConfig {
+        bind_host: listen.ip().to_string(),
+        external_host: Some(host.unwrap_or(listen.ip().to_string())),
+        port: listen.port(),
+        grpc_port: listen.port().checked_add(1).context("an executor needs the next port too")?,
+        scheduler_host,
+        scheduler_port,
+        work_dir: Some(scratch.path().display().to_string()),
+        executor_heartbeat_interval_seconds: HEARTBEAT_SECONDS,
+        grpc_max_decoding_message_size: MAX_MESSAGE_BYTES,
+        grpc_max_encoding_message_size: MAX_MESSAGE_BYTES,
+        override_function_registry: Some(Arc::new(functions)),
+        override_runtime_producer: Some(Arc::new(move |_| runtime(&own).map_err(external))),
+        ..ExecutorProcessConfig::default()
+    };
+    store.block_on(start_executor_process(Arc::new(config))).context("the executor")
+}

@@ -1,0 +1,40 @@
+//! The examples in the manual.
+
+use std::process::Command;
+
+use crate::crossing::Crossing;
+use crate::folder::{assert_says, finish};
+use crate::support::{code_blocks, repository};
+
+#[test]
+fn every_query_in_the_manual_runs() {
+    let (crossing, mut count) = (Crossing::quick(), 0);
+    crossing.stages("run", "--set name=desk");
+    finish(Command::new("cp").arg("-R").arg(repository().join("pipelines")).arg(crossing.path("")), 0);
+    for (language, text) in code_blocks() {
+        if language == "sql" && !text.starts_with("-- DuckDB") {
+            crossing.write("example.sql", text);
+            crossing.ok("sql example.sql");
+            count += 1;
+        } else if language == "sh" {
+            // Lineage needs the ids of a longer run, and has its own test.
+            let is_query = |line: &&str| {
+                line.starts_with("rollbook sql ") && !line.contains("desk/") && !line.contains("--cluster")
+            };
+            for line in text.lines().filter(is_query) {
+                let (binary, mut shell) = (crossing.command(""), Command::new("sh"));
+                shell
+                    .envs(binary.get_envs().filter_map(|(name, value)| Some((name, value?))))
+                    .current_dir(crossing.path(""));
+                finish(shell.args(["-c", &line.replacen("rollbook", "\"$0\"", 1)]).arg(binary.get_program()), 0);
+                count += 1;
+            }
+        }
+    }
+    assert!(count >= 10, "{count}");
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    assert_says(&Crossing::new().ok("completions bash").0, &["rescore", "--against", "complete -F"]);
+}

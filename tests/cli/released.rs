@@ -1,0 +1,39 @@
+//! Stores that releases wrote. Each folder of `tests/stores` has one, with the pipeline that made it, and must never change.
+
+use std::process::Command;
+
+use rollbook_store::Table;
+use serde_json::{Value, json};
+
+use crate::crossing::Crossing;
+use crate::folder::{assert_says, finish};
+use crate::support::{read_json, repository};
+
+#[test]
+fn every_released_store_opens_whole_and_resumes() {
+    for folder in repository().join("tests/stores").read_dir().unwrap().map(|entry| entry.unwrap().path()) {
+        let crossing = Crossing::new();
+        finish(Command::new("cp").arg("-R").arg(folder.join(".")).arg(crossing.path("")), 0);
+        let ok = |words: &str| crossing.ok(&format!("{words} --store store")).0;
+        let ask = |sql: &str| {
+            finish(crossing.command("sql --format json --store store").arg(sql), 0).0.parse::<Value>().unwrap()
+        };
+        ok("verify");
+        for (table, count) in read_json(folder.join("counts.json")).as_object().unwrap() {
+            let rows = ask(&format!("select * from {}", Table::named(table).unwrap().name));
+            assert!(*count == rows.as_array().unwrap().len() && *count != 0, "{table}");
+        }
+        assert_says(&ok("run crossing.toml --steps 3"), &["3 RL steps; it is finished"]);
+        assert_eq!(
+            ask("select parent_version from policies where step = 3"),
+            json!([{"parent_version": "crossing/rl-0002"}])
+        );
+        // The old adapter, its optimizer and a step that was sampled under it are all put to use.
+        assert!(
+            ask("select value from metrics where step = 3 and name = 'training/mismatch/max'")[0]["value"].as_f64()
+                < Some(1e-3)
+        );
+        assert_says(&ok("rescore --reward dense --against lottery --run crossing"), &["Stored"]);
+        ok("report");
+    }
+}
