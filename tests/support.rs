@@ -99,11 +99,15 @@ pub(crate) fn ask_peer(script: &str, question: &Value) -> Value {
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
-/// The language and the text of each fenced block in the README and the docs.
-pub(crate) fn code_blocks() -> Vec<(String, String)> {
+/// The README and the docs.
+pub(crate) fn pages() -> impl Iterator<Item = PathBuf> {
     let pages = repository().join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let pages = pages.filter(|path| path.extension().unwrap() == "md").chain([repository().join("README.md")]);
-    let text: String = pages.map(|path| std::fs::read_to_string(path).unwrap()).collect();
+    pages.filter(|path| path.extension().unwrap() == "md").chain([repository().join("README.md")])
+}
+
+/// The language and the text of each of their fenced blocks.
+pub(crate) fn code_blocks() -> Vec<(String, String)> {
+    let text: String = pages().map(|path| std::fs::read_to_string(path).unwrap()).collect();
     let blocks = text.split("\n```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap());
     blocks.map(|(language, text)| (language.to_owned(), text.to_owned())).collect()
 }

@@ -66,7 +66,7 @@ fn a_cluster_gives_the_rows_of_one_process_and_losing_an_executor_commits_all_or
     drop(second);
     assert_says(
         &folder.fails(&format!("rescore --reward annealed --param steps=9 --cluster {url}"), 1),
-        &["on the cluster"],
+        &["on the cluster", "has no executor"],
     );
     assert_eq!(folder.number("select count(*) from rewards where reward_name = 'annealed'"), 0.0);
     folder.ok("verify");

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use crate::crossing::Crossing;
 use crate::folder::{assert_says, finish};
-use crate::support::{code_blocks, repository};
+use crate::support::{code_blocks, pages, repository};
 
 #[test]
 fn every_query_in_the_manual_runs() {
@@ -32,6 +32,25 @@ fn every_query_in_the_manual_runs() {
         }
     }
     assert!(count >= 10, "{count}");
+}
+
+#[test]
+fn every_link_in_the_manual_leads_to_a_file_and_its_heading() {
+    let anchor = |line: &str| {
+        let words = line.strip_prefix('#')?.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+        Some(words.replace(|c: char| !c.is_alphanumeric() && !"-_".contains(c), ""))
+    };
+    for page in pages() {
+        let text = std::fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).map(|rest| rest.split_once(')').unwrap().0);
+        for link in links.filter(|link| !link.starts_with("http")) {
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.parent().unwrap().join(file) };
+            let has_heading =
+                || std::fs::read_to_string(&target).unwrap().lines().filter_map(anchor).any(|own| own == heading);
+            assert!(target.exists() && (heading.is_empty() || has_heading()), "{}: {link}", page.display());
+        }
+    }
 }
 
 #[test]

@@ -1,4 +1,5 @@
 //! Stores that releases wrote. Each folder of `tests/stores` has one, with the pipeline that made it, and must never change.
+//! Nor may the tiny model, whose hash they pin.
 
 use std::process::Command;
 

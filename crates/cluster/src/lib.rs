@@ -6,17 +6,20 @@ mod codec;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ballista_core::extension::{SessionConfigExt, SessionStateExt};
 use ballista_core::registry::BallistaFunctionRegistry;
 use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
-use ballista_scheduler::cluster::BallistaCluster;
+use ballista_scheduler::cluster::{BallistaCluster, ClusterState};
 use ballista_scheduler::config::SchedulerConfig;
-use ballista_scheduler::scheduler_process::start_server;
+use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service};
+use ballista_scheduler::scheduler_server::SchedulerServer;
 use datafusion::error::DataFusionError;
 use datafusion::execution::FunctionRegistry;
 use datafusion::prelude::SessionConfig;
+use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 use rollbook_core::refuse;
 use rollbook_query::engine::{runtime, session, use_engine};
 use rollbook_store::Store;
@@ -73,7 +76,6 @@ pub fn run_scheduler(store: &Store, listen: SocketAddr, host: Option<String>) ->
         bind_port: listen.port(),
         external_host: host.unwrap_or(listen.ip().to_string()),
         executor_timeout_seconds: TIMEOUT_SECONDS,
-        no_executors_grace_period_seconds: TIMEOUT_SECONDS,
         expire_dead_executor_interval_seconds: HEARTBEAT_SECONDS,
         grpc_server_max_decoding_message_size: MAX_MESSAGE_BYTES,
         grpc_server_max_encoding_message_size: MAX_MESSAGE_BYTES,
@@ -83,11 +85,31 @@ pub fn run_scheduler(store: &Store, listen: SocketAddr, host: Option<String>) ->
         })),
         ..SchedulerConfig::default()
     };
-    store
-        .block_on(async {
-            start_server(BallistaCluster::new_from_config(&config).await?, listen, Arc::new(config)).await
-        })
-        .context("the scheduler")
+    let cluster = store.block_on(BallistaCluster::new_from_config(&config))?;
+    let (executors, own) = (cluster.cluster_state(), store.clone());
+    let scheduler = store.block_on(create_scheduler(cluster, Arc::new(config)))?;
+    let watched = scheduler.clone();
+    std::thread::spawn(move || cancel_stranded_jobs(&watched, &*executors, &own));
+    store.block_on(start_grpc_service(listen, scheduler)).context("the scheduler")
+}
+
+/// Ballista lets a job that comes to an empty cluster wait for ever.
+fn cancel_stranded_jobs(
+    scheduler: &SchedulerServer<LogicalPlanNode, PhysicalPlanNode>,
+    executors: &dyn ClusterState,
+    store: &Store,
+) {
+    let mut since = Instant::now();
+    loop {
+        std::thread::sleep(Duration::from_secs(HEARTBEAT_SECONDS));
+        let jobs = scheduler.state.task_manager.get_running_job_cache();
+        if jobs.is_empty() || !executors.executor_heartbeats().is_empty() {
+            since = Instant::now();
+        } else if since.elapsed().as_secs() >= TIMEOUT_SECONDS {
+            // One that fails to be cancelled is still there the next time.
+            jobs.keys().for_each(|job| _ = store.block_on(scheduler.cancel_job(job.clone())));
+        }
+    }
 }
 
 /// Runs parts of queries over `store`, and listens on the port of `listen` and the next.

@@ -126,7 +126,7 @@ sections! {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FixtureSettings {
-    /// A CSV, JSONL, JSON or Parquet file.
+    /// A CSV, TSV, JSONL, JSON or Parquet file.
     pub path: PathBuf,
     /// The columns to load, each as `text`, `integer` or `real`. A value that does not fit is an error.
     pub columns: IndexMap<String, ColumnType>,

@@ -20,7 +20,7 @@ const FUEL: u64 = 1_000_000;
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TaskSettings {
-    /// A CSV, JSONL, JSON or Parquet file. A `split` column in it is obeyed.
+    /// A CSV, TSV, JSONL, JSON or Parquet file. A `split` column in it is obeyed.
     pub path: Option<PathBuf>,
     /// In place of `path`: a query over the store, or a `.sql` file of one, whose rows are the tasks.
     pub query: Option<String>,

@@ -219,7 +219,7 @@ sections! {
     pub(crate) TrainSettings {
         /// RL steps.
         steps: usize = 50,
-        /// The rate after the warm-up.
+        /// The rate, once it has finished rising.
         learning_rate: f64 = 4e-5,
         /// The rate rises linearly over this many updates.
         warmup_steps: usize = 4,

@@ -32,6 +32,12 @@ fn is_out_of_memory(error: &anyhow::Error) -> bool {
         .is_some_and(|error: &DataFusionError| matches!(error.find_root(), DataFusionError::ResourcesExhausted(_)))
 }
 
+fn on_cluster(error: &anyhow::Error) -> anyhow::Error {
+    let cause = format!("{error:#}");
+    let reason = if cause.ends_with("Cancelled") { ", since the scheduler has no executor" } else { "" };
+    anyhow::anyhow!("on the cluster: {cause}{reason}")
+}
+
 impl Snapshot {
     /// Runs one query. It cannot change the store or touch any other file.
     pub fn query(&self, script: &Script) -> Result<Rows> {
@@ -90,7 +96,7 @@ impl Snapshot {
             let found = Vec::from_iter(originals.iter().zip(paths).map(|(file, path)| Located::new(file, file, path)));
             let is_same = std::mem::replace(&mut files, found) == files;
             if std::mem::replace(&mut is_located, true) && is_same {
-                return Err(if ENGINE.get().is_some() { anyhow::anyhow!("on the cluster: {error:#}") } else { error });
+                return Err(if ENGINE.get().is_some() { on_cluster(&error) } else { error });
             }
         }
     }

@@ -18,7 +18,7 @@ pub(crate) struct ExportArgs {
     /// Write only `messages` and `tools`, for services that refuse other fields
     #[arg(long)]
     bare: bool,
-    /// Export this policy and no rollouts: RUN@STEP, RUN@best or RUN@sft
+    /// Export this policy and no rollouts: RUN@STEP, RUN@sft, or RUN for its best
     #[arg(long, value_name = "RUN@STEP", requires = "output", conflicts_with_all = ["run", "steps", "filter", "bare"])]
     policy: Option<String>,
     /// Merge the policy's adapter into its base model

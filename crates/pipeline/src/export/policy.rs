@@ -35,7 +35,7 @@ pub fn export_policy(
     folder: &Path,
     progress: &dyn Progress,
 ) -> Result<String> {
-    let (ledger, _, policy) = PolicyChoice::parse(choice).find(store)?;
+    let (ledger, _, policy) = PolicyChoice::parse(choice).or_best().find(store)?;
     let row: PolicyRow = store.rows(&ledger.policy_files(policy))?.pop().context("the policy has no row")?;
     if folder.exists() && folder.read_dir().map_or(true, |mut entries| entries.next().is_some()) {
         refuse!("{} already exists; name a new or empty folder", folder.display());
