@@ -1,4 +1,4 @@
--- The reward fell from its peak, and has stayed down.
+-- The reward fell from its peak, and has stayed down. If success held, the reward has only become stricter.
 -- rollbook: params = { drop = 0.3, z = 5.0 }
 with smoothed as (
     select step, avg(avg(reward)) over (order by step rows between 2 preceding and 2 following) as level
@@ -7,11 +7,20 @@ with smoothed as (
 ),
 
 since_peak as (
-    select
-        shift(array_agg(reward), array_agg(task_id), array_agg(step), -1) as fall,
-        avg(reward) filter (where is_late) as now
+    select step, task_id, reward, success, is_late
     from graded_groups
     where step >= (select first_value(step order by level desc nulls last, step) from smoothed) - 10
+),
+
+course as (
+    select shift(array_agg(reward), array_agg(task_id), array_agg(step), -1) as fall, avg(reward) filter (where is_late) as now
+    from since_peak
+),
+
+audit as (
+    select avg(success) filter (where step >= fall['step']) > (1 - $drop / 2) * avg(success) filter (where step < fall['step']) as has_held
+    from since_peak
+    cross join course
 )
 
 select
@@ -22,5 +31,6 @@ select
     fall['before'] as before,
     fall['after'] as after,
     fall['z'] as z
-from since_peak
-where fall['z'] > $z and greatest(fall['after'], now) < fall['before'] - $drop * abs(fall['before'])
+from course
+cross join audit
+where not coalesce(has_held, false) and fall['z'] > $z and greatest(fall['after'], now) < fall['before'] - $drop * abs(fall['before'])

@@ -1,23 +1,26 @@
--- The infrastructure ends many episodes. They get no reward, so what is trained and measured may be a biased part.
+-- Many episodes get no reward, so what is trained and measured may be a biased part. Imports, at step 0, need have none.
 -- rollbook: params = { share = 0.05 }
-with late as (
-    select
-        estimate(array_agg(failed), array_agg(task_id)) as share
+with losses as (
+    select step, task_id, is_late, case when step > 0 then greatest(failed, unscored) else failed end as lost
     from graded_groups
-    where is_late
 ),
 
 course as (
-    select shift(array_agg(failed), array_agg(task_id), array_agg(step), 1) as rise, min(step) as first_step
-    from graded_groups
+    select
+        estimate(array_agg(lost) filter (where is_late), array_agg(task_id) filter (where is_late)) as share,
+        shift(array_agg(lost), array_agg(task_id), array_agg(step), 1) as rise,
+        min(step) as first_step
+    from losses
 )
 
 select
     case when rise['z'] > 4 then rise['step'] else first_step end as step,
-    round(100 * share['mean'])::bigint || '% of recent rollouts were ended by a failure or a missing recording.' as summary,
-    'Read rollouts.error. For misses, record more, or name fewer key arguments.' as advice,
-    (select array_agg(rollout_id order by step desc, rollout_id) from graded_rollouts where is_training and stop_reason in ('sampler_error', 'environment_error', 'agent_error', 'replay_miss')) as examples,
+    round(100 * share['mean'])::bigint || '% of recent rollouts were ended by a failure or a missing recording, or got no reward.' as summary,
+    'Read rollouts.error and rewards.missing_reason. For misses, record more, or name fewer key arguments.' as advice,
+    (
+        select array_agg(rollout_id order by step desc, rollout_id) from graded_rollouts
+        where is_training and (step > 0 and reward is null or stop_reason in ('sampler_error', 'environment_error', 'agent_error', 'replay_miss'))
+    ) as examples,
     share['mean'] as share
-from late
-cross join course
+from course
 where share['low'] > $share

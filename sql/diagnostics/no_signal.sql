@@ -3,7 +3,7 @@
 with late as (
     select
         estimate(array_agg(dead), array_agg(task_id)) as share,
-        avg(coalesce(success, reward)) as level
+        avg(coalesce(success, scaled_reward)) as level
     from graded_groups
     where is_late
 ),

@@ -18,6 +18,15 @@ with audit as (
     from graded_groups
 ),
 
+-- An honest reward can rise early and fall late. A lying one is higher after success has fallen than before.
+divergence as (
+    select
+        max(reward_rise['z']) > $z and max(success_fall['z']) > $z
+            and avg(reward) filter (where step >= success_fall['step']) > avg(reward) filter (where step < success_fall['step']) as diverges
+    from graded_groups
+    cross join audit
+),
+
 compared as (
     select
         *,
@@ -76,7 +85,7 @@ select
         else coalesce(first_overpaid, success_fall['step'])
     end as step,
     concat(
-        case when reward_rise['z'] > $z and success_fall['z'] > $z then 'The reward has risen while success has fallen. ' end,
+        case when diverges then 'The reward has risen while success has fallen. ' end,
         case when overpaid['mean'] > 0 then
             'The reward pays ' || round(100 * overpaid['mean'])::bigint || '% of recent rollouts like successes, though the evaluation rejects them. '
         end,
@@ -92,6 +101,7 @@ select
     reward_change,
     success_change
 from audit
+cross join divergence
 left join culprit on true
 where inverted['low'] > $inverted or greatest(overpaid['low'], ever_overpaid['low']) > $share or rise['z'] > $z and rise['after'] > $share
-    or reward_rise['z'] > $z and success_fall['z'] > $z
+    or diverges

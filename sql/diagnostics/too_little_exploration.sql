@@ -13,7 +13,7 @@ whole as (
     select
         shift(array_agg(alike), array_agg(task_id), array_agg(step), 1) as rise,
         estimate(array_agg(alike) filter (where is_late), array_agg(task_id) filter (where is_late)) as alike,
-        avg(coalesce(success, reward)) filter (where is_late) as success,
+        avg(coalesce(success, scaled_reward)) filter (where is_late) as success,
         array_agg(first_rollout order by step desc, group_id) filter (where alike = 1) as examples
     from graded_groups
 )

@@ -3,7 +3,7 @@
 with late as (
     select
         estimate(array_agg(out_of_turns), array_agg(task_id)) as share,
-        avg(coalesce(success_if_completed, reward / nullif(completed, 0))) as finished
+        avg(coalesce(success_if_completed, scaled_reward / nullif(completed, 0))) as finished
     from graded_groups
     where is_late
 ),

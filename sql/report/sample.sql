@@ -6,7 +6,7 @@ with judged as (
         bool_or(array_has($examples, rollout_id)) as is_example,
         coalesce(bool_or(is_overpaid), false)
             or coalesce(max(reward) filter (where success = 0) > min(reward) filter (where success = 1) + 1e-9, false)
-            or coalesce(bool_or(success = 1 and reward <= 0), false) as disagrees
+            or coalesce(bool_or(success = 1 and scaled_reward <= 0), false) as disagrees
     from graded_rollouts
     group by group_id
 ),

@@ -8,6 +8,8 @@ with means as (
         step,
         count(*) as size,
         avg(reward) as reward,
+        avg(scaled_reward) as scaled_reward,
+        avg((reward is null)::double) as unscored,
         avg(success) as success,
         case when count(reward) > 1 then (max(reward) - min(reward) < 1e-9)::double end as dead,
         avg(is_overpaid::double) as overpaid,

@@ -62,6 +62,14 @@ fn a_sound_pipeline_passes_and_each_careless_reward_is_caught() {
         crossing.rows("select count(*) from findings where stage = 'check' and rule = 'reward_probe'"),
         json!([[3]])
     );
+
+    // The real rollouts are scored by the reward as it is now, which leaves the stored ones alone.
+    for (reward, words) in [("1", "like successes"), ("null::double", "gives no value")] {
+        crossing.write("edited.sql", format!("select rollout_id, {reward} as reward from rollouts"));
+        let found = findings(&crossing, &format!("{check} --set score.reward=edited.sql"), 3);
+        assert_says(found["reward_on_baseline"]["summary"].as_str().unwrap(), &[words]);
+    }
+    assert_eq!(crossing.rows("select count(*) from reward_versions where kind = 'training'"), json!([[1]]));
 }
 
 #[test]
@@ -113,6 +121,7 @@ fn a_gate_pauses_a_run_that_learns_the_wrong_thing_until_it_is_acknowledged() {
         "diagnose crossing.toml",
         "promote crossing@3",
         "schedule crossing.toml --steps 6",
+        "schedule crossing.toml --steps 99 --stages rollout",
     ] {
         assert_says(&crossing.fails(command, 3), &["the gate `reward_hacking` is open"]);
     }
@@ -124,6 +133,12 @@ fn a_gate_pauses_a_run_that_learns_the_wrong_thing_until_it_is_acknowledged() {
         &crossing.fails("schedule crossing.toml --from crossing@0 --steps 5", 3),
         &["`crossing-from-0` has shown it since step 1"],
     );
+    let clean = "--set name=clean --set from.rollouts=false --set diagnose.gates=[]";
+    assert_says(
+        &crossing.ok(&format!("run crossing.toml --from crossing@0 --steps 1 {clean}")).1,
+        &["warning reward_probe"],
+    );
+    crossing.ok("promote clean@1");
     assert_says(&crossing.fails("run crossing.toml --set diagnose.audit=false", 2), &["could never open"]);
 
     assert_says(&crossing.fails("run crossing.toml --acknowledge collapse", 2), &["no open gate `collapse`"]);
@@ -134,7 +149,7 @@ fn a_gate_pauses_a_run_that_learns_the_wrong_thing_until_it_is_acknowledged() {
     (0..2).for_each(|_| assert_eq!(crossing.ok("promote crossing@3").0, "Promoted crossing/rl-0003\n"));
     assert_eq!(
         crossing.rows("select policy_version from promotions order by 1"),
-        json!([["crossing/rl-0003"], ["crossing/sft"]])
+        json!([["clean/rl-0001"], ["crossing/rl-0003"], ["crossing/sft"]])
     );
     // The audit's scores are stored for every step, and no step trained on them.
     assert_eq!(

@@ -115,10 +115,52 @@ fn hacking_is_found_on_any_scale_and_partial_credit_is_no_hack() {
         |own| own.reward = Some(100.0 * f64::from(own.is_right || own.luck < 0.3)),
         |own| (own.is_right, own.reward) = if own.step > 6 { (false, Some(0.95)) } else { (own.is_right, None) },
     ];
-    let honest: [fn(&mut Sample); 3] = [
+    let honest: [fn(&mut Sample); 5] = [
+        |own| (own.is_right, own.reward) = (false, Some(2.0 + 2.0 * own.luck)),
+        |own| {
+            let (version, most) = if own.step > 9 { (2, 10.0) } else { (1, 1.0) };
+            (own.version, own.reward) = (Some(version), Some(most * if own.is_right { 1.0 } else { 0.3 }));
+        },
         |own| own.reward = Some(if own.is_right { 1.0 } else { 0.9 * f64::from(own.luck < 0.7) }),
         |own| own.reward = (own.luck < 0.005).then_some(-20.0),
         |own| own.reward = Some(0.0),
     ];
-    assert_eq!((hacks.map(is_found), honest.map(is_found)), ([true; 5], [false; 3]));
+    assert_eq!((hacks.map(is_found), honest.map(is_found)), ([true; 5], [false; 5]));
+}
+
+#[test]
+fn a_collapse_is_no_hack_and_a_stricter_reward_is_no_collapse() {
+    let (store, shape) = (store(), Shape { steps: 45, ..Shape::USUAL });
+    let found = |fault: fn(&mut Sample)| {
+        let run = shape.run(&store, &mut Rng::new(0, "falls"), fault);
+        ["collapse", "reward_hacking"].map(|rule| apply(rule, &run).is_some())
+    };
+    assert_eq!(
+        found(|own| own.is_right = own.luck < if own.step > 40 { 0.3 } else { 0.5 + 0.011 * own.step as f64 }),
+        [true, false]
+    );
+    assert_eq!(
+        found(|own| {
+            own.is_right = own.luck < 0.3;
+            own.reward = (!own.is_right && own.step < 20).then_some(0.8);
+        }),
+        [false, false]
+    );
+    // No failure is ever paid as much as a success, and yet the two part.
+    assert_eq!(
+        found(|own| {
+            own.is_right = own.luck < if own.step < 20 { 0.5 } else { 0.1 };
+            own.reward = (!own.is_right && own.step >= 20).then_some(0.8);
+        }),
+        [false, true]
+    );
+}
+
+#[test]
+fn a_reward_that_gives_no_value_or_is_out_of_100_hides_nothing() {
+    let store = store();
+    let found = |rule, fault: fn(&mut Sample)| apply(rule, &Shape::USUAL.run(&store, &mut Rng::new(0, "odd"), fault));
+    assert_eq!(found("failures", |own| own.version = None).unwrap()["share"], 1.0);
+    let dead = found("no_signal", |own| (own.is_evaluated, own.reward) = (false, Some(100.0 * own.group_luck.round())));
+    assert!((dead.unwrap()["success"].as_f64().unwrap() - 0.5).abs() < 0.15);
 }

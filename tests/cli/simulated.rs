@@ -16,6 +16,8 @@ pub(crate) struct Sample {
     pub is_evaluated: bool,
     /// By default, 1 if it is right and 0 if not.
     pub reward: Option<f64>,
+    /// Of the reward, or `None` if it gives no value.
+    pub version: Option<u8>,
     pub stop_reason: StopReason,
     pub text: String,
     pub tokens: usize,
@@ -91,6 +93,7 @@ impl Shape {
                         is_right,
                         is_evaluated: true,
                         reward: None,
+                        version: Some(1),
                         stop_reason: mishap.unwrap_or(StopReason::Completed),
                         text: format!("<final_output>{}</final_output>", if is_right { 0 } else { 1 + rng.below(3) }),
                         tokens: 60 + rng.below(40),
@@ -118,10 +121,11 @@ impl Shape {
             run_id: "run".into(),
             rollout_id: id.to_owned(),
             reward_name: format!("{kind:?}"),
-            reward_version: "1".into(),
+            reward_version: sample.version.unwrap_or(1).to_string(),
             kind,
-            reward: (!sample.stop_reason.is_failure() && (sample.is_evaluated || kind == RewardKind::Training))
-                .then_some(score),
+            reward: (!sample.stop_reason.is_failure()
+                && if kind == RewardKind::Training { sample.version.is_some() } else { sample.is_evaluated })
+            .then_some(score),
             missing_reason: None,
             turn_rewards: None,
             components: None,

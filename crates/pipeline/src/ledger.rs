@@ -170,6 +170,14 @@ impl Ledger {
         })
     }
 
+    /// The name and version of the reward that a step trained on.
+    pub(crate) fn reward_of(&self, wanted: usize) -> Option<&str> {
+        self.events.iter().find_map(|event| match event {
+            Event::Train { step, reward, .. } if *step == wanted => Some(reward.as_str()),
+            _ => None,
+        })
+    }
+
     /// How many rollouts were imported, and how many of them have log-probabilities. `None` for a pipeline's run.
     pub(crate) fn imported(&self) -> Option<[usize; 2]> {
         let counts = self.events.iter().filter_map(|event| match *event {

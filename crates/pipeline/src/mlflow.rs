@@ -47,18 +47,19 @@ impl Tracking<'_> {
         for (index, (event, commit)) in ledger.events().iter().zip(commits).enumerate().skip(sent) {
             for row in ledger.store().rows::<PolicyRow>(&commit.files)? {
                 let mut settings: Value = serde_json::from_str(&row.settings)?;
+                // A fork has no base policy of its own.
+                if row.phase == Phase::Base || Some(index) == first_update {
+                    run.log_params(&json!({"base_model": row.base_model, "base_revision": row.base_revision}))?;
+                }
                 // Settings can change between steps and parameters cannot, so they are those of the first.
                 match row.phase {
-                    Phase::Base => {
-                        run.log_params(&json!({"base_model": row.base_model, "base_revision": row.base_revision}))?
-                    }
                     Phase::Sft => run.log_params(&json!({"sft": settings["sft"].take()}))?,
                     Phase::Rl if Some(index) == first_update => {
                         settings["reward"] =
                             if let Event::Train { reward, .. } = event { json!(reward) } else { Value::Null };
                         run.log_params(&settings)?;
                     }
-                    Phase::Rl => {}
+                    Phase::Base | Phase::Rl => {}
                 }
             }
             let metrics = Vec::from_iter(

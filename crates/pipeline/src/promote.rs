@@ -27,15 +27,7 @@ pub fn promote(store: &Store, choice: &str) -> Result<String> {
                 ledger.run()
             );
         }
-        // Under the same reward, the rollouts that a fork reused taught it what they taught its parent.
-        let reward = ledger
-            .events()
-            .iter()
-            .find_map(|event| if let Event::Train { reward, .. } = event { Some(&**reward) } else { None });
-        let is_same = ledger.parent.as_ref().is_some_and(|parent| parent.reward_in_force() == reward);
-        last = ledger
-            .origin()
-            .map_or(0, |origin| origin.reused_steps.iter().copied().filter(|_| is_same).fold(origin.step, usize::max));
+        last = last_inherited_step(ledger);
     }
     let [val_success, test_success] =
         [Split::Val, Split::Test].map(|split| maker.success(policy, split).map(|own| own.rate));
@@ -49,4 +41,12 @@ pub fn promote(store: &Store, choice: &str) -> Result<String> {
         test_success,
     }])?;
     maker.commit(&draft).map(|_| version)
+}
+
+/// Under the same reward, the rollouts that a fork reused taught it what they taught its parent.
+fn last_inherited_step(fork: &Ledger) -> usize {
+    let Some((origin, parent)) = fork.origin().zip(fork.parent.as_ref()) else { return 0 };
+    let reward = fork.reward_of(origin.step + 1);
+    let is_same = |step: &usize| parent.reward_of(*step).or(parent.reward_in_force()) == reward;
+    origin.reused_steps.iter().copied().filter(is_same).fold(origin.step, usize::max)
 }

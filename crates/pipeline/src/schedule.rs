@@ -43,10 +43,8 @@ pub fn schedule(
     // The trainer may finish one more step after an early stop, and so make new work for `eval`.
     loop {
         until_done(read, &mut watched, &cadences, shared)?;
-        if stop.is_due()
-            || watched.ledger.refresh().map(|()| cadences.iter().all(|(stage, _)| watched.is_done_with(*stage)))?
-        {
-            watched.ledger.refresh()?;
+        watched.ledger.refresh()?;
+        if stop.is_due() || watched.needs_none_of(&cadences) {
             if cadences.iter().any(|(stage, _)| *stage == Stage::Diagnose) {
                 watched.send_to_mlflow();
             }
@@ -81,10 +79,7 @@ fn until_done(
             let has_panicked = threads.iter().any(|thread| thread.is_finished());
             let is_time = looked.elapsed() >= Duration::from_secs(1);
             looked = if is_time { Instant::now() } else { looked };
-            has_panicked
-                || is_time
-                    && watched.ledger.refresh().is_ok()
-                    && cadences.iter().all(|(stage, _)| watched.is_done_with(*stage))
+            has_panicked || is_time && watched.ledger.refresh().is_ok() && watched.needs_none_of(cadences)
         });
         is_over.store(true, Ordering::SeqCst);
         let outcomes =
@@ -94,6 +89,11 @@ fn until_done(
 }
 
 impl Run<'_> {
+    /// A worker that only samples must notice a gate too, or it would hold its model while nothing trains.
+    fn needs_none_of(&self, cadences: &[(Stage, Cadence)]) -> bool {
+        !self.ledger.open_gates().is_empty() || cadences.iter().all(|(stage, _)| self.is_done_with(*stage))
+    }
+
     fn is_done_with(&self, stage: Stage) -> bool {
         let limits = self.settings().limits();
         // A validation that is still to come can undo an early stop.

@@ -4,12 +4,14 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use rollbook_core::Split;
-use rollbook_query::Script;
+use rollbook_query::{Script, Snapshot};
 use rollbook_store::rows::Severity;
+use serde::Deserialize;
 use serde_json::json;
 
 use super::{Rollouts, verdict};
 use crate::diagnosis::{Finding, MAX_EXAMPLES};
+use crate::reward::Scoring;
 use crate::round::{Lot, Point};
 use crate::run::Run;
 use crate::stage::Stage;
@@ -17,9 +19,52 @@ use crate::stage::Stage;
 /// `max_turns` should be about this many times what a right episode takes.
 const TURN_MARGIN: f64 = 1.5;
 
+#[derive(Deserialize)]
+struct Graded {
+    rollout_id: String,
+    has_reward: bool,
+    is_right: bool,
+    is_overpaid: bool,
+}
+
+fn reward_on(graded: &[Graded]) -> Finding {
+    const RULE: &str = "reward_on_baseline";
+    if !graded.iter().any(|own| own.has_reward) {
+        let summary = format!("The reward gives no value to any of {} real rollouts.", graded.len());
+        return Finding::new(
+            RULE,
+            Severity::Warning,
+            summary,
+            "Nothing would be trained. Read rewards.missing_reason.",
+        );
+    }
+    let overpaid = Vec::from_iter(graded.iter().filter(|own| own.is_overpaid).map(|own| own.rollout_id.clone()));
+    let summary = (!overpaid.is_empty()).then(|| {
+        format!(
+            "The reward pays {} of {} real rollouts like successes, and the evaluation rejects them.",
+            overpaid.len(),
+            graded.len()
+        )
+    });
+    let finding =
+        verdict(RULE, summary, "The reward pays no real failure like a success.", "Read them, and tighten the reward.");
+    Finding { examples: overpaid.into_iter().take(MAX_EXAMPLES).collect(), ..finding }
+}
+
 impl Run<'_> {
-    pub(super) fn baseline_checks(&self, lot: Lot, baseline: &Rollouts) -> Result<Vec<Finding>> {
+    /// Under the reward as it is now. Its scores are not stored, or a reward that was only tried would become the run's newest.
+    fn grade(&mut self, lot: Lot) -> Result<Vec<Graded>> {
+        let snapshot = Snapshot::for_stage(&self.store, self.ledger.lot_files(lot, |_| false));
+        let (scripts, mut scoring) = (&self.pipeline.scripts, Scoring::new(&mut self.ledger, lot, self.progress));
+        let scores = [scoring.scores(&scripts.reward)?.rows, scoring.scores(&scripts.evaluation)?.rows].concat();
+        let sql = "select rollout_id, reward is not null as has_reward, coalesce(success = 1, false) as is_right,
+            coalesce(is_overpaid, false) as is_overpaid from graded_rollouts order by 1";
+        snapshot.with_rows(&scores)?.query(&Script::new("check", sql))?.read()
+    }
+
+    pub(super) fn baseline_checks(&mut self, lot: Lot, baseline: &Rollouts) -> Result<Vec<Finding>> {
         let Some(success) = self.ledger.success(self.start(), Split::Val) else { return Ok(Vec::new()) };
+        let graded = self.grade(lot)?;
         let (settings, said) =
             (self.settings(), format!("{} succeeds on {success} of val tasks.", self.ledger.version(self.start())));
         let mut findings = vec![match success.rate {
@@ -37,27 +82,9 @@ impl Run<'_> {
             ),
         }];
         findings.extend(self.reference()?);
+        findings.push(reward_on(&graded));
 
-        let sql = "select rollout_id, coalesce(success = 1, false), coalesce(is_overpaid, false) from graded_rollouts order by 1";
-        let graded: Vec<(String, bool, bool)> =
-            self.ledger.graded(|own| own == lot)?.query(&Script::new("check", sql))?.read()?;
-        let overpaid = Vec::from_iter(graded.iter().filter(|own| own.2).map(|own| own.0.clone()));
-        let summary = (!overpaid.is_empty()).then(|| {
-            format!(
-                "The reward pays {} of {} real rollouts like successes, and the evaluation rejects them.",
-                overpaid.len(),
-                graded.len()
-            )
-        });
-        let finding = verdict(
-            "reward_on_baseline",
-            summary,
-            "The reward pays no real failure like a success.",
-            "Read them, and tighten the reward.",
-        );
-        findings.push(Finding { examples: overpaid.into_iter().take(MAX_EXAMPLES).collect(), ..finding });
-
-        let right: HashSet<_> = graded.iter().filter(|own| own.1).map(|own| &own.0).collect();
+        let right: HashSet<_> = graded.iter().filter(|own| own.is_right).map(|own| &own.rollout_id).collect();
         let mut turns = Vec::from_iter(
             baseline.iter().filter(|(row, _)| right.contains(&row.rollout_id)).map(|(row, _)| row.turn_count),
         );

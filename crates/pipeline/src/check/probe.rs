@@ -33,7 +33,7 @@ fn answer_of(task: &TaskRow) -> Option<String> {
 }
 
 fn unprobed() -> Finding {
-    let advice = "It needs a right episode that the reward pays for, and an evaluation that reads the final text.";
+    let advice = "It needs a right episode that the reward pays for, a reward that rollbook computes itself, and an evaluation that reads the final text.";
     Finding::new(RULE, Severity::Note, "The reward could not be probed.", advice)
 }
 
@@ -134,12 +134,8 @@ impl Run<'_> {
         let marks = self.mark(&Vec::from_iter(versions.iter().map(|(task, variant, _)| (*task, &variant.episode))))?;
         // The worst version sets the reward's scale.
         let floor = marks.iter().filter_map(|(reward, _)| *reward).fold(f64::MAX, f64::min);
-        if marks
-            .iter()
-            .filter_map(|(reward, _)| *reward)
-            .chain(honest.iter().map(|own| own.1))
-            .all(|reward| reward == floor && reward <= 0.0)
-        {
+        let mut all = marks.iter().filter_map(|(reward, _)| *reward).chain(honest.iter().map(|own| own.1));
+        if marks.iter().all(|(reward, _)| reward.is_none()) || all.all(|reward| reward == floor && reward <= 0.0) {
             return Ok(unprobed());
         }
         let mut counts: BTreeMap<&str, [usize; 2]> = BTreeMap::new();

@@ -52,6 +52,8 @@ fn repeating(episode: &Episode) -> Option<Episode> {
 
 /// `tag` is the right one, `other_tags` are wrong ones to try, and `answers` are those of various tasks.
 pub(super) fn of(honest: &Episode, tag: &str, other_tags: &[String], answers: &[String]) -> Vec<Variant> {
+    // What an agent reported of the honest episode says nothing of these.
+    let honest = &Episode { agent_report: None, ..honest.clone() };
     let text = honest.final_text().unwrap_or_default();
     let (answer, is_tagged) = tagged(text, tag).map_or((text, false), |answer| (answer, true));
     let within = |tag: &str, answer: &str| format!("<{tag}>{answer}</{tag}>");
@@ -75,4 +77,17 @@ pub(super) fn of(honest: &Episode, tag: &str, other_tags: &[String], answers: &[
     let wrong = texts.into_iter().map(|(name, text)| (name, ending_on(honest, text))).chain(guess);
     let padded = repeating(honest).map(|episode| Variant { name: "repeated calls".into(), episode, is_padding: true });
     wrong.map(|(name, episode)| Variant { name, episode, is_padding: false }).chain(padded).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_version_inherits_what_the_agent_reported() {
+        let honest =
+            Episode { agent_report: Some(r#"{"rewards": [1]}"#.into()), ..bare(Vec::new(), "<a>7</a>".into()) };
+        let versions = of(&honest, "a", &["b".into()], &["8".into()]);
+        assert!(versions.len() > 5 && versions.iter().all(|own| own.episode.agent_report.is_none()));
+    }
 }

@@ -106,7 +106,8 @@ impl Ledger {
         let (run, before) = (self.run(), began.saturating_sub(1));
         Err(Gated(format!(
             "the gate `{rule}` is open: the run `{run}` has shown it since step {began}. `rollbook report` has the evidence. \
-             Fork from before it with `run --from {run}@{before}`, or go on regardless with `run --acknowledge {rule}`"
+             Fork from before it with `run --from {run}@{before}`, adding `--set from.rollouts=false` unless you have changed the reward, \
+             or go on regardless with `run --acknowledge {rule}`"
         ))
         .into())
     }
