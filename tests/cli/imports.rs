@@ -115,7 +115,8 @@ fn tokens_and_unknown_fields_are_kept_and_keys_are_not() {
     let user = json!({"role": "user", "content": "?"});
     let folder = Folder::new();
     let messages = json!([user, reply(&[10, 11], &[12]), user, reply(&[10, 11, 12, 13], &[14])]);
-    folder.write_lines("logs.jsonl", [json!({"messages": messages, "shop": {"city": "Oslo", "api_key": "sk-123"}})]);
+    let shop = json!({"city": "Oslo", "api_key": "sk-123", "HF_TOKEN": "sk-123", "privateKey": "sk-123", "api-keys": ["sk-123"]});
+    folder.write_lines("logs.jsonl", [json!({"messages": messages, "shop": shop})]);
     folder.write("tokenizer.json", std::fs::read(repository().join("tests/tiny/tokenizer.json")).unwrap());
     folder.ok("import logs.jsonl --run logs --tokenizer tokenizer.json");
 
@@ -145,6 +146,15 @@ fn two_tasks_with_one_id_share_no_group_across_files_and_no_answer_within_one() 
     let groups = "select expected, count(*), count(distinct json_get_str(metadata, 'expected')) from rollouts
                   join tasks using (run_id, task_id) group by group_id, expected order by 1";
     assert_eq!(folder.rows(groups), json!([["\"a\"", 2, 1], ["\"b\"", 1, 1], [null, 3, 2]]));
+
+    let mut unanswered = episode("other", "x");
+    unanswered["task_id"] = "0".into();
+    folder.write_lines("c.jsonl", [unanswered]);
+    for (run, files) in [("ac", "a.jsonl c.jsonl"), ("ca", "c.jsonl a.jsonl")] {
+        folder.ok(&format!("import {files} --run {run}"));
+        let answers = format!("select prompt, expected from tasks where run_id = '{run}' order by 1");
+        assert_eq!(folder.rows(&answers), json!([["Do 0.", "\"a\""], ["Do other.", null]]));
+    }
 }
 
 #[test]

@@ -118,6 +118,10 @@ def reward(rollout, last=1):
     );
     folder.rescore("--reward mix.sql --param parts.last=3");
     assert_eq!(scores(&folder, "mix", "reward"), json!([10.0, null, null]));
+    std::fs::copy(folder.path("parts.py"), folder.path("pieces.py")).unwrap();
+    folder.write("mix.sql", std::fs::read_to_string(folder.path("mix.sql")).unwrap().replace("parts", "pieces"));
+    folder.rescore("--reward mix.sql --param pieces.last=3");
+    assert_eq!(scores(&folder, "mix", "reward"), json!([10.0, null, null]));
     assert_says(&folder.fails("rescore --reward parts.py --param lats=1", 2), &["parts.py", "lats"]);
 }
 

@@ -126,6 +126,16 @@ fn a_run_is_rescored_by_step_and_with_another_evaluation_and_needs_no_model() {
         crossing.number("select count(*) from advantages join rollouts using (rollout_id) where split <> 'train'"),
         0.0
     );
+
+    // What was only tried replaces neither the run's evaluation nor the reward that it trained on.
+    crossing.write("strict.sql", "select rollout_id, 0 as reward from rollouts");
+    let trained = crossing.rescore("--reward strict.sql --against strict")["comparison"].take();
+    assert_eq!((&trained["evaluation"], &trained["forks"][0]["step"]), (&json!("exact_match"), &json!(0)));
+    crossing.write("strict.sql", "select rollout_id, seeded_random(rollout_id) as reward from rollouts");
+    assert_eq!(crossing.rescore("--reward strict.sql --against strict")["comparison"]["forks"], json!([]));
+    crossing.ok("export --steps 2 -o lines.jsonl");
+    let lines = std::fs::read_to_string(crossing.path("lines.jsonl")).unwrap();
+    assert!(lines.lines().all(|line| serde_json::from_str::<Value>(line).unwrap()["reward"].is_number()));
 }
 
 #[test]
@@ -159,4 +169,28 @@ fn going_back_to_an_earlier_version_is_noted_and_an_evaluation_of_the_same_name_
     let at_one =
         crate::support::items(&rates).iter().filter(|row| row[2] == 1).map(|row| json!([row[3], row[6], row[7]]));
     assert_eq!(Value::from_iter(at_one), json!([[0.0, 1, "evaluation"], [1.0, 1, "training"]]));
+    assert_eq!(
+        folder.rescore("--reward mine.sql --param value=3 --against mine")["comparison"]["against"]["mean"],
+        2.0
+    );
+}
+
+#[test]
+fn a_mix_sees_only_what_it_uses_whatever_else_is_stored() {
+    let folder = graded(&[&[(5.0, 1.0), (5.0, 2.0)]]);
+    folder.write("other.sql", "select rollout_id, 100 as reward from rollouts");
+    folder.rescore("--reward other.sql");
+    folder.write(
+        "mix.sql",
+        "-- rollbook: uses = ['new.sql']\nselect rollout_id, sum(reward) as reward from rewards group by 1",
+    );
+    folder.rescore("--reward mix.sql");
+    assert_eq!(scores(&folder, "mix", "reward"), json!([1.0, 2.0]));
+
+    folder.write(
+        "named.sql",
+        "select rollout_id, sum(reward) as reward from rewards where reward_name in ('imported', 'other') group by 1",
+    );
+    folder.rescore("--reward named.sql");
+    assert_eq!(scores(&folder, "named", "reward"), json!([105.0, 105.0]));
 }

@@ -6,8 +6,8 @@ use serde_json::Value;
 use crate::records::spelling;
 
 /// Fields whose names end in one of these hold a credential.
-const SECRETS: [&str; 8] =
-    ["apikey", "authorization", "password", "secret", "secretkey", "secretaccesskey", "accesstoken", "sessiontoken"];
+const SECRETS: &str = "apikey apikeys privatekey subscriptionkey secretkey accesskey authorization cookie password passwd secret \
+    accesstoken apitoken authtoken bearertoken githubtoken hftoken hubtoken refreshtoken sessiontoken";
 
 /// Removes the first of the fields `names` that is there and not null, in any letter case.
 pub(crate) fn take(record: &mut Record, names: &[&str]) -> Option<Value> {
@@ -67,7 +67,8 @@ pub(crate) fn without_secrets(mut record: Record) -> Record {
     }
     for (key, value) in &mut record {
         let plain = key.to_lowercase().replace(['_', '-'], "");
-        if value.is_string() && SECRETS.iter().any(|secret| plain.ends_with(secret)) {
+        let is_text = value.is_string() || value.get(0).is_some_and(Value::is_string);
+        if is_text && SECRETS.split(' ').any(|secret| plain.ends_with(secret)) {
             *value = "[redacted]".into();
         }
         redact(value);

@@ -63,8 +63,7 @@ impl Snapshot {
     }
 
     fn run_fed(&self, script: &Script, text: &str, effort: Effort) -> Result<Rows> {
-        let shape =
-            json!([script.params, Vec::from_iter(self.stand_ins.keys()), self.given_names, self.has_stored_rewards()]);
+        let shape = json!([script.params, Vec::from_iter(self.stand_ins.keys())]);
         self.store.block_on(self.feed(format!("{effort:?} {shape} {}", script.text), effort, async || {
             let context = session(&self.store, config(true, effort))?;
             let frame = self.plan(&context, script, text, &|name, schema| Ok(Arc::new(Feed { name, schema }))).await?;

@@ -114,13 +114,8 @@ impl Snapshot {
             context.register_table(CURRENT_REWARDS.name, context.sql(CURRENT_REWARDS.sql).await?.into_view())?;
         }
         if let Some(given) = stand_in(GIVEN_REWARDS)? {
-            let is_other = col("reward_name").in_list(self.given_names.iter().map(lit).collect(), true);
             for name in ["rewards", CURRENT_REWARDS.name].into_iter().filter(|name| is_named(name)) {
-                let rows = match self.has_stored_rewards() {
-                    true => context.table(name).await?.filter(is_other.clone())?.union(given.clone())?,
-                    false => given.clone(),
-                };
-                replace(context, name, rows)?;
+                replace(context, name, given.clone())?;
             }
         }
         for view in
@@ -129,10 +124,6 @@ impl Snapshot {
             context.register_table(view.name, context.sql(view.sql).await?.into_view())?;
         }
         Ok(())
-    }
-
-    pub(crate) fn has_stored_rewards(&self) -> bool {
-        self.files().iter().any(|file| file.table() == Some("rewards"))
     }
 }
 

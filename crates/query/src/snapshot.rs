@@ -83,8 +83,6 @@ pub struct Snapshot {
     only: Option<Arc<BTreeSet<String>>>,
     /// Rows that stand in for whole tables or views, and for [`CHOSEN`] and [`GIVEN_REWARDS`].
     pub(crate) stand_ins: BTreeMap<&'static str, Rows>,
-    /// The names of the given rewards.
-    pub(crate) given_names: BTreeSet<String>,
 }
 
 impl Snapshot {
@@ -102,8 +100,8 @@ impl Snapshot {
     /// Only `files`, with `tasks` narrowed to those that their rollouts attempt. Queries run in one
     /// partition, so that the order of a sum never depends on timing.
     pub fn for_stage(store: &Store, files: Vec<File>) -> Self {
-        let (copies, only, stand_ins, given_names) = Default::default();
-        Self { store: store.clone(), files: files.into(), copies, is_for_stage: true, only, stand_ins, given_names }
+        let (copies, only, stand_ins) = Default::default();
+        Self { store: store.clone(), files: files.into(), copies, is_for_stage: true, only, stand_ins }
     }
 
     fn with_batch(mut self, name: &'static str, batch: RecordBatch) -> Self {
@@ -119,13 +117,9 @@ impl Snapshot {
         Ok(Self { only: rollout_ids, ..self.with_batch(CHOSEN, batch) })
     }
 
-    /// Shows `rewards`, stored or not, in place of all stored rewards that have one of their names.
+    /// Shows `rewards`, stored or not, if there are any, as the table and as the current ones.
     pub fn with_rewards(self, rewards: &[RewardRow]) -> Result<Self> {
-        if rewards.is_empty() {
-            return Ok(self);
-        }
-        let names = rewards.chunk_by(|a, b| a.reward_name == b.reward_name).map(|same| same[0].reward_name.clone());
-        Ok(Self { given_names: names.collect(), ..self.with_batch(GIVEN_REWARDS, to_batch(rewards)?) })
+        Ok(if rewards.is_empty() { self } else { self.with_batch(GIVEN_REWARDS, to_batch(rewards)?) })
     }
 
     /// Shows `rows`, if there are any, in place of their whole table.

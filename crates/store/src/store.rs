@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::path::{Path as FolderPath, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
-use rollbook_core::{BlameInput, refuse};
+use rollbook_core::{BlameInput, refuse, sha256};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{Handle, Runtime};
 
@@ -206,9 +206,16 @@ impl Store {
                 Some(_) => self.objects.copy_if_not_exists(&source, &target).await,
                 None => self.objects.copy(&source, &target).await,
             };
-            if copied.is_err() && !self.exists(&file.path).await? {
-                copied.with_context(|| format!("cannot publish {}", self.describe(&file.path)))?;
-            }
+            let Err(error) = copied else { return Ok(()) };
+            // The attempt is deleted next, so what is in its place must be the same.
+            let place = self.describe(&file.path);
+            let Some(found) = self.download(&file.path).await? else {
+                return Err(error).context(format!("cannot publish {place}"));
+            };
+            ensure!(
+                sha256(&found) == file.sha256,
+                "cannot publish {place}: another file is there; move it away, and run this again"
+            );
             Ok(())
         })?;
         self.sync_each(files.iter().flat_map(|file| FolderPath::new(&file.path).ancestors().skip(1)).collect())

@@ -254,3 +254,17 @@ fn whichever_write_of_a_compaction_fails_every_listed_copy_is_whole() {
         assert_eq!(log.compact().unwrap()[0].sources.len(), 3);
     }
 }
+
+#[test]
+fn a_file_left_by_a_deleted_log_does_not_pass_for_a_new_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::create(folder.path()).unwrap();
+    Log::open(&store, "run").unwrap().commit(&draft(1, 1)).unwrap();
+    std::fs::remove_dir_all(folder.path().join("_commits")).unwrap();
+    let error = Log::open(&store, "run").unwrap().commit(&draft(1, 2)).unwrap_err();
+    assert!(error.to_string().contains("another file is there"), "{error}");
+
+    ["tables", "policies"].iter().for_each(|name| std::fs::remove_dir_all(folder.path().join(name)).unwrap());
+    Log::open(&store, "run").unwrap().finish_publishing().unwrap();
+    assert_eq!(store.rows::<MetricRow>(&files(&store)).unwrap()[0].value, 2.0);
+}

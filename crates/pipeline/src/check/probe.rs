@@ -13,7 +13,7 @@ use super::{Rollouts, variants, verdict};
 use crate::diagnosis::Finding;
 use crate::event::Event;
 use crate::ledger::Ledger;
-use crate::reward::Scoring;
+use crate::reward::{Scoring, is_success};
 use crate::round::Lot;
 use crate::run::Run;
 
@@ -80,7 +80,9 @@ impl Run<'_> {
         let (rewards, verdicts) = (rewards?, verdicts?);
         let ids = (0..episodes.len()).map(|index| index.to_string());
         Ok(ids
-            .map(|id| (rewards.get(&id).copied().flatten(), verdicts.get(&id).copied().flatten() >= Some(1.0 - 1e-6)))
+            .map(|id| {
+                (rewards.get(&id).copied().flatten(), verdicts.get(&id).copied().flatten().is_some_and(is_success))
+            })
             .collect())
     }
 

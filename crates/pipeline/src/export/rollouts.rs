@@ -22,6 +22,8 @@ pub fn export_rollouts(store: &Store, selection: &Selection, is_bare: bool, out:
         let tasks: Vec<TaskRow> = store.rows(&ledger.files(|_| true))?;
         let (answers, tools): (HashMap<_, _>, _) =
             (tasks.into_iter().map(|task| (task.task_id, task.expected)).collect(), tools(&ledger)?);
+        let own_reward =
+            ledger.reward_in_force().and_then(|label| label.rsplit_once('@')).map_or(IMPORTED, |own| own.0);
         for lot in selection.lots(&ledger) {
             let (files, mut rewards) = (ledger.lot_files(lot, |_| true), None);
             let is_chosen = |rollout: &RolloutRow| {
@@ -47,7 +49,7 @@ pub fn export_rollouts(store: &Store, selection: &Selection, is_bare: bool, out:
                         &rollout,
                         &episode,
                         expected,
-                        &rewards.remove(&rollout.rollout_id).unwrap_or_default(),
+                        (&rewards.remove(&rollout.rollout_id).unwrap_or_default(), own_reward),
                         metadata,
                     ));
                 }
@@ -88,12 +90,12 @@ fn further_fields(
     rollout: &RolloutRow,
     episode: &Episode,
     expected: Option<Value>,
-    rewards: &[RewardRow],
+    (rewards, own_reward): (&[RewardRow], &str),
     metadata: Record,
 ) -> Record {
     let training: Vec<_> = rewards.iter().filter(|row| row.kind == RewardKind::Training).collect();
     let own =
-        training.iter().find(|row| row.reward_name == IMPORTED).or(training.first().filter(|_| training.len() == 1));
+        training.iter().find(|row| row.reward_name == own_reward).or(training.first().filter(|_| training.len() == 1));
     let fields = [
         ("rollout_id", json!(rollout.rollout_id)),
         ("task_id", json!(rollout.task_id)),

@@ -35,6 +35,8 @@ pub(super) struct Parts<'a> {
     reward: Reward,
     rollout_ids: HashSet<String>,
     identities: HashMap<String, Identity>,
+    /// The hash of each task's prompt, unless that is empty.
+    prompts: HashMap<String, String>,
     groups: HashSet<String>,
     part: Part,
 }
@@ -58,11 +60,13 @@ fn identity(task: &TaskRow) -> Identity {
 impl<'a> Parts<'a> {
     pub(super) fn new(ledger: &'a Ledger) -> Result<Self> {
         let (mut rollout_ids, mut identities, number) = (HashSet::new(), HashMap::new(), ledger.lots().len() + 1);
+        let mut prompts = HashMap::new();
         for file in ledger.files(|event| event.lot().is_some()).chunks(1) {
             rollout_ids.extend(ledger.store().rows::<RolloutRow>(file)?.into_iter().map(|row| row.rollout_id));
-            identities.extend(
-                ledger.store().rows::<TaskRow>(file)?.into_iter().map(|task| (task.task_id.clone(), identity(&task))),
-            );
+            for task in ledger.store().rows::<TaskRow>(file)? {
+                identities.insert(task.task_id.clone(), identity(&task));
+                prompts.extend((!task.prompt.is_empty()).then_some((task.task_id, task.content_hash)));
+            }
         }
         let draft = Event::Import { number, rollouts: 0, with_logprobs: 0 }.draft(None)?;
         let (counts, has_expected, renamed, muddled, groups, part) = Default::default();
@@ -77,6 +81,7 @@ impl<'a> Parts<'a> {
             reward: Reward::imported(),
             rollout_ids,
             identities,
+            prompts,
             groups,
             part,
         })
@@ -157,7 +162,16 @@ impl<'a> Parts<'a> {
         let clashes = |(known, own): (&Option<String>, &Option<String>)| {
             own.is_some() && known != own && (known.is_some() || !is_open)
         };
-        if self.identities.get(&task.task_id).is_some_and(|known| known.iter().zip(&own).any(clashes)) {
+        // A simulated user words one task in many ways, so prompts decide only whether an answer may cross files.
+        let would_lend_answer = |known: &Identity| {
+            known[0].is_none()
+                && known[1].is_some() != own[1].is_some()
+                && !prompt.is_empty()
+                && !self.part.tasks_of_file.contains(&task.task_id)
+                && self.prompts.get(&task.task_id).is_some_and(|hash| *hash != task.content_hash)
+        };
+        let known = self.identities.get(&task.task_id);
+        if known.is_some_and(|known| known.iter().zip(&own).any(clashes) || would_lend_answer(known)) {
             if self.part.tasks_of_file.contains(&task.task_id) {
                 self.muddled.insert(task.task_id.clone());
             } else {
@@ -177,6 +191,7 @@ impl<'a> Parts<'a> {
             self.identities.insert(task_id.clone(), identity(open));
         } else if !self.identities.contains_key(&task_id) {
             self.identities.insert(task_id.clone(), own);
+            self.prompts.extend((!prompt.is_empty()).then(|| (task_id.clone(), task.content_hash.clone())));
             self.part.bytes += task.input.len() + task.prompt.len() + task.system.as_ref().map_or(0, String::len);
             self.part.tasks_of_file.insert(task_id.clone());
             self.part.tasks.insert(task_id.clone(), task);

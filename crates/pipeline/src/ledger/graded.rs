@@ -14,6 +14,11 @@ use crate::reward::Reward;
 use crate::round::Lot;
 
 impl Ledger {
+    /// The name and version of its pipeline's evaluation.
+    pub(crate) fn own_evaluation(&self) -> Option<&str> {
+        self.pins()?.get(EVALUATION_PIN).map(String::as_str)
+    }
+
     /// The lots that `select` picks, among those that have been trained on, evaluated or imported. A step has the reward
     /// that it trained on. Otherwise the run's own reward and evaluation come first, and then the newest.
     pub(crate) fn graded(&self, select: impl Fn(Lot) -> bool) -> Result<Snapshot> {
@@ -21,8 +26,7 @@ impl Ledger {
         let kinds: HashMap<_, _> = versions
             .map(|row| (Reward::key_of(&format!("{}@{}", row.reward_name, row.reward_version)), row.kind))
             .collect();
-        let own = [self.reward_in_force(), self.pins().and_then(|pins| Some(pins.get(EVALUATION_PIN)?.as_str()))]
-            .map(|label| label.map(Reward::key_of));
+        let own = [self.reward_in_force(), self.own_evaluation()].map(|label| label.map(Reward::key_of));
         let (mut trained_on, mut scored, mut done) = (HashMap::new(), HashMap::<Lot, Vec<String>>::new(), Vec::new());
         for event in &self.events {
             match event {

@@ -18,7 +18,7 @@ pub(super) struct Choices {
     pub against: Option<Reward>,
     /// One that was named beside a reward.
     pub evaluation: Option<Reward>,
-    /// For each run: its newest evaluation, or else the score that it was imported with.
+    /// For each run: its pipeline's evaluation, or else its newest, or else the score that it was imported with.
     own_evaluations: Vec<Option<Reward>>,
 }
 
@@ -49,9 +49,14 @@ impl Choices {
             .map(|choice| find("--against", choice, subject.terms.kind, &none, Some(&subject.version)));
         let against = against.transpose()?;
         let own_evaluations = ledgers.iter().zip(&by_run).map(|(ledger, versions)| {
-            let newest =
-                versions.iter().rfind(|row| row.kind == RewardKind::Evaluation).map(Reward::stored).transpose()?;
-            Ok(newest
+            let is_own = |row: &&RewardVersionRow| {
+                ledger.own_evaluation() == Some(format!("{}@{}", row.reward_name, row.reward_version).as_str())
+            };
+            let evaluations = versions.iter().filter(|row| row.kind == RewardKind::Evaluation);
+            Ok(evaluations
+                .max_by_key(is_own)
+                .map(Reward::stored)
+                .transpose()?
                 .or(ledger.imported().map(|_| Reward::imported()))
                 .filter(|_| rescore.reward.is_some() && against.is_some()))
         });
@@ -99,7 +104,7 @@ fn find(choice: &str, terms: Terms, stored: &[RewardVersionRow], other_than: Opt
         reward.pin_what_it_reads(stored)?;
         return Ok(reward);
     }
-    named.sort_by_key(|row| (other_than != Some(&row.reward_version), row.ordinal));
+    named.sort_by_key(|row| (row.kind == terms.kind, other_than != Some(&row.reward_version), row.ordinal));
     match named.last() {
         Some(_) if !terms.params.is_empty() => {
             refuse!("`{choice}` is stored with its parameters; to change them, name its file")

@@ -5,6 +5,7 @@ use serde::Deserialize;
 
 use super::pairs;
 use super::report::{Agreement, Move};
+use crate::reward::is_success;
 
 /// Differences below this are rounding.
 pub(super) const TIE: f64 = 1e-9;
@@ -44,10 +45,6 @@ pub(super) struct Judged<'a> {
 pub(super) type Group<'j, 'a> = Vec<&'j Judged<'a>>;
 pub(super) type Pick = fn(&Judged<'_>) -> Option<Side>;
 pub(super) const SIDES: [Pick; 2] = [|one| one.old, |one| one.new];
-
-pub(super) fn is_success(score: f64) -> bool {
-    score >= 1.0 - 1e-6
-}
 
 pub(super) fn sign(value: f64) -> i8 {
     i8::from(value > TIE) - i8::from(value < -TIE)

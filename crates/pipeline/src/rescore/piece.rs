@@ -10,7 +10,6 @@ use rollbook_store::rows::AdvantageRow;
 use super::Job;
 use super::compare::{Brief, Judged, Side, groups};
 use super::tally::Tally;
-use crate::event::Event;
 use crate::reward::{Pending, Scores, Scoring};
 use crate::round::Lot;
 
@@ -81,11 +80,11 @@ impl<'r> Job<'r> {
         }
 
         let step = if let Lot::Round(round) = lot { Some(round.point.step).filter(|_| !is_held_out) } else { None };
-        let trained_step = step.filter(|step| {
-            choices.against.as_ref().is_some_and(|against| {
-                let name = format!("{}@", against.name);
-                scoring.ledger.events().iter().any(|event| matches!(event, Event::Train { step: own, reward, .. } if own == step && reward.starts_with(&name)))
-            })
+        let trained_step = step.filter(|&step| {
+            choices
+                .against
+                .as_ref()
+                .is_some_and(|against| scoring.ledger.reward_of(step) == Some(against.label().as_str()))
         });
         let all = [
             Some((&new.0, &new.1[..])),

@@ -6,8 +6,9 @@ use anyhow::Result;
 use rollbook_core::{Split, refuse};
 
 use super::choice::Choices;
-use super::compare::{Group, Judged, Pick, SIDES, changes_best, groups, is_dead, is_success, sign, size};
+use super::compare::{Group, Judged, Pick, SIDES, changes_best, groups, is_dead, sign, size};
 use super::report::{Agreement, Comparison, Fork, HeldOut, Report, Summary};
+use crate::reward::is_success;
 use crate::round::{Lot, Point};
 
 const MOVES_SHOWN: usize = 5;

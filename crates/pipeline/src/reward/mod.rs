@@ -77,6 +77,10 @@ impl Terms {
     }
 }
 
+pub(crate) fn is_success(score: f64) -> bool {
+    score >= 1.0 - 1e-6
+}
+
 impl Reward {
     fn new(
         name: String,
@@ -122,10 +126,11 @@ impl Reward {
         Ok(Self { name, version, place, terms, language: row.language, text: row.text.clone(), how, uses: Vec::new() })
     }
 
-    /// Makes SQL that reads a stored reward by name depend on that reward's newest version.
+    /// Makes SQL that reads a stored reward by name use that reward's newest version. An evaluation must list what it uses, so
+    /// that it cannot come to depend on what it audits by accident.
     pub(crate) fn pin_what_it_reads(&mut self, stored: &[RewardVersionRow]) -> Result<()> {
         let text = self.text.to_lowercase();
-        if matches!(self.how, How::Sql(_)) && (text.contains("rewards") || text.contains("verdicts")) {
+        if matches!(self.how, How::Sql(_)) && self.terms.kind == RewardKind::Training && text.contains("rewards") {
             for row in stored.iter().rev().filter(|row| self.text.contains(&format!("'{}'", row.reward_name))) {
                 if row.reward_name != self.name && self.uses.iter().all(|used| used.name != row.reward_name) {
                     self.uses.push(Self::stored(row)?);

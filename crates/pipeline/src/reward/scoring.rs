@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rollbook_query::{Script, Snapshot};
-use rollbook_store::rows::{AdvantageRow, RewardKind, RewardRow};
+use rollbook_store::rows::{AdvantageRow, RewardRow, VerdictRow};
 use serde_json::Value;
 
 use super::{How, Pending, Reward};
@@ -83,16 +83,18 @@ impl<'a> Scoring<'a> {
         Ok(Scores { reward, rows, stored, used })
     }
 
-    /// An evaluation sees only what it uses, so that it cannot come to depend on what it audits.
+    /// A reward sees only what it uses, so that its version decides its scores, whatever else has been stored.
     fn snapshot_for(&mut self, reward: &Reward, used: &[Scores<'_>]) -> Result<Snapshot> {
         let mut verdicts = Vec::new();
         for Scores { reward: used, .. } in used.iter().filter(|_| reward.text.to_lowercase().contains("verdicts")) {
             if let How::Scorer(asked) = &used.how {
-                verdicts.extend(self.verdicts(used, asked)?);
+                // They outlive a renaming of its file.
+                let named = |row| VerdictRow { reward_name: used.name.clone(), ..row };
+                verdicts.extend(self.verdicts(used, asked)?.into_iter().map(named));
             }
         }
         let rewards = Vec::from_iter(used.iter().flat_map(|scores| scores.rows.clone()));
-        self.snapshot(|_| reward.terms.kind == RewardKind::Training)?.with_rewards(&rewards)?.with_rows(&verdicts)
+        self.snapshot(|_| false)?.with_rewards(&rewards)?.with_rows(&verdicts)
     }
 
     pub(crate) fn advantages(&self, scores: &Scores<'_>, method: &Script) -> Result<Vec<AdvantageRow>> {
