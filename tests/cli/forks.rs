@@ -70,7 +70,7 @@ fn an_exported_policy_starts_a_run_as_an_adapter_or_as_a_merged_model() {
     let crossing = Crossing::warmed_up();
     crossing.ok("export --policy crossing@sft -o adapter");
     crossing.ok("export --policy crossing@sft --merged -o merged");
-    crossing.ok("export --policy crossing -o best");
+    assert_says(&crossing.fails("export --policy crossing -o best", 2), &["no best policy until"]);
     assert_says(&crossing.fails("export --policy crossing@sft -o merged", 2), &["already exists"]);
     assert_eq!(read_json(crossing.path("adapter/generation_config.json"))["max_new_tokens"], 6);
     assert_eq!(read_json(crossing.path("merged/rollbook.json"))["tools"][0]["function"]["name"], "look");

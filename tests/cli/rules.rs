@@ -136,7 +136,7 @@ fn a_collapse_is_no_hack_and_a_stricter_reward_is_no_collapse() {
         ["collapse", "reward_hacking"].map(|rule| apply(rule, &run).is_some())
     };
     assert_eq!(
-        found(|own| own.is_right = own.luck < if own.step > 40 { 0.3 } else { 0.5 + 0.011 * own.step as f64 }),
+        found(|own| own.is_right = own.luck < if own.step > 39 { 0.2 } else { 0.4 + 0.014 * own.step as f64 }),
         [true, false]
     );
     assert_eq!(

@@ -44,6 +44,9 @@ impl<'a> PolicyChoice<'a> {
         let named = named.filter(|point| ledger.policies().contains(point)).map(|point| (point.step.max(first), point));
         match named.or_else(|| Some((step?, ledger.policy_after(step?)?))) {
             Some((step, policy)) => Ok((ledger, step, policy)),
+            None if *place == "best" => refuse!(
+                "the run `{run}` has no best policy until `rollbook eval` has run; write {run}@STEP, with a step from {first} to {last}"
+            ),
             None => refuse!(
                 "the run `{run}` has no policy `{place}`; write {run}@STEP, with a step from {first} to {last}, or {run}@best"
             ),
