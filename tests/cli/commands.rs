@@ -55,7 +55,7 @@ fn show_prints_an_episode_turn_by_turn_with_its_rewards() {
             "rollout   {id}\ntask      {task} (train)\nexpected  {expected}\npolicy    crossing/sft\nstopped   completed\n\n\
              [user]\n  {prompt}\n\n[assistant, turn 0]\n  call look {{}}\n\n[tool]\n  {{\"road\":\"clear\"}}\n\n\
              [assistant, turn 1]\n  <final_output>{answer}</final_output>\n\n\
-             reward    strict@{version} = 1\nadvantage grpo of strict@{version} = {advantage:.4}\nstep 1    trained on\n"
+             reward    strict@{version} = 1\nadvantage grpo of strict@{version} = {advantage:.4}\nstep      crossing@1, trained on\n"
         )
     );
     assert!(crossing.ok("show").0.starts_with("rollout   crossing/rl-0001-train/g0000/0\n"));

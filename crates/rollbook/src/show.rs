@@ -105,10 +105,10 @@ fn scores(
         let value = advantage.map_or("none".to_owned(), |advantage| format!("{advantage:.4}"));
         writeln!(text, "advantage {method} of {reward_name}@{reward_version}{turn} = {value}")?;
     }
-    for BatchRow { step, excluded_reason, .. } in batches {
+    for BatchRow { run_id, step, excluded_reason, .. } in batches {
         writeln!(
             text,
-            "step {step:<4} {}",
+            "step      {run_id}@{step}, {}",
             excluded_reason.map_or("trained on".to_owned(), |reason| format!("left out: {reason}"))
         )?;
     }
