@@ -101,7 +101,7 @@ fn serve_samples_a_pipelines_agent_at_a_fixed_address_while_others_train() {
     crossing.ok("schedule crossing.toml --stages prepare,sft,score,advantage,train,diagnose");
     assert_eq!(gateway.exit_code(), Some(0));
     assert_says(&crossing.read("log"), &[&format!("gateway: at http://127.0.0.1:{port}"), "Run crossing: 3 RL steps"]);
-    assert_says(&crossing.ok("status crossing.toml").0, &["it is finished"]);
+    assert_says(&crossing.ok("status").0, &["it is finished"]);
 }
 
 #[test]
