@@ -18,9 +18,9 @@ fn a_tiny_model_learns_a_tiny_task() {
     );
     assert!(crossing.number("select max(value) from metrics where name = 'training/mismatch/max'") < 1e-3);
 
-    // The suggested query works as printed.
     crossing.ok("export --policy crossing -o best");
     assert!(crossing.path("best/adapter_model.safetensors").exists());
+    // The suggested query works as printed.
     let suggested = summary.split('"').nth(1).unwrap();
     assert_eq!(crossing.rows(suggested).as_array().unwrap().len(), 16);
 

@@ -133,6 +133,11 @@ impl Ledger {
         if let Event::Prepare { origin, .. } = self.events.first()? { origin.as_ref() } else { None }
     }
 
+    /// The steps that a fork shares with its parent.
+    pub(crate) fn inherited_steps(&self) -> usize {
+        self.origin().map_or(0, |origin| origin.step)
+    }
+
     /// The ledger of the run that made `policy`.
     pub(crate) fn maker(&self, policy: Point) -> &Self {
         let is_inherited = self.origin().is_some_and(|origin| policy <= origin.policy);
@@ -208,7 +213,7 @@ impl Ledger {
     /// The RL steps that have consumed their batch, whether or not they made a policy.
     pub(crate) fn trained_steps(&self) -> usize {
         let own = self.events.iter().filter(|event| matches!(event, Event::Train { .. })).count();
-        self.origin().map_or(0, |origin| origin.step) + own
+        self.inherited_steps() + own
     }
 
     /// The groups of a round that are stored, and how many it has in all, which its first commit fixes.

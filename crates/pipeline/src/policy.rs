@@ -39,7 +39,7 @@ impl<'a> PolicyChoice<'a> {
             "best" => ledger.best_policy(),
             _ => None,
         };
-        let (first, last) = (ledger.origin().map_or(0, |origin| origin.step), ledger.trained_steps());
+        let (first, last) = (ledger.inherited_steps(), ledger.trained_steps());
         let step = place.trim_start_matches("rl-").parse().ok().filter(|step| (first..=last).contains(step));
         let named = named.filter(|point| ledger.policies().contains(point)).map(|point| (point.step.max(first), point));
         match named.or_else(|| Some((step?, ledger.policy_after(step?)?))) {

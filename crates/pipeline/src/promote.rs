@@ -19,9 +19,7 @@ pub fn promote(store: &Store, choice: &str) -> Result<String> {
     let mut last = policy.step;
     for ledger in maker.line() {
         ledger.pass_gates(last)?;
-        if last > ledger.origin().map_or(0, |origin| origin.step)
-            && ledger.diagnosed_step() < Some(last.min(ledger.trained_steps()))
-        {
+        if last > ledger.inherited_steps() && ledger.diagnosed_step() < Some(last.min(ledger.trained_steps())) {
             refuse!(
                 "the run `{}` has not been diagnosed up to step {last}, so no gate could have opened; run `rollbook diagnose` on its pipeline first",
                 ledger.run()

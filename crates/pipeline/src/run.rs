@@ -70,9 +70,7 @@ impl<'a> Run<'a> {
     /// Calls the stages in turn, from wherever the store stands, until training is over or it is time to stop.
     pub fn run(&mut self) -> Result<()> {
         let limits = self.settings().limits();
-        if self.stage(Stage::Prepare)?
-            && self.ledger.trained_steps() == self.ledger.origin().map_or(0, |origin| origin.step)
-        {
+        if self.stage(Stage::Prepare)? && self.ledger.trained_steps() == self.ledger.inherited_steps() {
             self.warn_cheaply()?;
         }
         for stage in [Stage::Eval, Stage::Sft, Stage::Eval, Stage::Diagnose] {

@@ -14,7 +14,7 @@ use rollbook_store::{Store, Table};
 
 use crate::files::STORE_URL;
 use crate::functions;
-use crate::snapshot::{CHOSEN, GIVEN_REWARDS, Snapshot};
+use crate::snapshot::{CHOSEN, Snapshot};
 use crate::views::{CURRENT_REWARDS, VIEWS};
 
 const MEMORY_VARIABLE: &str = "ROLLBOOK_SQL_MEMORY_MB";
@@ -99,7 +99,7 @@ impl Snapshot {
             }
             context.register_table(table.name, rows)?;
         }
-        for (&name, rows) in self.stand_ins.iter().filter(|(name, _)| ![CHOSEN, GIVEN_REWARDS].contains(name)) {
+        for (&name, rows) in self.stand_ins.iter().filter(|(name, _)| **name != CHOSEN) {
             context.register_table(name, leaf(name, rows.schema.clone())?)?;
         }
         if self.is_for_stage && is_named("tasks") && !self.stand_ins.contains_key("tasks") {
@@ -110,13 +110,8 @@ impl Snapshot {
                 rollouts.join(context.table("tasks").await?, JoinType::RightSemi, &key, &key, None)?,
             )?;
         }
-        if is_named(CURRENT_REWARDS.name) {
+        if is_named(CURRENT_REWARDS.name) && !self.stand_ins.contains_key(CURRENT_REWARDS.name) {
             context.register_table(CURRENT_REWARDS.name, context.sql(CURRENT_REWARDS.sql).await?.into_view())?;
-        }
-        if let Some(given) = stand_in(GIVEN_REWARDS)? {
-            for name in ["rewards", CURRENT_REWARDS.name].into_iter().filter(|name| is_named(name)) {
-                replace(context, name, given.clone())?;
-            }
         }
         for view in
             VIEWS.iter().skip(1).filter(|view| text.contains(view.name) && !self.stand_ins.contains_key(view.name))

@@ -13,12 +13,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::script::Script;
-use crate::views::GRADED;
+use crate::views::{CURRENT_REWARDS, GRADED};
 
 /// The stand-in, and its column, for the ids of the rollouts that a snapshot is narrowed to.
 pub(crate) const CHOSEN: &str = "chosen_id";
-/// The stand-in for the stored rewards of some names.
-pub(crate) const GIVEN_REWARDS: &str = "given_rewards";
 
 /// What the contract of a stage needs to know of a rollout.
 #[derive(Deserialize)]
@@ -81,7 +79,7 @@ pub struct Snapshot {
     pub(crate) is_for_stage: bool,
     /// The rollouts that it is narrowed to.
     only: Option<Arc<BTreeSet<String>>>,
-    /// Rows that stand in for whole tables or views, and for [`CHOSEN`] and [`GIVEN_REWARDS`].
+    /// Rows that stand in for whole tables or views, and for [`CHOSEN`].
     pub(crate) stand_ins: BTreeMap<&'static str, Rows>,
 }
 
@@ -119,7 +117,11 @@ impl Snapshot {
 
     /// Shows `rewards`, stored or not, if there are any, as the table and as the current ones.
     pub fn with_rewards(self, rewards: &[RewardRow]) -> Result<Self> {
-        Ok(if rewards.is_empty() { self } else { self.with_batch(GIVEN_REWARDS, to_batch(rewards)?) })
+        if rewards.is_empty() {
+            return Ok(self);
+        }
+        let batch = to_batch(rewards)?;
+        Ok(self.with_batch(RewardRow::TABLE, batch.clone()).with_batch(CURRENT_REWARDS.name, batch))
     }
 
     /// Shows `rows`, if there are any, in place of their whole table.

@@ -49,7 +49,8 @@ pub fn export_rollouts(store: &Store, selection: &Selection, is_bare: bool, out:
                         &rollout,
                         &episode,
                         expected,
-                        (&rewards.remove(&rollout.rollout_id).unwrap_or_default(), own_reward),
+                        &rewards.remove(&rollout.rollout_id).unwrap_or_default(),
+                        own_reward,
                         metadata,
                     ));
                 }
@@ -90,7 +91,8 @@ fn further_fields(
     rollout: &RolloutRow,
     episode: &Episode,
     expected: Option<Value>,
-    (rewards, own_reward): (&[RewardRow], &str),
+    rewards: &[RewardRow],
+    own_reward: &str,
     metadata: Record,
 ) -> Record {
     let training: Vec<_> = rewards.iter().filter(|row| row.kind == RewardKind::Training).collect();

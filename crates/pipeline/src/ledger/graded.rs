@@ -23,9 +23,7 @@ impl Ledger {
     /// that it trained on. Otherwise the run's own reward and evaluation come first, and then the newest.
     pub(crate) fn graded(&self, select: impl Fn(Lot) -> bool) -> Result<Snapshot> {
         let versions = self.reward_versions()?.into_iter();
-        let kinds: HashMap<_, _> = versions
-            .map(|row| (Reward::key_of(&format!("{}@{}", row.reward_name, row.reward_version)), row.kind))
-            .collect();
+        let kinds: HashMap<_, _> = versions.map(|row| (Reward::key_of(&Reward::label_of(&row)), row.kind)).collect();
         let own = [self.reward_in_force(), self.own_evaluation()].map(|label| label.map(Reward::key_of));
         let (mut trained_on, mut scored, mut done) = (HashMap::new(), HashMap::<Lot, Vec<String>>::new(), Vec::new());
         for event in &self.events {

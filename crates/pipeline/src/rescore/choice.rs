@@ -49,9 +49,7 @@ impl Choices {
             .map(|choice| find("--against", choice, subject.terms.kind, &none, Some(&subject.version)));
         let against = against.transpose()?;
         let own_evaluations = ledgers.iter().zip(&by_run).map(|(ledger, versions)| {
-            let is_own = |row: &&RewardVersionRow| {
-                ledger.own_evaluation() == Some(format!("{}@{}", row.reward_name, row.reward_version).as_str())
-            };
+            let is_own = |row: &&RewardVersionRow| ledger.own_evaluation() == Some(Reward::label_of(row).as_str());
             let evaluations = versions.iter().filter(|row| row.kind == RewardKind::Evaluation);
             Ok(evaluations
                 .max_by_key(is_own)
@@ -111,8 +109,7 @@ fn find(choice: &str, terms: Terms, stored: &[RewardVersionRow], other_than: Opt
         }
         Some(row) => Reward::stored(row),
         None => {
-            let mut known: Vec<_> =
-                stored.iter().map(|row| format!("{}@{}", row.reward_name, row.reward_version)).collect();
+            let mut known: Vec<_> = stored.iter().map(Reward::label_of).collect();
             known.sort();
             known.dedup();
             let names =

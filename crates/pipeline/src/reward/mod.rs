@@ -146,6 +146,10 @@ impl Reward {
         format!("{}@{}", self.name, self.version)
     }
 
+    pub(crate) fn label_of(stored: &RewardVersionRow) -> String {
+        format!("{}@{}", stored.reward_name, stored.reward_version)
+    }
+
     /// Stands for its name and version in the log and in file names, where a user's file name cannot.
     pub(crate) fn key(&self) -> String {
         Self::key_of(&self.label())
