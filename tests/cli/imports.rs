@@ -155,6 +155,13 @@ fn two_tasks_with_one_id_share_no_group_across_files_and_no_answer_within_one() 
         let answers = format!("select prompt, expected from tasks where run_id = '{run}' order by 1");
         assert_eq!(folder.rows(&answers), json!([["Do 0.", "\"a\""], ["Do other.", null]]));
     }
+
+    folder.write_lines("d.jsonl", [episode("0", "x")]);
+    folder.write_lines("e.jsonl", [episode("0", "y")]);
+    let (reworded, alike) =
+        (folder.ok("import c.jsonl d.jsonl --run cd").1, folder.ok("import d.jsonl e.jsonl --run de").1);
+    assert_says(&reworded, &["1 task ids, such as `0`", "different prompts"]);
+    assert!(!alike.contains("warning"), "{alike}");
 }
 
 #[test]

@@ -123,6 +123,13 @@ impl Import {
                 parts.muddled.len()
             ));
         }
+        if let Some(id) = parts.reworded.first() {
+            progress.note(&format!(
+                "warning: {} task ids, such as `{id}`, have different prompts in different files, and each was taken as one \
+                 task. If they are not, import the files into separate runs, or name a better id with --task-id-at",
+                parts.reworded.len()
+            ));
+        }
         if let Some(id) = parts.renamed.first() {
             let count = parts.renamed.len();
             progress.note(&format!("{count} tasks share an id with a different task, and got a suffix, as in `{id}`"));

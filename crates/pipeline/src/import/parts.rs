@@ -19,8 +19,23 @@ use crate::round::Lot;
 const PART_BYTES: usize = 64 << 20;
 const BYTES_PER_ROW: usize = 256;
 
-/// Hashes of a task's input and expected answer, where it has them.
-type Identity = [Option<String>; 2];
+/// Hashes of what tells two tasks with one id apart, as far as a task has it.
+struct Identity {
+    input: Option<String>,
+    expected: Option<String>,
+    prompt: Option<String>,
+}
+
+impl Identity {
+    fn of(task: &TaskRow) -> Self {
+        let hash = |json: &String| serde_json::from_str(json).ok().map(fingerprint);
+        Self {
+            input: Some(&task.input).filter(|input| *input != "{}").and_then(hash),
+            expected: task.expected.as_ref().and_then(hash),
+            prompt: (!task.prompt.is_empty()).then(|| task.content_hash.clone()),
+        }
+    }
+}
 
 pub(super) struct Parts<'a> {
     pub number: usize,
@@ -30,13 +45,13 @@ pub(super) struct Parts<'a> {
     pub renamed: BTreeSet<String>,
     /// The ids that one file gives to tasks which differ.
     pub muddled: BTreeSet<String>,
+    /// The ids whose prompts differ between files, with nothing else to tell whether the tasks do.
+    pub reworded: BTreeSet<String>,
     ledger: &'a Ledger,
     draft: Draft,
     reward: Reward,
     rollout_ids: HashSet<String>,
     identities: HashMap<String, Identity>,
-    /// The hash of each task's prompt, unless that is empty.
-    prompts: HashMap<String, String>,
     groups: HashSet<String>,
     part: Part,
 }
@@ -52,36 +67,29 @@ struct Part {
     bytes: usize,
 }
 
-fn identity(task: &TaskRow) -> Identity {
-    let parts = [Some(&task.input).filter(|input| *input != "{}"), task.expected.as_ref()];
-    parts.map(|json| serde_json::from_str(json?).ok().map(fingerprint))
-}
-
 impl<'a> Parts<'a> {
     pub(super) fn new(ledger: &'a Ledger) -> Result<Self> {
         let (mut rollout_ids, mut identities, number) = (HashSet::new(), HashMap::new(), ledger.lots().len() + 1);
-        let mut prompts = HashMap::new();
         for file in ledger.files(|event| event.lot().is_some()).chunks(1) {
             rollout_ids.extend(ledger.store().rows::<RolloutRow>(file)?.into_iter().map(|row| row.rollout_id));
             for task in ledger.store().rows::<TaskRow>(file)? {
-                identities.insert(task.task_id.clone(), identity(&task));
-                prompts.extend((!task.prompt.is_empty()).then_some((task.task_id, task.content_hash)));
+                identities.insert(task.task_id.clone(), Identity::of(&task));
             }
         }
         let draft = Event::Import { number, rollouts: 0, with_logprobs: 0 }.draft(None)?;
-        let (counts, has_expected, renamed, muddled, groups, part) = Default::default();
+        let (counts, has_expected, renamed, muddled, reworded, groups, part) = Default::default();
         Ok(Self {
             number,
             counts,
             has_expected,
             renamed,
             muddled,
+            reworded,
             ledger,
             draft,
             reward: Reward::imported(),
             rollout_ids,
             identities,
-            prompts,
             groups,
             part,
         })
@@ -157,27 +165,28 @@ impl<'a> Parts<'a> {
             expected: record.expected.as_ref().map(Value::to_string),
             content_hash: content_hash(prompt),
         };
-        let own = identity(&task);
+        let (own, known) = (Identity::of(&task), self.identities.get(&task.task_id));
         let is_open = self.part.tasks.contains_key(&task.task_id);
-        let clashes = |(known, own): (&Option<String>, &Option<String>)| {
+        let is_of_file = self.part.tasks_of_file.contains(&task.task_id);
+        let clashes = |known: &Option<String>, own: &Option<String>| {
             own.is_some() && known != own && (known.is_some() || !is_open)
         };
         // A simulated user words one task in many ways, so prompts decide only whether an answer may cross files.
-        let would_lend_answer = |known: &Identity| {
-            known[0].is_none()
-                && known[1].is_some() != own[1].is_some()
-                && !prompt.is_empty()
-                && !self.part.tasks_of_file.contains(&task.task_id)
-                && self.prompts.get(&task.task_id).is_some_and(|hash| *hash != task.content_hash)
-        };
-        let known = self.identities.get(&task.task_id);
-        if known.is_some_and(|known| known.iter().zip(&own).any(clashes) || would_lend_answer(known)) {
-            if self.part.tasks_of_file.contains(&task.task_id) {
-                self.muddled.insert(task.task_id.clone());
-            } else {
-                task.task_id = format!("{}~{}", task.task_id, &fingerprint(json!(own))[..6]);
-                self.renamed.insert(task.task_id.clone());
-            }
+        let is_reworded = known.is_some_and(|known| {
+            let prompts = known.prompt.as_ref().zip(own.prompt.as_ref());
+            !is_of_file && known.input.is_none() && prompts.is_some_and(|(known, own)| known != own)
+        });
+        let differs = known.is_some_and(|known| {
+            let would_lend_answer = is_reworded && known.expected.is_some() != own.expected.is_some();
+            clashes(&known.input, &own.input) || clashes(&known.expected, &own.expected) || would_lend_answer
+        });
+        if differs && is_of_file {
+            self.muddled.insert(task.task_id.clone());
+        } else if differs {
+            task.task_id = format!("{}~{}", task.task_id, &fingerprint(json!([own.input, own.expected]))[..6]);
+            self.renamed.insert(task.task_id.clone());
+        } else if is_reworded {
+            self.reworded.insert(task.task_id.clone());
         }
         let task_id = task.task_id.clone();
         if let Some(open) = self.part.tasks.get_mut(&task_id).filter(|_| self.muddled.contains(&task_id)) {
@@ -185,13 +194,12 @@ impl<'a> Parts<'a> {
         } else if let Some(open) = self.part.tasks.get_mut(&task_id) {
             // An episode that failed early may say less of its task than the next one does.
             (open.expected, open.split) = (open.expected.take().or(task.expected), open.split.max(task.split));
-            if own[0].is_some() {
+            if own.input.is_some() {
                 open.input = task.input;
             }
-            self.identities.insert(task_id.clone(), identity(open));
+            self.identities.insert(task_id.clone(), Identity::of(open));
         } else if !self.identities.contains_key(&task_id) {
             self.identities.insert(task_id.clone(), own);
-            self.prompts.extend((!prompt.is_empty()).then(|| (task_id.clone(), task.content_hash.clone())));
             self.part.bytes += task.input.len() + task.prompt.len() + task.system.as_ref().map_or(0, String::len);
             self.part.tasks_of_file.insert(task_id.clone());
             self.part.tasks.insert(task_id.clone(), task);
