@@ -118,4 +118,11 @@ fn mlflows_own_client_reads_back_one_copy_of_every_metric_and_trace() {
     let said = crossing
         .rows(&format!("select content from messages where rollout_id = '{id}' and role = 'assistant' order by turn"));
     assert_eq!(Value::from_iter(items(&first["traces"][id]).iter().map(|text| json!([text]))), said);
+
+    // The reader takes the newest run. A fork's first step trains on its parent's rollouts.
+    crossing.stages("prepare score advantage train", "--from crossing@1 --set train.max_steps_off_policy=0");
+    send();
+    let fork = ask("mlflow_reader.py", &[&url]);
+    let traced = Vec::from_iter(fork["traces"].as_object().unwrap().keys());
+    assert!(traced.len() == 2 && traced.iter().all(|id| id.starts_with("crossing/rl-0002-train/")), "{traced:?}");
 }

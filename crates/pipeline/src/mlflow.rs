@@ -65,14 +65,14 @@ impl Tracking<'_> {
             let metrics = Vec::from_iter(
                 ledger.store().rows::<MetricRow>(&commit.files)?.into_iter().map(|row| metric(row, commit.at)),
             );
-            let lots = match *event {
-                Event::Train { step, .. } => ledger.lots_of(step),
-                Event::Eval { round, .. } => vec![Lot::Round(round)],
-                Event::Import { number, .. } => vec![Lot::Import(number)],
-                _ => Vec::new(),
+            let (owner, lots) = match *event {
+                Event::Train { step, .. } => (ledger.owner(step), ledger.lots_of(step)),
+                Event::Eval { round, .. } => (ledger, vec![Lot::Round(round)]),
+                Event::Import { number, .. } => (ledger, vec![Lot::Import(number)]),
+                _ => (ledger, Vec::new()),
             };
             run.log_metrics(&metrics)?;
-            lots.iter().try_for_each(|&lot| run.log_traces(&self.traces_of(ledger, lot, commit.at)?))?;
+            lots.iter().try_for_each(|&lot| run.log_traces(&self.traces_of(owner, lot, commit.at)?))?;
             if !metrics.is_empty() || !lots.is_empty() || index + 1 == commits.len() {
                 run.advance(index + 1)?;
             }
