@@ -1,6 +1,6 @@
 //! `export`: rollouts and policies, in the formats that other tools read.
 
-pub(crate) mod policy;
+mod policy;
 mod rollouts;
 
 pub use policy::export_policy;

@@ -1,12 +1,19 @@
 //! Stored policies: how users name them, and their files.
 
-use anyhow::Result;
-use rollbook_core::refuse;
-use rollbook_model::AdapterFiles;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rollbook_core::{ToolSpec, refuse};
+use rollbook_model::{AdapterFiles, ModelFiles};
+use rollbook_store::rows::PolicyRow;
 use rollbook_store::{File, Store};
+use serde::Deserialize;
 
 use crate::ledger::Ledger;
+use crate::progress::Progress;
+use crate::resources::download;
 use crate::round::Point;
+use crate::settings::{ModelSettings, RolloutSettings};
 
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(crate) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
@@ -54,7 +61,32 @@ impl<'a> PolicyChoice<'a> {
     }
 }
 
+/// The part of `policies.settings` that serving and exporting need.
+#[derive(Deserialize)]
+pub(crate) struct Trained {
+    pub model: ModelSettings,
+    pub rollout: RolloutSettings,
+    pub system: Option<String>,
+    pub tools: Vec<ToolSpec>,
+}
+
+/// The very weights that a policy was trained on.
+pub(crate) fn base_model(row: &PolicyRow, progress: &dyn Progress) -> Result<ModelFiles> {
+    if !row.base_revision.starts_with("sha256:") {
+        return download(&row.base_model, &row.base_revision, progress);
+    }
+    let files = ModelFiles::in_folder(Path::new(&row.base_model))?;
+    if files.revision != row.base_revision {
+        refuse!("the model in {} has changed since {} was trained on it", row.base_model, row.policy_version);
+    }
+    Ok(files)
+}
+
 impl Ledger {
+    pub(crate) fn policy_row(&self, policy: Point) -> Result<PolicyRow> {
+        self.store().rows(&self.policy_files(policy))?.pop().context("the policy has no row")
+    }
+
     /// One of a policy's files, if it has it.
     pub(crate) fn policy_file(&self, policy: Point, name: &str) -> Result<Option<Vec<u8>>> {
         self.read_named(&self.policy_files(policy), name)

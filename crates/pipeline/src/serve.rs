@@ -2,16 +2,14 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rollbook_chat::Chat;
 use rollbook_model::Lora;
 use rollbook_rollout::PolicyServer;
 use rollbook_store::Store;
-use rollbook_store::rows::PolicyRow;
 use rollbook_train::{Checkpoint, Job};
 
-use crate::export::policy::{Trained, base_model};
-use crate::policy::PolicyChoice;
+use crate::policy::{PolicyChoice, Trained, base_model};
 use crate::progress::Progress;
 use crate::stop::Stop;
 
@@ -35,7 +33,7 @@ impl Serve<'_> {
         announce: impl FnOnce(&str, SocketAddr) -> Result<()>,
     ) -> Result<()> {
         let (ledger, _, policy) = PolicyChoice::parse(self.policy).or_best().find(store)?;
-        let row: PolicyRow = store.rows(&ledger.policy_files(policy))?.pop().context("the policy has no row")?;
+        let row = ledger.policy_row(policy)?;
         let (Trained { model, rollout, .. }, files) =
             (serde_json::from_str(&row.settings)?, base_model(&row, progress)?);
         let server = PolicyServer::listen(self.listen, self.token)?;

@@ -2,29 +2,17 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rollbook_chat::Chat;
-use rollbook_core::{BlameInput, ToolSpec, refuse};
-use rollbook_model::{CHAT_FILES, ModelFiles};
+use rollbook_core::{BlameInput, refuse};
+use rollbook_model::CHAT_FILES;
 use rollbook_store::Store;
 use rollbook_store::rows::PolicyRow;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, PolicyChoice};
+use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, PolicyChoice, Trained, base_model};
 use crate::progress::Progress;
-use crate::resources::download;
 use crate::round::Point;
-use crate::settings::{ModelSettings, RolloutSettings};
-
-/// The part of `policies.settings` that serving needs.
-#[derive(Deserialize)]
-pub(crate) struct Trained {
-    pub model: ModelSettings,
-    pub rollout: RolloutSettings,
-    system: Option<String>,
-    tools: Vec<ToolSpec>,
-}
 
 /// Writes the policy that `choice` names into the new `folder`, as a PEFT adapter or merged into its base
 /// model. Returns the policy's version.
@@ -36,7 +24,7 @@ pub fn export_policy(
     progress: &dyn Progress,
 ) -> Result<String> {
     let (ledger, _, policy) = PolicyChoice::parse(choice).or_best().find(store)?;
-    let row: PolicyRow = store.rows(&ledger.policy_files(policy))?.pop().context("the policy has no row")?;
+    let row = ledger.policy_row(policy)?;
     if folder.exists() && folder.read_dir().map_or(true, |mut entries| entries.next().is_some()) {
         refuse!("{} already exists; name a new or empty folder", folder.display());
     }
@@ -65,17 +53,6 @@ pub fn export_policy(
     }
     std::fs::rename(&staged, folder).blame(folder.display())?;
     Ok(row.policy_version)
-}
-
-pub(crate) fn base_model(row: &PolicyRow, progress: &dyn Progress) -> Result<ModelFiles> {
-    if !row.base_revision.starts_with("sha256:") {
-        return download(&row.base_model, &row.base_revision, progress);
-    }
-    let files = ModelFiles::in_folder(Path::new(&row.base_model))?;
-    if files.revision != row.base_revision {
-        refuse!("the model in {} has changed since {} was trained on it", row.base_model, row.policy_version);
-    }
-    Ok(files)
 }
 
 /// The base model's own sampling defaults are replaced whole, since any of them would change the policy.
