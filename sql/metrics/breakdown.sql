@@ -3,7 +3,8 @@ with fields as (
     select step, last_json(final_text) as answer, expected, unnest(json_object_keys(expected)) as field
     from graded_rollouts
     inner join tasks on tasks.run_id = graded_rollouts.run_id and tasks.task_id = graded_rollouts.task_id
-    where success is not null
+    -- What a gold query found is no answer with fields.
+    where success is not null and not json_contains(expected, 'gold_query')
 ),
 
 -- What the policy made up is not named, or it could make any number of metrics.

@@ -8,6 +8,7 @@ use rollbook_core::{BlameInput, Message, Record, Role, ToolSpec, Turn, refuse};
 use serde_json::{Value, json};
 
 use crate::reply::Reply;
+use crate::sources::Sources;
 use crate::template::Template;
 use crate::tools::{Syntax, tool_prompt};
 use crate::vocabulary::Vocabulary;
@@ -47,7 +48,7 @@ impl Chat {
         variables.extend(options.clone());
 
         let place = format!("the chat template in {}", folder.display());
-        let template = Template::new(&template_source(folder, &settings)?, variables).blame(&place)?;
+        let template = Template::new(Sources::read(folder, &settings)?, variables).blame(&place)?;
         // With no tools on offer, only imported conversations have calls, and any syntax will do for those.
         let syntax = match Syntax::of(&template) {
             Err(_) if tools.is_empty() => Syntax::Prompted,
@@ -88,6 +89,11 @@ impl Chat {
     /// What is appended to the system message, after a blank line, if the template knows no tools.
     pub fn tool_prompt(&self) -> Result<Option<String>> {
         tool_prompt(if self.syntax == Syntax::Prompted { &self.tools } else { &[] })
+    }
+
+    /// For a template that knows no tools: one that takes them as others do, and writes what [`Self::render`] writes.
+    pub fn template_with_tool_prompt(&self) -> Result<Option<String>> {
+        Ok(self.tool_prompt()?.map(|_| self.template.sources.with_tool_prompt()))
     }
 
     /// The conversation as the template writes it. `prompt` appends the opening of an assistant's turn.
@@ -172,19 +178,6 @@ fn read_json(path: &Path) -> Result<Value> {
         return Ok(Value::Null);
     }
     serde_json::from_slice(&std::fs::read(path).blame(path.display())?).blame(path.display())
-}
-
-fn template_source(folder: &Path, settings: &Value) -> Result<String> {
-    let path = folder.join("chat_template.jinja");
-    if path.exists() {
-        return std::fs::read_to_string(&path).blame(path.display());
-    }
-    let saved = &settings["chat_template"];
-    let named = |name: &str| saved.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
-    match saved.as_str().or_else(|| named("tool_use")).or_else(|| named("default")) {
-        Some(source) => Ok(source.to_owned()),
-        None => refuse!("the model in {} has no chat template; use its instruction-tuned release", folder.display()),
-    }
 }
 
 fn closer(template: &Template, vocabulary: &Vocabulary) -> Result<(String, u32)> {

@@ -7,6 +7,7 @@
 mod chat;
 mod python_json;
 mod reply;
+mod sources;
 mod template;
 mod tools;
 mod vocabulary;

@@ -5,6 +5,8 @@ use serde_json::Value;
 
 use crate::tools::{CALL_CLOSE, CALL_OPEN, Syntax};
 
+const NOT_AN_OBJECT: &str = "the arguments must be a JSON object";
+
 /// One turn of the policy, parsed.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reply {
@@ -29,6 +31,7 @@ impl Reply {
         let (reasoning, text) = split_reasoning(text);
         let (content, calls) = match syntax {
             Some(Syntax::Hermes | Syntax::Prompted) => hermes(text),
+            Some(Syntax::Granite) => granite(text),
             Some(Syntax::LlamaJson) => llama_json(text),
             None => (text.to_owned(), Vec::new()),
         };
@@ -38,14 +41,11 @@ impl Reply {
     }
 }
 
-/// A model may never close its `<think>` block, or close one that it never opened.
+/// Only a block that opens the turn is reasoning, and it may never be closed. Anywhere else the tags are text.
 fn split_reasoning(text: &str) -> (Option<String>, &str) {
-    let opened = text.trim_start().strip_prefix("<think>");
-    match (opened.unwrap_or(text).split_once("</think>"), opened) {
-        (Some((reasoning, rest)), _) => (Some(reasoning.trim().to_owned()), rest),
-        (None, Some(reasoning)) => (Some(reasoning.trim().to_owned()), ""),
-        (None, None) => (None, text),
-    }
+    let Some(opened) = text.trim_start().strip_prefix("<think>") else { return (None, text) };
+    let (reasoning, rest) = opened.split_once("</think>").unwrap_or((opened, ""));
+    (Some(reasoning.trim().to_owned()), rest)
 }
 
 type Calls = Vec<Result<ToolCall, Malformed>>;
@@ -68,6 +68,45 @@ fn hermes(mut text: &str) -> (String, Calls) {
     (content + text, calls)
 }
 
+/// Unlike [`hermes`], this takes arguments that are JSON text, lets no string quote a tag, and makes no call at all
+/// in a turn that has a broken one.
+fn granite(text: &str) -> (String, Calls) {
+    let broken = |call: &str, cause: String| (text.to_owned(), vec![Err(Malformed { text: call.to_owned(), cause })]);
+    let mut pieces = text.split(CALL_OPEN);
+    let mut content = pieces.next().unwrap_or_default().to_owned();
+    let mut calls = Vec::new();
+    for piece in pieces {
+        let Some((json, after)) = piece.split_once(CALL_CLOSE) else {
+            return broken(piece, format!("{CALL_CLOSE} is missing"));
+        };
+        let call: Value = match serde_json::from_str(json) {
+            Ok(call) => call,
+            Err(error) => return broken(json, format!("invalid JSON: {error}")),
+        };
+        let Some((name, arguments)) = call["name"].as_str().zip(call.get("arguments")) else {
+            return broken(json, "it must have a `name` and `arguments`".into());
+        };
+        let decoded = arguments.as_str().and_then(|text| serde_json::from_str(text).ok());
+        // The server passes any arguments on, so bad ones spoil only their own call.
+        match decoded.unwrap_or_else(|| arguments.clone()) {
+            Value::Object(arguments) => calls.push(Ok(ToolCall { name: name.to_owned(), arguments })),
+            _ => {
+                calls.push(Err(Malformed { text: json.to_owned(), cause: NOT_AN_OBJECT.into() }));
+                content += &format!("{CALL_OPEN}{json}{CALL_CLOSE}");
+            }
+        }
+        if after.contains(CALL_CLOSE) {
+            return broken(piece, format!("a {CALL_CLOSE} closes nothing"));
+        }
+        content += after;
+    }
+    let has_stray_tag = text.split(CALL_OPEN).next().is_some_and(|start| start.contains(CALL_CLOSE));
+    if has_stray_tag && !calls.is_empty() {
+        return broken(text, format!("a {CALL_CLOSE} closes nothing"));
+    }
+    (content, calls)
+}
+
 /// A message that is JSON with a `name` and `parameters` is a call; any other JSON is an answer.
 fn llama_json(text: &str) -> (String, Calls) {
     let tagged = text.trim().strip_prefix("<|python_tag|>");
@@ -88,7 +127,7 @@ fn read_call(json: &str) -> Result<ToolCall, Malformed> {
     let name = call["name"].as_str().ok_or_else(|| malformed("`name` must be a string".into()))?;
     match call.get("arguments").or(call.get("parameters")) {
         Some(Value::Object(arguments)) => Ok(ToolCall { name: name.to_owned(), arguments: arguments.clone() }),
-        _ => Err(malformed("the arguments must be a JSON object".into())),
+        _ => Err(malformed(NOT_AN_OBJECT.into())),
     }
 }
 
@@ -125,6 +164,40 @@ mod tests {
             assert_eq!(content, text);
             assert!(calls.len() == 1 && calls[0].contains(cause), "{calls:?}");
         }
+    }
+
+    #[test]
+    fn only_granite_takes_arguments_as_json_text() {
+        let text = r#"<tool_call>{"name": "a", "arguments": "{\"x\": 1}"}</tool_call>"#;
+        let call = Reply::parse(text, Some(Syntax::Granite)).calls.remove(0).unwrap();
+        assert_eq!(Value::from(call.arguments), serde_json::json!({"x": 1}));
+        assert_eq!(parse(text, Syntax::Hermes).1, [NOT_AN_OBJECT]);
+    }
+
+    #[test]
+    fn granite_makes_no_call_in_a_turn_that_its_server_could_not_read() {
+        let good = r#"<tool_call>{"name": "a", "arguments": {}}</tool_call>"#;
+        assert_eq!(parse(&format!("So {good}{good}."), Syntax::Granite), ("So .".into(), vec!["a".into(); 2]));
+        for (rest, cause) in [
+            (r#"<tool_call>{"name": "b", "arguments": {}}"#, "is missing"),
+            (r#"<tool_call>{"name": "b", "parameters": {}}</tool_call>"#, "must have"),
+            (r#"<tool_call>{"name": "b", "arguments": {"x": "</tool_call>"}}</tool_call>"#, "invalid JSON"),
+            ("</tool_call>", "closes nothing"),
+        ] {
+            let (content, calls) = parse(&format!("{good}{rest}"), Syntax::Granite);
+            assert!(content.starts_with(good) && calls.len() == 1 && calls[0].contains(cause), "{calls:?}");
+        }
+        let bad_arguments = r#"<tool_call>{"name": "b", "arguments": "x = 1"}</tool_call>"#;
+        assert_eq!(parse(&format!("{good}{bad_arguments}"), Syntax::Granite).1, ["a", NOT_AN_OBJECT]);
+    }
+
+    #[test]
+    fn a_closing_tag_of_reasoning_that_was_never_opened_is_text() {
+        let call = r#"<tool_call>{"name": "a", "arguments": {"x": "strip the </think> tag"}}</tool_call>"#;
+        for text in [call, &format!("<think>Hm.</think>{call}")] {
+            assert_eq!(parse(text, Syntax::Hermes), (String::new(), vec!["a".into()]));
+        }
+        assert_eq!(parse("Done. I removed </think>.", Syntax::Hermes).0, "Done. I removed </think>.");
     }
 
     #[test]

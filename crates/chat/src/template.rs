@@ -8,8 +8,10 @@ use rollbook_core::Record;
 use serde_json::Value;
 
 use crate::python_json::dumps;
+use crate::sources::{Sources, without_generation_tags};
 
-const NAME: &str = "the chat template";
+const DEFAULT: &str = "the chat template";
+const TOOL_USE: &str = "the chat template `tool_use`";
 /// Ends a template that loops without end. Real ones use a few hundred per message.
 const FUEL: u64 = 50_000_000;
 
@@ -19,10 +21,11 @@ pub(crate) struct Template {
     environment: Environment<'static>,
     /// Special tokens and the user's options.
     variables: Record,
+    pub sources: Sources,
 }
 
 impl Template {
-    pub(crate) fn new(source: &str, variables: Record) -> Result<Self> {
+    pub(crate) fn new(sources: Sources, variables: Record) -> Result<Self> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some(FUEL));
@@ -35,17 +38,21 @@ impl Template {
             let mut text = String::new();
             now.format(format).write_to(&mut text).map(|()| text).map_err(invalid)
         });
-        environment.add_template_owned(NAME, source.to_owned())?;
-        Ok(Self { environment, variables })
+        environment.add_template_owned(DEFAULT, without_generation_tags(&sources.default))?;
+        if let Some(source) = &sources.tool_use {
+            environment.add_template_owned(TOOL_USE, without_generation_tags(source))?;
+        }
+        Ok(Self { environment, variables, sources })
     }
 
     /// `prompt` appends the opening of an assistant's turn.
     pub(crate) fn render(&self, messages: Vec<Value>, tools: Option<Vec<Value>>, prompt: bool) -> Result<String> {
+        let name = if tools.is_some() && self.sources.tool_use.is_some() { TOOL_USE } else { DEFAULT };
         let mut variables = self.variables.clone();
         variables.insert("messages".into(), messages.into());
         variables.insert("tools".into(), tools.into());
         variables.insert("add_generation_prompt".into(), prompt.into());
-        Ok(self.environment.get_template(NAME)?.render(Serde(variables))?)
+        Ok(self.environment.get_template(name)?.render(Serde(variables))?)
     }
 }
 

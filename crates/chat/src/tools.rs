@@ -15,6 +15,8 @@ pub(crate) const CALL_CLOSE: &str = "</tool_call>";
 pub(crate) enum Syntax {
     /// `<tool_call>{"name": …, "arguments": …}</tool_call>`, written by the template.
     Hermes,
+    /// The same, as vLLM's `granite4` parser reads it.
+    Granite,
     /// A whole message of `{"name": …, "parameters": …}`, written by the template.
     LlamaJson,
     /// The template knows no tools, so we describe them and write Hermes calls as plain text.
@@ -39,7 +41,7 @@ impl Syntax {
         if !text.contains("probe_tool") {
             Ok(Self::Prompted)
         } else if dense.contains(r#"<tool_call>{"name":"probe_call","arguments":{"a":1}}</tool_call>"#) {
-            Ok(Self::Hermes)
+            Ok(if text.contains("<|start_of_role|>") { Self::Granite } else { Self::Hermes })
         } else if dense.contains(r#"{"name":"probe_call","parameters":{"a":1}}"#) {
             Ok(Self::LlamaJson)
         } else {

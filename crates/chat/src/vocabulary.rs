@@ -81,4 +81,9 @@ impl Vocabulary {
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.tokenizer.decode(ids, false).map_err(Error::from_boxed)
     }
+
+    /// The text of those tokens that are not special.
+    pub fn decode_plain(&self, ids: &[u32]) -> Result<String> {
+        self.tokenizer.decode(ids, true).map_err(Error::from_boxed)
+    }
 }

@@ -40,8 +40,13 @@ impl Message {
         Self { role, content: content.into(), reasoning: None, tool_calls: Vec::new(), metadata: Record::new() }
     }
 
+    pub(crate) fn into_example(mut self) -> Self {
+        self.metadata.insert("is_demo".into(), true.into());
+        self
+    }
+
     /// Whether its source marks it as a worked example within the prompt.
-    pub(crate) fn is_example(&self) -> bool {
+    pub fn is_example(&self) -> bool {
         self.metadata.get("is_demo").is_some_and(|mark| mark == true)
     }
 

@@ -55,7 +55,8 @@ impl Sequence {
             let sequence = &mut sequences[index];
             sequence.ids.extend(&turn.context_ids);
             let start = sequence.ids.len();
-            ensure!(start > 0, "turn {number} has no context");
+            // An assistant's message within the prompt is a turn with no tokens of its own.
+            ensure!(start > 0 || count == 0, "turn {number} has no context");
             sequence.targets.extend((0..count).map(|offset| Target {
                 position: start + offset,
                 turn: number,

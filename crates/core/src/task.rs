@@ -1,6 +1,7 @@
 //! Tasks and the splits that they belong to.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::{Message, Record, Role, fingerprint};
 
@@ -24,17 +25,24 @@ pub struct Task {
     pub task_id: String,
     /// The system message, if any.
     pub system: Option<String>,
-    /// The first user message.
+    /// The user message that the agent answers.
     pub prompt: String,
     /// Its columns.
     pub input: Record,
 }
 
 impl Task {
+    /// The key of `input` that lists the messages between the system message and the prompt, if there are any.
+    pub const HISTORY: &str = "rollbook_history";
+
     /// The messages that start an episode.
     pub fn opening(&self) -> Vec<Message> {
         let system = self.system.iter().map(|text| Message::new(Role::System, text));
-        system.chain([Message::new(Role::User, &self.prompt)]).collect()
+        let history = self.input.get(Self::HISTORY).and_then(Value::as_array).into_iter().flatten();
+        let history = history.filter_map(|saved| {
+            Some(Message::new(Role::deserialize(&saved["role"]).ok()?, saved["content"].as_str()?).into_example())
+        });
+        system.chain(history).chain([Message::new(Role::User, &self.prompt)]).collect()
     }
 }
 

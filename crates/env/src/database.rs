@@ -1,5 +1,6 @@
-//! SQLite in memory: loading fixtures, and running statements within an allowance.
+//! SQLite: opening databases, loading fixtures, and running statements within an allowance.
 
+use std::path::Path;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -8,7 +9,7 @@ use rusqlite::fallible_iterator::FallibleIterator;
 use rusqlite::hooks::{AuthAction, AuthContext, Authorization};
 use rusqlite::limits::Limit;
 use rusqlite::types::{Value as SqlValue, ValueRef};
-use rusqlite::{Batch, Connection, ErrorCode, Statement, params_from_iter};
+use rusqlite::{Batch, Connection, ErrorCode, OpenFlags, Statement, params_from_iter};
 use serde_json::{Value, json};
 
 use crate::settings::FixtureSettings;
@@ -30,6 +31,15 @@ pub(crate) fn open(image: Option<&[u8]>) -> Result<Connection> {
         database.pragma_update(None, "max_page_count", image.len() / 4096 + MAX_NEW_PAGES)?;
     }
     database.pragma_update(None, "foreign_keys", true)?;
+    confined(database)
+}
+
+/// A user's file, which cannot be written to.
+pub(crate) fn open_file(path: &Path) -> Result<Connection> {
+    confined(Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?)
+}
+
+fn confined(database: Connection) -> Result<Connection> {
     database.set_limit(Limit::SQLITE_LIMIT_LENGTH, MAX_VALUE_BYTES)?;
     database.set_limit(Limit::SQLITE_LIMIT_ATTACHED, 0)?;
     Ok(database)

@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use indexmap::IndexMap;
 use rollbook_core::{BlameInput, Task, ToolSpec, did_you_mean, fingerprint, refuse};
 use serde_json::{Value, json};
 
 use crate::code::Sandbox;
-use crate::mcp::McpServer;
+use crate::gather::{CODE, Gathered, SQL, gather};
 use crate::replay::Recordings;
-use crate::settings::{EnvironmentSettings, Language, ToolSettings};
+use crate::settings::{EnvironmentSettings, ToolSettings};
 use crate::sql_tools::SqlTools;
 use crate::user::User;
 use crate::validate::Validators;
@@ -45,6 +45,8 @@ pub struct Environment {
     /// One for each of `specs`.
     pub(crate) tools: Vec<Tool>,
     pub(crate) toolsets: Vec<Box<dyn Toolset>>,
+    /// The first of those.
+    pub(crate) sql: Arc<SqlTools>,
     pub(crate) validators: Validators,
     pub(crate) recordings: Recordings,
     pub(crate) user: Option<User>,
@@ -54,10 +56,6 @@ pub struct Environment {
     task_columns: BTreeSet<String>,
     fingerprint: String,
 }
-
-/// The first two toolsets; the servers follow.
-const SQL: usize = 0;
-const CODE: usize = 1;
 
 impl Environment {
     /// Loads and checks everything, so that a mistake shows before any episode.
@@ -70,7 +68,7 @@ impl Environment {
                 1 << 26
             );
         }
-        let (Gathered { specs, mut tools }, servers) = gather(settings, &inputs)?;
+        let Gathered { specs, mut tools, others, python_files } = gather(settings, &inputs)?;
         let of = |toolset| {
             Vec::from_iter(
                 specs
@@ -80,7 +78,7 @@ impl Environment {
                     .map(|(spec, tool)| (spec, &tool.settings)),
             )
         };
-        let sql = SqlTools::new(settings, &of(SQL), &inputs)?;
+        let sql = Arc::new(SqlTools::new(settings, &of(SQL), &inputs)?);
         let languages: HashMap<_, _> =
             of(CODE).into_iter().filter_map(|(spec, tool)| Some((spec.name.clone(), tool.run?))).collect();
         let sandbox = Sandbox::new(&settings.sandbox, languages, inputs.folder.to_owned())?;
@@ -92,13 +90,13 @@ impl Environment {
             let has_state = match tool.toolset {
                 Some(SQL) => sql.has_state(),
                 Some(CODE) | None => false,
-                Some(server) => settings.mcp[server - CODE - 1].stateful,
+                Some(other) => others[other - CODE - 1].has_state,
             };
             let is_recorded = recordings.is_recording() && (!has_state || tool.settings.key.is_some());
             tool.is_replayed = (recorded.contains(&spec.name) || is_recorded) && !sql.writers.contains(&spec.name);
             if tool.toolset.is_none() && inputs.agent.is_none() && recorded.is_empty() {
                 refuse!(
-                    "nothing can answer the tool `{}`: give it `sql` or `run`, or set environment.replay",
+                    "nothing can answer the tool `{}`: give it `python`, `sql` or `run`, or set environment.replay",
                     spec.name
                 );
             }
@@ -115,7 +113,7 @@ impl Environment {
 
         let is_validated = settings.validate.unwrap_or(true);
         let crate::settings::UserSettings { script, model, prompt, stop, temperature, max_tokens, .. } = &settings.user;
-        let fingerprint = fingerprint(json!({
+        let mut identity = json!({
             "specs": specs,
             "tools": settings.tools,
             "fixtures": sql.hashes,
@@ -125,11 +123,20 @@ impl Environment {
             "recordings": [recordings.identity(), settings.replay.key],
             "user": [script, model, prompt, stop, temperature, max_tokens],
             "agent": inputs.agent,
-        }));
+        });
+        // Only where they apply, so that the runs of earlier releases keep their fingerprints.
+        if !python_files.is_empty() {
+            identity["python"] = python_files.into();
+        }
+        if let Some(template) = &settings.database {
+            identity["task_database"] = template.as_str().into();
+        }
+        let own: [Box<dyn Toolset>; 2] = [Box::new(sql.clone()), Box::new(sandbox)];
         Ok(Self {
             validators: Validators::new(&specs, is_validated)?,
-            task_columns: sql.task_columns()?,
-            toolsets: [Box::new(sql) as Box<dyn Toolset>, Box::new(sandbox)].into_iter().chain(servers).collect(),
+            task_columns: sql.task_columns.clone(),
+            toolsets: own.into_iter().chain(others.into_iter().map(|other| other.toolset)).collect(),
+            sql,
             specs,
             tools,
             recordings,
@@ -137,7 +144,7 @@ impl Environment {
             seed: inputs.seed,
             call_time: Duration::from_secs_f64(settings.max_call_seconds),
             result_bytes: settings.max_result_bytes,
-            fingerprint,
+            fingerprint: fingerprint(identity),
         })
     }
 
@@ -154,7 +161,8 @@ impl Environment {
     /// Fails if some task cannot be set up. Otherwise gives what its user should know before training on them.
     pub fn check(&self, tasks: &[Task]) -> Result<Vec<String>> {
         let script = if let Some(User::Scripted(column)) = &self.user { Some(column) } else { None };
-        for column in self.task_columns.iter().chain(script) {
+        let of_own_databases = self.sql.check(tasks)?;
+        for column in self.task_columns.iter().chain(&of_own_databases).chain(script) {
             if tasks.iter().all(|task| !task.input.contains_key(column)) {
                 let present = tasks.iter().take(1).flat_map(|task| task.input.keys()).map(String::as_str);
                 refuse!(
@@ -191,46 +199,6 @@ impl Environment {
         }));
         Ok(notes)
     }
-}
-
-struct Gathered {
-    specs: Vec<ToolSpec>,
-    tools: Vec<Tool>,
-}
-
-/// The tools of the file of specs, then of the servers, then of the pipeline file.
-fn gather(settings: &EnvironmentSettings, inputs: &Inputs<'_>) -> Result<(Gathered, Vec<Box<dyn Toolset>>)> {
-    let new = |toolset| Tool { settings: ToolSettings::default(), toolset, is_replayed: false };
-    let listed = settings.specs.iter().map(|path| specs::read_specs((inputs.read)(path, &[])?)).next().transpose()?;
-    let mut all =
-        IndexMap::<_, _>::from_iter(listed.into_iter().flatten().map(|spec| (spec.name.clone(), (spec, new(None)))));
-    let mut servers: Vec<Box<dyn Toolset>> = Vec::new();
-    for (name, server) in &settings.mcp {
-        let (server, specs) = McpServer::new(name, server, inputs.folder.to_owned())?;
-        for spec in specs {
-            let earlier = all.insert(spec.name.clone(), (spec, new(Some(CODE + 1 + servers.len()))));
-            if let Some((spec, _)) = earlier.filter(|(_, tool)| tool.toolset.is_some()) {
-                refuse!("two MCP servers have the tool `{}`; choose with environment.mcp.{name}.tools", spec.name);
-            }
-        }
-        servers.push(Box::new(server));
-    }
-    for (name, tool) in &settings.tools {
-        let (known, place) = (all.get(name), format!("environment.tools.{name}"));
-        let toolset = match (&tool.sql, tool.run, known.and_then(|(_, tool)| tool.toolset)) {
-            (None, None, server) => server,
-            (Some(_), None, None) | (None, Some(Language::Sql), None) => Some(SQL),
-            (None, Some(_), None) => Some(CODE),
-            _ => refuse!("{place}: a tool has `sql`, has `run`, or comes from a server, and only one of these"),
-        };
-        if let Some(rate) = [tool.busy_rate, tool.error_rate].into_iter().find(|rate| !(0.0..=1.0).contains(rate)) {
-            refuse!("{place}: a rate of faults is {rate}, and must be from 0 to 1");
-        }
-        let spec = specs::declare(name, tool, known.map(|(spec, _)| spec)).blame(place)?;
-        all.insert(name.clone(), (spec, Tool { settings: tool.clone(), ..new(toolset) }));
-    }
-    let (specs, tools) = all.into_values().unzip();
-    Ok((Gathered { specs, tools }, servers))
 }
 
 fn recordings(

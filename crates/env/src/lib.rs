@@ -3,12 +3,16 @@
 mod code;
 mod database;
 mod environment;
+mod gather;
+mod gold;
 mod mcp;
+mod python;
 mod replay;
 mod session;
 mod settings;
 mod specs;
 mod sql_tools;
+mod task_databases;
 mod user;
 mod validate;
 
@@ -21,6 +25,8 @@ pub use environment::{Environment, Inputs};
 pub use session::{Answer, Session};
 pub use settings::EnvironmentSettings;
 pub use specs::read_specs;
+#[doc(hidden)]
+pub use task_databases::Description;
 
 /// The rows of a file or a query, each with a description of where it stands.
 pub type Rows = Vec<(String, Record)>;
@@ -81,10 +87,15 @@ trait Toolset: Send + Sync {
 
 /// A toolset within one episode. Dropping it tears down whatever it set up.
 trait Live {
+    /// What it has to add to the prompt.
+    fn observation(&self) -> Option<&str> {
+        None
+    }
+
     /// The policy's mistakes are outcomes, which go back to it; an error means that the tool itself is broken.
     fn call(&mut self, call: &ToolCall, allowance: Allowance) -> Result<Outcome>;
 
-    /// What the episode has left behind.
+    /// What the episode has left behind, as a JSON object.
     fn final_state(&mut self, _: Allowance) -> Result<Option<String>> {
         Ok(None)
     }

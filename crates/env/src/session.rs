@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use rollbook_core::{CallStatus, Message, Replay, Rng, Task, ToolCall};
+use rollbook_core::{CallStatus, Message, Record, Replay, Rng, Task, ToolCall};
 
 use crate::environment::Environment;
 use crate::{Allowance, Live, Outcome};
@@ -42,6 +42,17 @@ impl Environment {
 }
 
 impl Session<'_> {
+    /// What the tools have to say at the start, which is appended to the prompt.
+    pub fn observation(&self) -> String {
+        self.live.iter().filter_map(|live| live.observation()).collect()
+    }
+
+    /// Whether the episode is complete once a call of this tool succeeds.
+    pub fn is_ended_by(&self, tool: &str) -> bool {
+        let mut tools = self.environment.tools().iter().zip(&self.environment.tools);
+        tools.any(|(spec, own)| spec.name == tool && own.settings.ends_episode)
+    }
+
     fn allowance(&self, deadline: Instant) -> Allowance {
         Allowance { time: self.environment.call_time, deadline, bytes: self.environment.result_bytes }
     }
@@ -90,6 +101,17 @@ impl Session<'_> {
     /// Ends the episode, and gives its final state as JSON, if it has state. That has time of its own.
     pub fn finish(mut self) -> Result<Option<String>> {
         let allowance = self.allowance(Instant::now() + self.environment.call_time);
-        self.live.iter_mut().find_map(|live| live.final_state(allowance).transpose()).transpose()
+        let mut states = Vec::new();
+        for live in &mut self.live {
+            states.extend(live.final_state(allowance)?);
+        }
+        if states.len() < 2 {
+            return Ok(states.pop());
+        }
+        let mut joined = Record::new();
+        for state in states {
+            joined.append(&mut serde_json::from_str(&state)?);
+        }
+        Ok(Some(serde_json::to_string(&joined)?))
     }
 }

@@ -13,6 +13,8 @@ sections! {
     pub EnvironmentSettings {
         /// SQLite tables, by name.
         fixtures: IndexMap<String, FixtureSettings> = IndexMap::new(),
+        /// In place of fixtures: each task's SQLite file, as a Jinja template over its columns. The file is never changed.
+        database: Option<String> = None,
         /// SQLite statements that run once, after the fixtures are loaded.
         setup: Option<String> = None,
         /// Statements that run at the start of each episode, in which `:name` stands for the task's column `name`.
@@ -33,18 +35,23 @@ sections! {
         max_result_bytes: usize = 1 << 20,
         /// Recorded responses.
         replay: ReplaySettings = ReplaySettings::default(),
+        /// How Python tools run.
+        python: PythonSettings = PythonSettings::default(),
         /// Where code runs.
         sandbox: SandboxSettings = SandboxSettings::default(),
         /// A simulated user.
         user: UserSettings = UserSettings::default(),
     }
 
-    /// One tool. With neither `sql` nor `run`, it is replayed, or it adds to the tool of that name from a server or `specs`.
+    /// One tool. With none of `python`, `sql` and `run`, it is replayed, or it adds to the tool of that name from a class, a server or `specs`.
     pub ToolSettings {
         /// What the model is told that the tool does.
         description: Option<String> = None,
         /// The JSON Schema of its arguments. Calls that do not fit it are not run.
         parameters: Option<Value> = None,
+        /// A function or a class in a file, as in `tools.py:calculator`. It supplies the description and the schema.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        python: Option<String> = None,
         /// SQLite statements, in which `:name` stands for the argument `name`. The last gives the answer.
         sql: Option<String> = None,
         /// Answer with the first row as an object, or with the error "not found", instead of with a list of rows.
@@ -53,6 +60,9 @@ sections! {
         run: Option<Language> = None,
         /// With `run = "sql"`, let the agent change its database.
         writes: bool = false,
+        /// A call that succeeds completes the episode. After an error the agent can try again.
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        ends_episode: bool = false,
         /// The arguments that find a recording. By default `replay.key`.
         key: Option<Vec<String>> = None,
         /// The share of tasks for which the first call of this tool answers "busy, call again".
@@ -87,6 +97,16 @@ sections! {
         record: bool = false,
         /// Whether what is recorded holds only for its own task.
         record_per_task: bool = false,
+    }
+
+    /// How the tools that have `python` run.
+    pub PythonSettings {
+        /// The program, such as `.venv/bin/python`.
+        interpreter: String = "python3".into(),
+        /// Calls under way, for each function or class.
+        max_concurrency: usize = 4,
+        /// The data that one process can allocate.
+        max_memory_mb: usize = 8192,
     }
 
     /// Where the agent's code runs.

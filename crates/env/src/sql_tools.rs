@@ -1,10 +1,11 @@
 //! Tools that are SQL: the pipeline's own statements with the agent's arguments, or the agent's statements.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use indexmap::IndexMap;
 use rollbook_core::{BlameInput, Record, Task, ToolCall, ToolSpec, did_you_mean, refuse};
 use rusqlite::fallible_iterator::FallibleIterator;
@@ -14,21 +15,42 @@ use serde_json::{Value, json};
 
 use crate::database::{self, Job, Table, quote};
 use crate::settings::{EnvironmentSettings, Language, ToolSettings};
+use crate::task_databases::{self, TaskDatabases};
 use crate::{Allowance, Inputs, Live, Outcome, Toolset, specs, validate};
 
 const MAX_SETUP_TIME: Duration = Duration::from_secs(600);
 
 pub(crate) struct SqlTools {
-    /// Episodes share it if none can change it, and otherwise each gets a copy of `image`.
-    seeded: Mutex<Connection>,
-    image: Option<Vec<u8>>,
-    tools: HashMap<String, ToolSettings>,
+    source: Source,
+    declared: Vec<(ToolSpec, ToolSettings)>,
     task_setup: Option<String>,
+    /// As the pipeline gives them.
     final_state: IndexMap<String, String>,
-    /// The tools that can change the database.
+    /// The tools that are known to change the database.
     pub writers: BTreeSet<String>,
+    /// The columns that every task must have.
+    pub task_columns: BTreeSet<String>,
     /// A hash of each fixture.
     pub hashes: Record,
+}
+
+/// Where an episode's database comes from.
+enum Source {
+    /// Episodes share `seeded` if none can change it, and otherwise each gets a copy of `image`.
+    Fixtures {
+        seeded: Mutex<Connection>,
+        image: Option<Vec<u8>>,
+        final_state: IndexMap<String, String>,
+    },
+    Files(Box<TaskDatabases>),
+}
+
+/// What all of a pipeline's statements need and do, on one database.
+struct Usage {
+    writers: BTreeSet<String>,
+    /// The pipeline's queries, or else one for each table that a tool can change.
+    final_state: IndexMap<String, String>,
+    task_columns: BTreeSet<String>,
 }
 
 /// What some statements need and do.
@@ -74,97 +96,154 @@ impl SqlTools {
         declared: &[(&ToolSpec, &ToolSettings)],
         inputs: &Inputs<'_>,
     ) -> Result<Self> {
-        let (seeded, mut hashes) = (database::open(None)?, Record::new());
-        for (name, fixture) in &settings.fixtures {
-            let rows = (inputs.read)(&fixture.path, &Vec::from_iter(fixture.columns.keys().map(String::as_str)))?;
-            hashes.insert(name.clone(), database::load(&seeded, name, fixture, rows)?.into());
-        }
-        seeded.execute_batch(settings.setup.as_deref().unwrap_or_default()).blame("environment.setup")?;
-        let tables = "select name from pragma_table_list where schema = 'main' and type = 'table' and name not like 'sqlite%' order by 1";
-        let tables: Vec<String> = seeded.prepare(tables)?.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
-
-        let (mut written, mut writers) = (BTreeSet::new(), BTreeSet::new());
-        for (spec, tool) in declared {
-            let place = format!("environment.tools.{}", spec.name);
-            let found = survey(&seeded, tool.sql.as_deref().unwrap_or_default()).blame(&place)?;
-            if let Some(name) = found.parameters.iter().find(|name| !specs::arguments(spec).contains(&name.as_str())) {
-                let hint = did_you_mean(name, specs::arguments(spec));
-                refuse!("{place}: sql uses `:{name}`, which is not among parameters.properties{hint}");
+        let declared = Vec::from_iter(declared.iter().map(|&(spec, tool)| (spec.clone(), tool.clone())));
+        let mut hashes = Record::new();
+        let (source, writers, task_columns) = if let Some(template) = &settings.database {
+            if !settings.fixtures.is_empty() || settings.setup.is_some() {
+                refuse!("environment.database takes the place of fixtures and setup; use task_setup to add to it");
             }
-            writers.extend((found.writes || tool.writes).then(|| spec.name.clone()));
-            written.extend(tables.iter().filter(|table| tool.writes || found.writes && found.written.contains(*table)));
-        }
-        let mut final_state = settings.final_state.clone();
-        if final_state.is_empty() {
-            final_state
-                .extend(written.into_iter().map(|table| (table.clone(), format!("select * from {}", quote(table)))));
-        }
-        let tools = Self {
-            image: (!writers.is_empty() || settings.task_setup.is_some())
-                .then(|| seeded.serialize("main").map(|image| image.to_vec()).unwrap_or_default()),
-            seeded: Mutex::new(seeded),
-            tools: declared.iter().map(|(spec, tool)| (spec.name.clone(), (*tool).clone())).collect(),
-            task_setup: settings.task_setup.clone(),
-            final_state,
-            writers,
-            hashes,
+            let writers = declared.iter().filter(|(_, tool)| tool.writes).map(|(spec, _)| spec.name.clone());
+            (Source::Files(Box::new(TaskDatabases::new(template, inputs.folder)?)), writers.collect(), BTreeSet::new())
+        } else {
+            let seeded = database::open(None)?;
+            for (name, fixture) in &settings.fixtures {
+                let rows = (inputs.read)(&fixture.path, &Vec::from_iter(fixture.columns.keys().map(String::as_str)))?;
+                hashes.insert(name.clone(), database::load(&seeded, name, fixture, rows)?.into());
+            }
+            seeded.execute_batch(settings.setup.as_deref().unwrap_or_default()).blame("environment.setup")?;
+            let Usage { writers, final_state, task_columns } =
+                usage(&seeded, &declared, &settings.final_state, settings.task_setup.as_deref())?;
+            let image = (!writers.is_empty() || settings.task_setup.is_some())
+                .then(|| seeded.serialize("main").map(|image| image.to_vec()).unwrap_or_default());
+            (Source::Fixtures { seeded: Mutex::new(seeded), image, final_state }, writers, task_columns)
         };
-        tools.task_columns().map(|_| tools)
+        let (task_setup, final_state) = (settings.task_setup.clone(), settings.final_state.clone());
+        Ok(Self { source, declared, task_setup, final_state, writers, task_columns, hashes })
     }
 
     /// Whether episodes can differ in their data.
     pub(crate) fn has_state(&self) -> bool {
-        self.image.is_some()
+        !matches!(self.source, Source::Fixtures { image: None, .. })
     }
 
-    /// The columns that every task must have.
-    pub(crate) fn task_columns(&self) -> Result<BTreeSet<String>> {
-        let (seeded, mut columns) = (self.seeded.lock().unwrap_or_else(PoisonError::into_inner), BTreeSet::new());
-        for (name, sql) in &self.final_state {
-            let found = survey(&seeded, sql).blame(format!("environment.final_state.{name}"))?;
-            if found.writes {
-                refuse!("environment.final_state.{name}: it must change nothing");
-            }
-            columns.extend(found.parameters);
+    pub(crate) fn task_databases(&self) -> Option<&TaskDatabases> {
+        if let Source::Files(databases) = &self.source { Some(databases) } else { None }
+    }
+
+    /// Checks every statement against each task's own file, and gives the columns that the statements read.
+    pub(crate) fn check(&self, tasks: &[Task]) -> Result<BTreeSet<String>> {
+        let Some(databases) = self.task_databases() else { return Ok(BTreeSet::new()) };
+        let paths = tasks.iter().map(|task| databases.path(&task.input).blame(format!("the task `{}`", task.task_id)));
+        let mut columns = BTreeSet::new();
+        for path in paths.collect::<Result<BTreeSet<_>>>()? {
+            columns.extend(self.open_file(&path).blame(path.display())?.1.task_columns);
         }
-        columns.extend(
-            survey(&seeded, self.task_setup.as_deref().unwrap_or_default()).blame("environment.task_setup")?.parameters,
-        );
         Ok(columns)
     }
-}
 
-impl Toolset for SqlTools {
-    fn start<'a>(&'a self, task: &'a Task) -> Result<Box<dyn Live + 'a>> {
-        let own = self.image.as_deref().map(|image| database::open(Some(image))).transpose()?;
-        if let Some((own, sql)) = own.as_ref().zip(self.task_setup.as_ref()) {
-            let allowance =
-                Allowance { time: MAX_SETUP_TIME, deadline: Instant::now() + MAX_SETUP_TIME, bytes: usize::MAX };
-            database::run(own, Job::trusted(sql, &task.input), allowance)?
+    /// The file itself if nothing can change it, and otherwise a copy.
+    fn open_file(&self, path: &Path) -> Result<(Connection, Usage)> {
+        let file = database::open_file(path)?;
+        let usage = usage(&file, &self.declared, &self.final_state, self.task_setup.as_deref())?;
+        let is_read_only = usage.writers.is_empty() && self.task_setup.is_none();
+        Ok((if is_read_only { file } else { task_databases::copy(&file, path)? }, usage))
+    }
+
+    pub(crate) fn episode<'a>(&'a self, task: &'a Task) -> Result<Episode<'a>> {
+        let (database, final_state) = match &self.source {
+            Source::Fixtures { seeded, image: None, final_state } => (Database::Shared(seeded), final_state.clone()),
+            Source::Fixtures { image, final_state, .. } => {
+                (Database::Own(database::open(image.as_deref())?), final_state.clone())
+            }
+            Source::Files(databases) => {
+                let path = databases.path(&task.input)?;
+                let (own, usage) = self.open_file(&path).with_context(|| path.display().to_string())?;
+                (Database::Own(own), usage.final_state)
+            }
+        };
+        let episode = Episode { tools: self, task, database, final_state };
+        if let Some(sql) = &self.task_setup {
+            episode
+                .run(Job::trusted(sql, &task.input), setup_allowance(usize::MAX))?
                 .map_err(|told| anyhow!("environment.task_setup: {}", told.text))?;
         }
-        Ok(Box::new(Episode { tools: self, task, own }))
+        Ok(episode)
     }
 }
 
-struct Episode<'a> {
+/// For statements that are not an agent's.
+pub(crate) fn setup_allowance(bytes: usize) -> Allowance {
+    Allowance { time: MAX_SETUP_TIME, deadline: Instant::now() + MAX_SETUP_TIME, bytes }
+}
+
+fn usage(
+    database: &Connection,
+    declared: &[(ToolSpec, ToolSettings)],
+    final_state: &IndexMap<String, String>,
+    task_setup: Option<&str>,
+) -> Result<Usage> {
+    let tables = "select name from pragma_table_list where schema = 'main' and type = 'table' and name not like 'sqlite%' order by 1";
+    let tables: Vec<String> = database.prepare(tables)?.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
+    let mut written = BTreeSet::new();
+    let mut writers = BTreeSet::new();
+    for (spec, tool) in declared {
+        let place = format!("environment.tools.{}", spec.name);
+        let found = survey(database, tool.sql.as_deref().unwrap_or_default()).blame(&place)?;
+        if let Some(name) = found.parameters.iter().find(|name| !specs::arguments(spec).contains(&name.as_str())) {
+            let hint = did_you_mean(name, specs::arguments(spec));
+            refuse!("{place}: sql uses `:{name}`, which is not among parameters.properties{hint}");
+        }
+        writers.extend((found.writes || tool.writes).then(|| spec.name.clone()));
+        written.extend(tables.iter().filter(|table| tool.writes || found.writes && found.written.contains(*table)));
+    }
+    let mut final_state = final_state.clone();
+    if final_state.is_empty() {
+        final_state.extend(written.into_iter().map(|table| (table.clone(), format!("select * from {}", quote(table)))));
+    }
+    let mut task_columns = BTreeSet::new();
+    for (name, sql) in &final_state {
+        let found = survey(database, sql).blame(format!("environment.final_state.{name}"))?;
+        if found.writes {
+            refuse!("environment.final_state.{name}: it must change nothing");
+        }
+        task_columns.extend(found.parameters);
+    }
+    task_columns.extend(survey(database, task_setup.unwrap_or_default()).blame("environment.task_setup")?.parameters);
+    Ok(Usage { writers, final_state, task_columns })
+}
+
+impl Toolset for Arc<SqlTools> {
+    fn start<'a>(&'a self, task: &'a Task) -> Result<Box<dyn Live + 'a>> {
+        Ok(Box::new(self.episode(task)?))
+    }
+}
+
+enum Database<'a> {
+    Shared(&'a Mutex<Connection>),
+    Own(Connection),
+}
+
+pub(crate) struct Episode<'a> {
     tools: &'a SqlTools,
     task: &'a Task,
-    own: Option<Connection>,
+    database: Database<'a>,
+    final_state: IndexMap<String, String>,
 }
 
 impl Episode<'_> {
-    fn with_database<T>(&self, work: impl FnOnce(&Connection) -> T) -> T {
-        match &self.own {
-            Some(own) => work(own),
-            None => work(&self.tools.seeded.lock().unwrap_or_else(PoisonError::into_inner)),
+    pub(crate) fn run(&self, job: Job<'_>, allowance: Allowance) -> Result<Result<Table, Outcome>> {
+        match &self.database {
+            Database::Own(own) => database::run(own, job, allowance),
+            Database::Shared(shared) => {
+                database::run(&shared.lock().unwrap_or_else(PoisonError::into_inner), job, allowance)
+            }
         }
     }
 }
 
 impl Live for Episode<'_> {
     fn call(&mut self, call: &ToolCall, allowance: Allowance) -> Result<Outcome> {
-        let tool = &self.tools.tools[&call.name];
+        let (_, tool) = self.tools.declared.iter().find(|(spec, _)| spec.name == call.name).context("no such tool")?;
         let job = match (&tool.sql, validate::source(call, Language::Sql)) {
             (Some(sql), _) => {
                 Job { most_rows: if tool.one_row { 1 } else { usize::MAX }, ..Job::trusted(sql, &call.arguments) }
@@ -172,7 +251,7 @@ impl Live for Episode<'_> {
             (None, Ok(sql)) => Job { may_write: Some(tool.writes), ..Job::trusted(sql, &call.arguments) },
             (None, Err(refusal)) => return Ok(refusal),
         };
-        let table = match self.with_database(|database| database::run(database, job, allowance))? {
+        let table = match self.run(job, allowance)? {
             Ok(table) => table,
             Err(told) => return Ok(told),
         };
@@ -191,9 +270,8 @@ impl Live for Episode<'_> {
 
     fn final_state(&mut self, allowance: Allowance) -> Result<Option<String>> {
         let mut state = Record::new();
-        for (name, sql) in &self.tools.final_state {
-            let table =
-                self.with_database(|database| database::run(database, Job::trusted(sql, &self.task.input), allowance))?;
+        for (name, sql) in &self.final_state {
+            let table = self.run(Job::trusted(sql, &self.task.input), allowance)?;
             let table = table.map_err(|told| {
                 anyhow!("the final state of `{name}`: {}; narrow it in environment.final_state", told.text)
             })?;

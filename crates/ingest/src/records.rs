@@ -10,7 +10,7 @@ use anyhow::Result;
 use rollbook_core::{BlameInput, Record, did_you_mean, refuse};
 use serde_json::Value;
 
-use crate::{delimited, parquet};
+use crate::{columns, delimited, parquet};
 
 /// These files are held in memory.
 pub(crate) const MAX_FILE_BYTES: u64 = 2 << 30;
@@ -39,9 +39,15 @@ pub(crate) fn with_columns(
         required.iter().for_each(|wanted| rename(record, wanted));
     }
     if let Some(missing) =
-        required.iter().find(|&&column| records.iter().all(|(_, record)| !record.contains_key(column)))
+        required.iter().find(|&&column| records.iter().all(|(_, record)| columns::get(record, column).is_none()))
     {
-        refuse!("{name}: {}", no_column(missing, records[0].1.keys().map(String::as_str).collect()));
+        let present = columns::names(&records[0].1);
+        let of_verl = present.iter().find(|name| *missing == "expected" && name.ends_with(".ground_truth"));
+        let hint =
+            of_verl.map(|name| format!("; for a file of verl's, set tasks.expected = \"{name}\"")).unwrap_or_default();
+        let cause = no_column(missing, present.iter().map(String::as_str).collect());
+        let cause = if hint.is_empty() { &cause } else { cause.split("; did you mean").next().unwrap_or_default() };
+        refuse!("{name}: {cause}{hint}");
     }
     Ok(records.into_iter().map(|(number, record)| (format!("{name}, {unit} {number}"), record)).collect())
 }

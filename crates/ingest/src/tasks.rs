@@ -3,18 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use minijinja::value::Serde;
-use minijinja::{Environment, Template, UndefinedBehavior};
-use rollbook_core::{BlameInput, Record, Split, content_hash, refuse};
+use rollbook_core::{BlameInput, Record, Split, Task, refuse};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::prompts::Prompts;
 use crate::records::{read_records, same_name, spelling, with_columns};
-use crate::splits;
-
-/// Ends a prompt template that loops without end.
-const FUEL: u64 = 1_000_000;
+use crate::{columns, splits};
 
 /// Where the tasks are, and what their columns mean.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -22,6 +18,8 @@ const FUEL: u64 = 1_000_000;
 pub struct TaskSettings {
     /// A CSV, TSV, JSONL, JSON or Parquet file. A `split` column in it is obeyed.
     pub path: Option<PathBuf>,
+    /// Where to get the file, which the error says if it is missing.
+    pub source: Option<String>,
     /// In place of `path`: a query over the store, or a `.sql` file of one, whose rows are the tasks.
     pub query: Option<String>,
     /// In place of `path`: a domain folder of SOP-Bench, which also brings the system message, tools and recordings.
@@ -36,18 +34,34 @@ pub struct TaskSettings {
     /// The share of tasks drawn for the test, if no file or column supplies any.
     #[serde(default = "a_tenth")]
     pub test_share: f64,
+    /// In place of `val_share`: how many tasks to draw.
+    pub val_count: Option<usize>,
+    /// In place of `test_share`: how many tasks to draw.
+    pub test_count: Option<usize>,
+    /// A column whose equal values stay in one split, such as each task's database.
+    pub split_by: Option<String>,
+    /// The values of `split_by` that are held out for validation. With none, they are drawn.
+    #[serde(default)]
+    pub val_values: Vec<Value>,
+    /// Those that are held out for the test.
+    #[serde(default)]
+    pub test_values: Vec<Value>,
     /// The column of ids. By default `task_id` or `id`, and failing those a hash of the prompt.
     pub id: Option<String>,
     /// The column that says which kind of task each is.
     pub family: Option<String>,
-    /// The system message of every task.
+    /// The system message of every task that has none of its own. It is plain text.
     pub system: Option<String>,
-    /// The first user message, as a Jinja template over the task's columns.
+    /// Each task's own system message, as a Jinja template over its columns.
+    pub system_template: Option<String>,
+    /// The user's message, as a Jinja template over the task's columns. A column that stands alone may be a list of messages.
     #[serde(default = "prompt_column")]
     pub prompt: String,
     /// The column that holds the expected answer, or a list of columns that are its fields, which is empty for tasks that have none. The prompt cannot read them.
     #[serde(default = "expected_column")]
     pub expected: Expected,
+    /// In place of `expected`: the column of a SQLite query, whose rows are the expected answer.
+    pub gold_query: Option<String>,
 }
 
 /// Where the expected answer is.
@@ -64,7 +78,7 @@ fn a_tenth() -> f64 {
     0.1
 }
 
-fn prompt_column() -> String {
+pub(crate) fn prompt_column() -> String {
     "{{ prompt }}".to_owned()
 }
 
@@ -72,7 +86,7 @@ fn expected_column() -> Expected {
     Expected::Column("expected".to_owned())
 }
 
-/// A task that is ready for the store. The fields are the columns of `tasks`.
+/// A task that is ready for the store. Its first fields are the columns of `tasks`.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct PreparedTask {
@@ -83,25 +97,53 @@ pub struct PreparedTask {
     pub input: Record,
     pub expected: Option<Value>,
     pub content_hash: String,
-    pub(crate) place: String,
+    pub system: Option<String>,
+    /// The columns of the expected answer, as the file has them.
+    pub answer_columns: Record,
+    /// Where it stands in its file.
+    pub place: String,
+    /// Whether its file gave it an id.
+    pub(crate) has_id: bool,
+    /// Its value in the column `split_by`.
+    pub(crate) split_value: Option<String>,
+}
+
+/// Variables for the templates that are not columns.
+#[derive(Clone, Copy)]
+pub struct Supplement<'a> {
+    /// Their names.
+    pub names: &'a [&'a str],
+    /// Gives their values, from a task's columns.
+    pub values: &'a dyn Fn(&Record) -> Result<Record>,
 }
 
 /// Reads every task, and gives each its split. `queried` holds the rows of `settings.query` or `settings.sop_bench`.
 pub fn read_tasks(settings: &TaskSettings, queried: Option<Vec<Record>>, seed: u64) -> Result<Vec<PreparedTask>> {
-    let mut jinja = Environment::new();
-    jinja.set_undefined_behavior(UndefinedBehavior::SemiStrict);
-    jinja.set_fuel(Some(FUEL));
-    let template = jinja.template_from_named_str("tasks.prompt", &settings.prompt).blame("tasks.prompt")?;
-    let mut variables = Vec::from_iter(template.undeclared_variables(false));
-    variables.retain(|name| jinja.globals().all(|(global, _)| global != name));
-    variables.sort();
+    read_tasks_with(settings, queried, seed, Supplement { names: &[], values: &|_| Ok(Record::new()) })
+}
 
-    let answers = settings.expected.columns();
-    if let Some(leak) = variables.iter().find(|name| answers.iter().any(|column| same_name(column, name))) {
-        refuse!("tasks.prompt reads `{leak}`, which holds the expected answer");
+/// The same, with further variables for the templates.
+pub fn read_tasks_with(
+    settings: &TaskSettings,
+    queried: Option<Vec<Record>>,
+    seed: u64,
+    supplement: Supplement<'_>,
+) -> Result<Vec<PreparedTask>> {
+    let prompts = Prompts::new(settings)?;
+    let answers = settings.gold_query.as_ref().map_or(settings.expected.columns(), std::slice::from_ref);
+    let mut variables = prompts.variables(false);
+    for (key, name) in variables.iter().chain(&prompts.variables(true)) {
+        if answers.iter().any(|column| same_name(column, name)) {
+            refuse!("{key} reads `{name}`, which holds the expected answer");
+        }
     }
-    let required: Vec<&str> =
-        variables.iter().chain(answers).chain(&settings.id).chain(&settings.family).map(String::as_str).collect();
+    variables.retain(|(_, name)| !supplement.names.contains(&name.as_str()));
+    let named = [&settings.id, &settings.family, &settings.split_by].into_iter().flatten();
+    let required =
+        Vec::from_iter(variables.iter().map(|(_, name)| name).chain(answers).chain(named).map(String::as_str));
+    if let Some((path, source)) = settings.path.as_ref().filter(|path| !path.exists()).zip(settings.source.as_ref()) {
+        refuse!("{} is missing. {source}", path.display());
+    }
 
     let mut tasks = Vec::new();
     let read = |path: &Option<PathBuf>| path.as_ref().map(|path| read_records(path, &required)).transpose();
@@ -114,7 +156,7 @@ pub fn read_tasks(settings: &TaskSettings, queried: Option<Vec<Record>>, seed: u
         (read(&settings.test_path)?, Some(Split::Test)),
     ] {
         for (place, record) in records.into_iter().flatten() {
-            tasks.push(task(settings, &template, record, split, &place).blame(&place)?);
+            tasks.push(task(settings, &prompts, supplement, record, split, &place).blame(&place)?);
         }
     }
     splits::assign(&mut tasks, settings, seed)?;
@@ -134,7 +176,8 @@ fn as_in_a_file(mut row: Record, answers: &[String]) -> Record {
 
 fn task(
     settings: &TaskSettings,
-    template: &Template<'_, '_>,
+    prompts: &Prompts<'_>,
+    supplement: Supplement<'_>,
     mut input: Record,
     split: Option<Split>,
     place: &str,
@@ -143,27 +186,45 @@ fn task(
         settings.id.as_deref().or_else(|| ["task_id", "id"].into_iter().find_map(|name| spelling(&input, name)));
     let task_id = id_column.map(|column| text(&input, column)).transpose()?;
     let family = settings.family.as_ref().and_then(|column| text(&input, column).ok());
-    let split = match (split, spelling(&input, "split")) {
+    let split_value = settings.split_by.as_ref().map(|column| text(&input, column)).transpose()?;
+    let split_column =
+        spelling(&input, "split").filter(|own| settings.split_by.as_ref().is_none_or(|by| !same_name(by, own)));
+    let split = match (split, split_column) {
         (Some(split), _) => split,
         (None, Some(column)) => named_split(&text(&input, column)?)?,
         (None, None) => Split::Train,
     };
-    let expected = settings.expected.take_from(&mut input)?;
+    let answer = settings.gold_query.clone().map_or_else(|| settings.expected.clone(), Expected::Column);
+    let answer_columns = answer.take_from(&mut input)?;
+    let expected = answer.read(&answer_columns)?;
 
     // An empty value must fail the template, where Jinja would write "None".
     input.retain(|_, value| !value.is_null());
     input.sort_keys();
-    if settings.prompt == prompt_column() {
-        text(&input, "prompt")?;
+    let mut variables = (supplement.values)(&input)?;
+    variables.extend(input.clone());
+    let opening = prompts.opening(&variables)?;
+    if !opening.history.is_empty() {
+        input.insert(Task::HISTORY.to_owned(), serde_json::to_value(&opening.history)?);
     }
-    let prompt = template.render(Serde(&input)).blame("tasks.prompt cannot be filled in from this row")?;
-    let content_hash = content_hash(&prompt);
-    let task_id = task_id.unwrap_or_else(|| content_hash.clone());
-    Ok(PreparedTask { task_id, split, family, prompt, input, expected, content_hash, place: place.to_owned() })
+    Ok(PreparedTask {
+        has_id: task_id.is_some(),
+        task_id: task_id.unwrap_or_else(|| opening.id()),
+        content_hash: opening.content_hash(),
+        system: opening.system.or_else(|| settings.system.clone()),
+        prompt: opening.prompt,
+        place: place.to_owned(),
+        split,
+        family,
+        input,
+        expected,
+        answer_columns,
+        split_value,
+    })
 }
 
 pub(crate) fn text(record: &Record, column: &str) -> Result<String> {
-    match record.get(column) {
+    match columns::get(record, column) {
         Some(Value::String(text)) if !text.trim().is_empty() => Ok(text.clone()),
         Some(scalar @ (Value::Number(_) | Value::Bool(_))) => Ok(scalar.to_string()),
         Some(Value::Array(_) | Value::Object(_)) => refuse!("`{column}` must be text, not a list or an object"),
@@ -188,26 +249,34 @@ impl Expected {
         }
     }
 
-    /// Removes the answer from `record`, so that nothing downstream can show it to the model.
-    fn take_from(&self, record: &mut Record) -> Result<Option<Value>> {
-        let mut take = |column: &String| match record.shift_remove(column) {
+    /// Removes the answer's columns from `record`, so that nothing downstream can show them to the model.
+    fn take_from(&self, record: &mut Record) -> Result<Record> {
+        let take = |column: &String| match columns::remove(record, column) {
             None | Some(Value::Null) => {
                 refuse!("the expected answer `{column}` is empty; if the reward needs none, set tasks.expected = []")
             }
-            // A CSV cell can hold an object or a list only as JSON text.
-            Some(Value::String(text)) if text.starts_with("{\"") => {
-                serde_json::from_str(&text).blame(format!("`{column}` is not valid JSON"))
-            }
-            Some(Value::String(text)) if text.starts_with(['{', '[']) => {
-                Ok(serde_json::from_str(&text).unwrap_or(Value::String(text)))
-            }
-            Some(value) => Ok(value),
+            Some(value) => Ok((column.clone(), value)),
         };
-        let expected = match self {
-            Self::Column(column) => take(column)?,
+        self.columns().iter().map(take).collect()
+    }
+
+    /// The answer that those columns make.
+    fn read(&self, taken: &Record) -> Result<Option<Value>> {
+        let read = |column: &String| match &taken[column] {
+            // A CSV cell can hold an object or a list only as JSON text.
+            Value::String(text) if text.starts_with("{\"") => {
+                serde_json::from_str(text).blame(format!("`{column}` is not valid JSON"))
+            }
+            Value::String(text) if text.starts_with(['{', '[']) => {
+                Ok(serde_json::from_str(text).unwrap_or(text.as_str().into()))
+            }
+            value => Ok(value.clone()),
+        };
+        let expected: Value = match self {
+            Self::Column(column) => read(column)?,
             Self::Fields(columns) if columns.is_empty() => return Ok(None),
             Self::Fields(columns) => {
-                columns.iter().map(|column| Ok((column.clone(), take(column)?))).collect::<Result<_>>()?
+                columns.iter().map(|column| Ok((column.clone(), read(column)?))).collect::<Result<_>>()?
             }
         };
         if expected.as_object().is_some_and(Record::is_empty) {

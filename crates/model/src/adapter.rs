@@ -100,7 +100,7 @@ impl<B: Backend> Adapter<B> {
             "lora_alpha": self.lora.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": config.linears().map(|linear| linear.name.rsplit('.').next()),
+            "target_modules": Vec::from_iter(config.linears().iter().map(|linear| linear.name.rsplit('.').next())),
             "inference_mode": true,
         });
         let names = self.lora.shapes(config).into_iter().map(|(name, _)| name);

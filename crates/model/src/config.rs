@@ -8,7 +8,11 @@ use rollbook_kernels::Heads;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::granite::{self, Scales};
 use crate::rope::Rope;
+
+/// Granite 4, whose dense models have this type too.
+const GRANITE_4: &str = "granitemoehybrid";
 
 /// The shape of a supported model.
 #[derive(Clone, Debug)]
@@ -29,7 +33,10 @@ pub struct Config {
     pub(crate) output_bias: bool,
     pub(crate) mlp_bias: bool,
     pub(crate) head_norms: bool,
+    /// Whether the gate and the up projection are saved, and so adapted, as one matrix.
+    pub(crate) joined_mlp: bool,
     pub(crate) rope: Rope,
+    pub(crate) scales: Scales,
 }
 
 #[derive(Deserialize)]
@@ -38,6 +45,7 @@ struct Saved {
     max_position_embeddings: usize,
     hidden_size: usize,
     intermediate_size: usize,
+    shared_intermediate_size: Option<usize>,
     num_hidden_layers: usize,
     num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
@@ -60,8 +68,11 @@ impl Config {
 
     pub(crate) fn parse(json: &Value) -> Result<Self> {
         let family = json["model_type"].as_str().unwrap_or("unnamed");
-        if !["llama", "qwen2", "qwen3"].contains(&family) {
-            refuse!("the architecture `{family}` is not supported; use a Llama, Qwen2 or Qwen3 model");
+        if !["llama", "qwen2", "qwen3", "granite", GRANITE_4].contains(&family) {
+            refuse!("the architecture `{family}` is not supported; use a Llama, Qwen2, Qwen3 or dense Granite model");
+        }
+        if family == GRANITE_4 {
+            granite::check_dense(json)?;
         }
         if let Some(class) = json["architectures"][0].as_str().filter(|class| !class.ends_with("ForCausalLM")) {
             refuse!("`{class}` does not generate text; use a causal language model");
@@ -79,26 +90,35 @@ impl Config {
         let heads = saved.num_attention_heads;
         let kv_heads = saved.num_key_value_heads.unwrap_or(heads);
         let head_size = saved.head_dim.or(saved.hidden_size.checked_div(heads)).unwrap_or(0);
-        let sizes = [heads, head_size, saved.vocab_size, saved.hidden_size, saved.intermediate_size];
+        let mlp = match family {
+            GRANITE_4 => saved.shared_intermediate_size.unwrap_or(1024),
+            _ => saved.intermediate_size,
+        };
+        let sizes = [heads, head_size, saved.vocab_size, saved.hidden_size, mlp];
         if sizes.contains(&0) || !heads.is_multiple_of(kv_heads) || !head_size.is_multiple_of(2) {
             refuse!("{heads} heads of size {head_size} with {kv_heads} key-value heads is not a possible shape");
         }
+        let scales = if family.starts_with("granite") { Scales::of_granite(json, head_size)? } else { Scales::NONE };
+        let has_positions = family != GRANITE_4 || json["position_embedding_type"] == "rope";
+        let rope = if has_positions { Rope::from_config(json, head_size)? } else { Rope::none(head_size) };
         Ok(Self {
             vocab_size: saved.vocab_size,
             context_length: saved.max_position_embeddings,
             hidden: saved.hidden_size,
-            mlp: saved.intermediate_size,
+            mlp,
             layers: saved.num_hidden_layers,
             heads,
             kv_heads,
             head_size,
-            norm_eps: saved.rms_norm_eps,
+            norm_eps: saved.rms_norm_eps * scales.epsilon,
             tied_head: saved.tie_word_embeddings,
             qkv_bias: family == "qwen2" || saved.attention_bias,
             output_bias: family != "qwen2" && saved.attention_bias,
-            mlp_bias: family == "llama" && saved.mlp_bias,
+            mlp_bias: ["llama", "granite"].contains(&family) && saved.mlp_bias,
             head_norms: family == "qwen3",
-            rope: Rope::from_config(json, head_size)?,
+            joined_mlp: family == GRANITE_4,
+            rope,
+            scales,
         })
     }
 
@@ -106,19 +126,31 @@ impl Config {
         Heads { kv: self.kv_heads, group: self.heads / self.kv_heads, size: self.head_size }
     }
 
-    /// The linear layers of one transformer layer, in the order of [`Projection`].
-    pub(crate) fn linears(&self) -> [LinearShape; Projection::COUNT] {
-        let (queries, keys) = (self.heads * self.head_size, self.kv_heads * self.head_size);
-        [
-            ("self_attn.q_proj", queries, self.hidden, self.qkv_bias),
-            ("self_attn.k_proj", keys, self.hidden, self.qkv_bias),
-            ("self_attn.v_proj", keys, self.hidden, self.qkv_bias),
-            ("self_attn.o_proj", self.hidden, queries, self.output_bias),
-            ("mlp.gate_proj", self.mlp, self.hidden, self.mlp_bias),
-            ("mlp.up_proj", self.mlp, self.hidden, self.mlp_bias),
-            ("mlp.down_proj", self.hidden, self.mlp, self.mlp_bias),
-        ]
-        .map(|(name, outputs, inputs, has_bias)| LinearShape { name, outputs, inputs, has_bias })
+    /// The saved linear layers of one transformer layer, whose projections are in the order of [`Projection`].
+    pub(crate) fn linears(&self) -> Vec<LinearShape> {
+        let Self { hidden, mlp, .. } = *self;
+        let queries = self.heads * self.head_size;
+        let keys = self.kv_heads * self.head_size;
+        let linear = |name, outputs, inputs, has_bias| LinearShape { name, outputs, inputs, has_bias, projections: 1 };
+        let mut linears = vec![
+            linear("self_attn.q_proj", queries, hidden, self.qkv_bias),
+            linear("self_attn.k_proj", keys, hidden, self.qkv_bias),
+            linear("self_attn.v_proj", keys, hidden, self.qkv_bias),
+            linear("self_attn.o_proj", hidden, queries, self.output_bias),
+        ];
+        if self.joined_mlp {
+            linears.extend([
+                LinearShape { projections: 2, ..linear("shared_mlp.input_linear", 2 * mlp, hidden, false) },
+                linear("shared_mlp.output_linear", hidden, mlp, false),
+            ]);
+        } else {
+            linears.extend([
+                linear("mlp.gate_proj", mlp, hidden, self.mlp_bias),
+                linear("mlp.up_proj", mlp, hidden, self.mlp_bias),
+                linear("mlp.down_proj", hidden, mlp, self.mlp_bias),
+            ]);
+        }
+        linears
     }
 }
 
@@ -138,11 +170,14 @@ impl Projection {
     pub(crate) const COUNT: usize = Self::Down as usize + 1;
 }
 
+/// A linear layer as it is saved.
 pub(crate) struct LinearShape {
     pub name: &'static str,
     pub outputs: usize,
     pub inputs: usize,
     pub has_bias: bool,
+    /// How many projections it holds, each as an equal run of its outputs.
+    pub projections: usize,
 }
 
 #[cfg(test)]
@@ -166,6 +201,27 @@ mod tests {
             ("num_key_value_heads", json!(0), "not a possible shape"),
         ] {
             let mut config = good.clone();
+            config[key] = value;
+            let error = Config::parse(&config).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn granite_4_is_read_only_if_it_is_dense() {
+        let dense = json!({
+            "model_type": GRANITE_4, "vocab_size": 8, "max_position_embeddings": 8, "hidden_size": 8,
+            "intermediate_size": 8, "shared_intermediate_size": 6, "num_hidden_layers": 2, "num_attention_heads": 2,
+            "rms_norm_eps": 1e-6, "layer_types": ["attention", "full_attention"], "num_local_experts": 0,
+        });
+        assert_eq!(Config::parse(&dense).unwrap().mlp, 6);
+        for (key, value, cause) in [
+            ("layer_types", json!(["attention", "mamba"]), "Mamba"),
+            ("layer_types", json!(null), "Mamba"),
+            ("num_local_experts", json!(4), "experts"),
+            ("residual_multiplier", json!(0), "`residual_multiplier` is 0"),
+        ] {
+            let mut config = dense.clone();
             config[key] = value;
             let error = Config::parse(&config).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");

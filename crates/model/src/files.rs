@@ -9,14 +9,23 @@ use rollbook_core::{BlameInput, Sha256Writer, refuse};
 use serde::Deserialize;
 
 use crate::config::Config;
-use crate::hub::{OnDownload, Snapshot};
+use crate::hub::{Hub, OnDownload, Snapshot};
+use crate::weights::has_own_head;
 
 pub(crate) const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
-/// All of a model but its weights. A model may lack some.
+/// The usual files of a model, besides its weights. A model may lack some.
 pub const CHAT_FILES: [&str; 5] =
     ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json", CONFIG];
+/// The templates that transformers chooses from by itself, of those that a model can have by name.
+const NAMED_TEMPLATES: [&str; 2] =
+    ["additional_chat_templates/tool_use.jinja", "additional_chat_templates/default.jinja"];
+
+/// All of a model but its weights, by their paths in its folder. A model may lack some.
+pub fn chat_files() -> impl Iterator<Item = &'static str> {
+    CHAT_FILES.into_iter().chain(NAMED_TEMPLATES)
+}
 
 /// A supported model, whole, on the local disk.
 #[derive(Clone, Debug)]
@@ -41,7 +50,7 @@ impl ModelFiles {
     pub fn in_folder(folder: &Path) -> Result<Self> {
         let mut files = Self::gather(folder, String::new(), &|_| Ok(()))?;
         let mut hash = Sha256Writer::default();
-        let small = CHAT_FILES.iter().map(|name| folder.join(name)).filter(|path| path.exists());
+        let small = chat_files().map(|name| folder.join(name)).filter(|path| path.exists());
         for path in small.chain(files.shards.iter().cloned()) {
             File::open(&path).and_then(|mut file| std::io::copy(&mut file, &mut hash)).blame(path.display())?;
         }
@@ -52,7 +61,7 @@ impl ModelFiles {
     /// The model `name` from the Hugging Face hub, downloading what the cache lacks. `on_download` is
     /// told a file's name, the bytes received and the bytes in all.
     pub fn from_hub(name: &str, revision: &str, on_download: OnDownload<'_>) -> Result<Self> {
-        let snapshot = Snapshot::find(name, revision)?;
+        let snapshot = Snapshot::find(Hub::from_environment()?, name, revision)?;
         Self::gather(&snapshot.folder, snapshot.commit.clone(), &|file| snapshot.fetch(file, on_download))
     }
 
@@ -60,7 +69,11 @@ impl ModelFiles {
     fn gather(folder: &Path, revision: String, fetch: &dyn Fn(&str) -> Result<()>) -> Result<Self> {
         let find = |file: &str| fetch(file).map(|()| Some(folder.join(file)).filter(|path| path.exists()));
         fetch(CONFIG)?;
-        let config = Config::read(&folder.join(CONFIG))?;
+        let mut config = Config::read(&folder.join(CONFIG))?;
+        // Most models have none, and not every client notes that, so a cached model is not asked for them.
+        if !folder.join("tokenizer_config.json").exists() {
+            NAMED_TEMPLATES.into_iter().try_for_each(fetch)?;
+        }
         CHAT_FILES.into_iter().try_for_each(fetch)?;
 
         let mut shards: Vec<PathBuf> = find(WEIGHTS)?.into_iter().collect();
@@ -80,6 +93,8 @@ impl ModelFiles {
                 }
             }
         }
+        // As in transformers, the weights win over a configuration that ties the two.
+        config.tied_head = config.tied_head && !has_own_head(&shards).blame(folder.display())?;
         Ok(Self { folder: folder.to_owned(), config, shards, revision })
     }
 }

@@ -1,4 +1,4 @@
-//! Llama, Qwen2 and Qwen3 in burn, with LoRA, computed over a prefix tree of tokens.
+//! Llama, Qwen2, Qwen3 and Granite in burn, with LoRA, computed over a prefix tree of tokens.
 //!
 //! A [`PrefixTree`] holds each distinct prefix once. [`Model::logprobs`] runs the transformer over
 //! one for training, and [`TreeSampler`] grows one, with a KV cache, for sampling. Both are written in
@@ -7,8 +7,10 @@
 mod adapter;
 mod cache;
 mod config;
+mod download;
 mod draw;
 mod files;
+mod granite;
 mod head;
 mod hub;
 mod kernels;
@@ -27,7 +29,7 @@ mod weights;
 
 pub use adapter::{Adapter, AdapterFiles, Lora};
 pub use config::Config;
-pub use files::{CHAT_FILES, ModelFiles};
+pub use files::{CHAT_FILES, ModelFiles, chat_files};
 pub use head::Slopes;
 pub use kernels::{Cpu, Kernels, Matrix, Native, Portable, Precision};
 pub use memory::{Budget, Footprint};

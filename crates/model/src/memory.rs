@@ -1,6 +1,6 @@
 //! How much memory a model needs, from its shape alone, and how to spend what is left.
 
-use crate::config::Config;
+use crate::config::{Config, Projection};
 use crate::head::CHUNK;
 use crate::kernels::{Kernels, Precision};
 
@@ -44,7 +44,7 @@ impl Config {
             + self.heads
             + self.hidden
             + 2 * self.mlp
-            + self.linears().len() * rank)
+            + Projection::COUNT * rank)
     }
 }
 

@@ -44,6 +44,7 @@ impl ModelFiles {
         }
         let mut config: Value = serde_json::from_slice(&std::fs::read(self.folder.join(CONFIG))?)?;
         (config["dtype"], config["torch_dtype"]) = ("float32".into(), "float32".into());
+        config["tie_word_embeddings"] = self.config.tied_head.into();
         Ok(std::fs::write(folder.join(CONFIG), serde_json::to_vec_pretty(&config)?)?)
     }
 }

@@ -7,24 +7,41 @@ use serde_json::{Value, json};
 
 use crate::adapter::{Adapter, AdapterFiles, Lora};
 use crate::config::Config;
+use crate::hub::is_commit;
 use crate::kernels::Cpu;
 use crate::tensors;
 
-/// Options under which PEFT computes something other than plain LoRA.
-const UNSUPPORTED: [&str; 10] = [
-    "use_dora",
-    "use_qalora",
-    "lora_bias",
-    "fan_in_fan_out",
-    "rank_pattern",
-    "alpha_pattern",
-    "modules_to_save",
-    "layer_replication",
-    "trainable_token_indices",
-    "alora_invocation_tokens",
+/// Settings that do not change what a trained adapter computes, or that are read elsewhere. PEFT keeps gaining
+/// variants of LoRA, so any other must be unset.
+const HARMLESS: [&str; 25] = [
+    "auto_mapping",
+    "base_model_name_or_path",
+    "corda_config",
+    "ensure_weight_tying",
+    "eva_config",
+    "exclude_modules",
+    "inference_mode",
+    "init_lora_weights",
+    "layers_pattern",
+    "layers_to_transform",
+    "loftq_config",
+    "lora_alpha",
+    "lora_dropout",
+    "megatron_config",
+    "megatron_core",
+    "peft_type",
+    "peft_version",
+    "qalora_group_size",
+    "r",
+    "revision",
+    "runtime_config",
+    "target_modules",
+    "task_type",
+    "unsloth_fixed",
+    "use_rslora",
 ];
-/// These change the base model's weights, and the adapter only fits the changed ones.
-const REWRITING_INITIALISATIONS: [&str; 4] = ["pissa", "olora", "corda", "loftq"];
+/// Others, such as PiSSA, change the base model's weights, and the adapter only fits the changed ones.
+const PLAIN_INITIALISATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
 impl AdapterFiles {
     /// A hash of both files.
@@ -36,6 +53,7 @@ impl AdapterFiles {
     pub fn adopt(&self, config: &Config, seed: u64, base_model: &str, revision: Option<&str>) -> Result<Self> {
         let settings: Value = serde_json::from_slice(&self.config).context("adapter_config.json")?;
         check(&settings)?;
+        check_base(&settings, base_model, revision)?;
         let (lora, device) = (Lora::from_peft(&settings)?, Default::default());
         let (mut adapter, shapes) = (Adapter::<Cpu>::new(config, lora, seed, &device), lora.shapes(config));
         let file = SafeTensors::deserialize(&self.weights).context("adapter_model.safetensors")?;
@@ -61,13 +79,65 @@ fn check(settings: &Value) -> Result<()> {
     if settings["peft_type"] != "LORA" {
         bail!("its `peft_type` is {}, and only LORA is supported", settings["peft_type"]);
     }
-    let is_set = |key: &&str| ![json!(null), json!(false), json!([]), json!({})].contains(&settings[*key]);
-    if let Some(key) = UNSUPPORTED.into_iter().find(is_set) {
-        bail!("it sets `{key}`, which is not supported; merge it into its model, and train that");
-    }
-    let start = settings["init_lora_weights"].as_str().unwrap_or_default().to_lowercase();
-    if REWRITING_INITIALISATIONS.iter().any(|name| start.starts_with(name)) {
+    let start = settings["init_lora_weights"].as_str().map(str::to_lowercase);
+    if let Some(start) = start.filter(|start| !PLAIN_INITIALISATIONS.contains(&start.as_str())) {
         bail!("it was initialised by `{start}`, which changes the base model; convert it to plain LoRA with PEFT");
     }
+    let unset = [json!(null), json!(false), json!([]), json!({}), json!("none")];
+    let mut set = settings.as_object().into_iter().flatten().filter(|(_, value)| !unset.contains(value));
+    if let Some((key, _)) = set.find(|(key, _)| !HARMLESS.contains(&key.as_str())) {
+        bail!("it sets `{key}`, which is not supported; merge it into its model, and train that");
+    }
     Ok(())
+}
+
+/// An adapter of another model of the same shape would load, and mean nothing. Models move between the hub and
+/// folders, so only the last parts of their names are compared.
+fn check_base(settings: &Value, base_model: &str, revision: Option<&str>) -> Result<()> {
+    let Some(theirs) = settings["base_model_name_or_path"].as_str().filter(|name| !name.is_empty()) else {
+        return Ok(());
+    };
+    let advice = "if they are the same weights, correct or remove that key in adapter_config.json";
+    if short_name(theirs) != short_name(base_model) {
+        bail!("its `base_model_name_or_path` is `{theirs}`, and the pipeline's model is `{base_model}`; {advice}");
+    }
+    let their_commit = settings["revision"].as_str().filter(|revision| is_commit(revision));
+    if let Some((theirs, ours)) = their_commit.zip(revision).filter(|(theirs, ours)| theirs != ours) {
+        bail!("its `revision` is {theirs}, and the pipeline's model is at {ours}; set model.revision, or {advice}");
+    }
+    Ok(())
+}
+
+/// `model`, from `owner/model`, from `/some/folder/model/`, or from its snapshot in the hub's cache.
+fn short_name(name: &str) -> String {
+    let cached = name.split_once("/snapshots/").and_then(|(repository, _)| repository.rsplit_once("--"));
+    let name = cached.map_or(name, |(_, model)| model);
+    name.trim_end_matches('/').rsplit('/').next().unwrap_or_default().to_lowercase()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_settings_that_are_known_to_be_plain_lora_may_be_set() {
+        let with = |key: &str, value: Value| check(&json!({"peft_type": "LORA", "bias": "none", key: value}));
+        assert!(with("use_new_variant", json!(false)).is_ok() && with("init_lora_weights", json!("gaussian")).is_ok());
+        for (key, value) in
+            [("use_new_variant", json!(true)), ("bias", json!("all")), ("init_lora_weights", json!("new"))]
+        {
+            assert!(with(key, value).is_err(), "{key}");
+        }
+    }
+
+    #[test]
+    fn a_base_model_is_known_under_any_of_its_paths_and_at_no_other_commit() {
+        let ours = "a".repeat(40);
+        let fits = |name: &str, revision: &str| {
+            check_base(&json!({"base_model_name_or_path": name, "revision": revision}), "owner/Model-1B", Some(&ours))
+                .is_ok()
+        };
+        assert!(fits("/mnt/model-1b/", "main") && fits("/hub/models--owner--Model-1B/snapshots/abc", &ours));
+        assert!(!fits("owner/Model-1B-Instruct", "main") && !fits("owner/Model-1B", &"b".repeat(40)));
+    }
 }

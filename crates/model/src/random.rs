@@ -53,8 +53,9 @@ impl Shape {
         let mut shards = vec![vec![table(EMBEDDING), ("model.norm.weight".to_owned(), vec![config.hidden])]];
         shards.extend((!config.tied_head).then(|| vec![table("lm_head.weight")]));
         for layer in 0..config.layers {
-            let mut tensors =
-                Vec::from(config.linears().map(|linear| (linear.name, vec![linear.outputs, linear.inputs])));
+            let mut tensors = Vec::from_iter(
+                config.linears().iter().map(|linear| (linear.name, vec![linear.outputs, linear.inputs])),
+            );
             tensors.extend(["input_layernorm", "post_attention_layernorm"].map(|name| (name, vec![config.hidden])));
             if config.head_norms {
                 tensors.extend(["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![config.head_size])));

@@ -31,7 +31,9 @@ impl Llama3Scaling {
 
 impl Rope {
     pub(crate) fn from_config(config: &Value, head_size: usize) -> Result<Self> {
-        let settings = &config[if config["rope_parameters"].is_object() { "rope_parameters" } else { "rope_scaling" }];
+        // As in transformers, the older key replaces the newer one whole, unless it is empty.
+        let has_older = config["rope_scaling"].as_object().is_some_and(|settings| !settings.is_empty());
+        let settings = &config[if has_older { "rope_scaling" } else { "rope_parameters" }];
         let base = settings["rope_theta"].as_f64().or(config["rope_theta"].as_f64()).unwrap_or(10_000.0);
         let scaling = match settings["rope_type"].as_str().or(settings["type"].as_str()) {
             None | Some("default") => None,
@@ -44,12 +46,32 @@ impl Rope {
         Ok(Self(frequencies.collect()))
     }
 
-    /// For each of `positions`, the cosines of its angles and then their sines.
-    pub(crate) fn angles<B: Backend>(&self, positions: &[usize], device: &B::Device) -> Tensor<B, 2> {
+    /// For a model that encodes no positions.
+    pub(crate) fn none(head_size: usize) -> Self {
+        Self(vec![0.0; head_size / 2])
+    }
+
+    /// For each of `positions`, the cosines of its angles and then their sines, all times `scale`.
+    pub(crate) fn angles<B: Backend>(&self, positions: &[usize], scale: f32, device: &B::Device) -> Tensor<B, 2> {
         let rows = positions.iter().flat_map(|&position| {
             let angles = self.0.iter().map(move |frequency| position as f32 * frequency);
-            angles.clone().map(f32::cos).chain(angles.map(f32::sin))
+            angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(move |value| value * scale)
         });
         Tensor::from_data(TensorData::new(rows.collect(), [positions.len(), 2 * self.0.len()]), device)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn the_older_key_wins_unless_it_is_empty() {
+        let second_frequency = |older: Value| {
+            let config = json!({"rope_theta": 4.0, "rope_scaling": older, "rope_parameters": {"rope_theta": 100.0}});
+            Rope::from_config(&config, 4).unwrap().0[1]
+        };
+        assert_eq!([json!({"rope_type": "default"}), json!({}), json!(null)].map(second_frequency), [0.5, 0.1, 0.1]);
     }
 }

@@ -71,11 +71,21 @@ impl<K: Kernels> Model<K> {
 
     pub(crate) fn under(&self, adapter: &Adapter<K::Backend>) -> Policy<K> {
         let scale = adapter.lora.scale();
-        let factors = K::map(adapter.parameters.chunks(2).collect(), |pair| Factors {
-            a: K::freeze(pair[0].clone(), self.precision),
-            b: K::freeze(pair[1].clone() * scale, self.precision),
+        let linears = self.config.linears();
+        let mut projections = Vec::new();
+        for (pair, linear) in adapter.parameters.chunks(2).zip(linears.iter().cycle()) {
+            // The projections of one saved layer share its A.
+            projections.extend(pair[1].clone().chunk(linear.projections, 0).into_iter().map(|b| (pair[0].clone(), b)));
+        }
+        let factors = K::map(projections, |(a, b)| Factors {
+            a: K::freeze(a, self.precision),
+            b: K::freeze(b * scale, self.precision),
         });
         Policy { model: self.clone(), factors: Arc::new(factors), lora: adapter.lora }
+    }
+
+    fn embed(&self, tokens: &[usize]) -> Matrix<K> {
+        K::select(&self.weights.embedding, tokens) * self.config.scales.embedding
     }
 
     /// `[rows, vocabulary]` from final hidden states.
@@ -90,7 +100,7 @@ impl<K: Kernels> Pass<K> {
         let heads = config.attention_heads();
         Self {
             tokens: padded::<K>(tree.tokens(nodes.clone())),
-            angles: config.rope.angles(&padded::<K>(tree.positions(nodes.clone())), device),
+            angles: config.rope.angles(&padded::<K>(tree.positions(nodes.clone())), config.scales.rotation, device),
             plan: K::plan(tree.blocks(nodes, K::blocking(heads)), rows, heads, device),
             policy,
         }
@@ -106,7 +116,7 @@ impl<K: Kernels> Pass<K> {
     /// of all nodes.
     pub(crate) fn forward(&self, mut extend: impl FnMut(usize, [Matrix<K>; 2]) -> [Matrix<K>; 2]) -> Matrix<K> {
         let Model { config, weights, .. } = &self.policy.model;
-        let mut hidden = K::select(&weights.embedding, &self.tokens);
+        let mut hidden = self.policy.model.embed(&self.tokens);
         for index in 0..config.layers {
             (hidden, _) = self.layer(index).forward(&hidden, |[q, k, v]| {
                 let [k, v] = extend(index, [k.clone(), v.clone()]);
@@ -120,7 +130,8 @@ impl<K: Kernels> Pass<K> {
     pub(crate) fn record(self) -> (Matrix<K>, Tape<K>) {
         let Model { config, weights, budget, .. } = &self.policy.model;
         let kept = budget.activations / (self.tokens.len() * config.activation_bytes(self.policy.lora.rank));
-        let (mut hidden, mut layers) = (K::select(&weights.embedding, &self.tokens), Vec::new());
+        let mut hidden = self.policy.model.embed(&self.tokens);
+        let mut layers = Vec::new();
         for index in 0..config.layers {
             let (output, activations) = self.layer(index).forward(&hidden, |qkv| K::attend(&self.plan, qkv));
             // The last layers are kept, as they are the first to be freed.
@@ -143,7 +154,14 @@ impl<K: Kernels> Tape<K> {
             d_output = layer.backward(d_output, &input, activations, &pass.plan, &mut found);
             gradients.push(found);
         }
-        let pairs = gradients.into_iter().rev().flatten().flatten();
-        K::map(pairs.collect(), |[d_a, d_b]| [d_a, d_b * lora.scale()]).into_flattened()
+        let mut of_projections = gradients.into_iter().rev().flatten().flatten();
+        let mut of_linears = Vec::new();
+        for linear in config.linears().iter().cycle() {
+            let parts = of_projections.by_ref().take(linear.projections);
+            let joined = parts.reduce(|[d_a, d_b], [more_a, more_b]| [d_a + more_a, Tensor::cat(vec![d_b, more_b], 0)]);
+            let Some(joined) = joined else { break };
+            of_linears.push(joined);
+        }
+        K::map(of_linears, |[d_a, d_b]| [d_a, d_b * lora.scale()]).into_flattened()
     }
 }

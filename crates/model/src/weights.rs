@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -16,6 +17,7 @@ use crate::kernels::{Kernels, Matrix, Precision};
 use crate::tensors::{self, Saved};
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
 
 /// Vectors are kept as one-row matrices in f32.
 pub(crate) struct Weights<K: Kernels> {
@@ -61,6 +63,17 @@ impl<'a> Shards<'a> {
     }
 }
 
+/// Whether the files hold an output head that is not a copy of the embedding.
+pub(crate) fn has_own_head(paths: &[PathBuf]) -> Result<bool> {
+    let shards = Shards::new(paths)?;
+    if !shards.0.contains_key(HEAD) {
+        return Ok(false);
+    }
+    shards.open(HEAD, |with_head| {
+        shards.open(EMBEDDING, |with_embedding| Ok(with_head.tensor(HEAD)? != with_embedding.tensor(EMBEDDING)?))
+    })
+}
+
 impl ModelFiles {
     /// bf16 if the weights were saved so, and otherwise f32: the least that changes none of them.
     pub fn saved_precision(&self) -> Result<Precision> {
@@ -77,38 +90,45 @@ impl<K: Kernels> Weights<K> {
         device: &Device<K::Backend>,
     ) -> Result<Self> {
         let shards = Shards::new(paths)?;
-        let matrix = |name: &str, shape: [usize; 2]| {
+        let some_rows = |name: &str, shape @ [_, width]: [usize; 2], rows: Range<usize>| {
             shards.open(name, |file| {
                 let saved = Saved::find(file, name, &shape)?;
-                Ok(K::load(shape, &|row, values| saved.widen(row * shape[1], values), precision, device))
+                let read = |row: usize, values: &mut [f32]| saved.widen((rows.start + row) * width, values);
+                Ok(K::load([rows.len(), width], &read, precision, device))
             })
         };
+        let table = |name: &str| some_rows(name, [config.vocab_size, config.hidden], 0..config.vocab_size);
         let row =
             |name: &str, size| shards.open(name, |file| Ok(tensors::read(file, name, [size], device)?.unsqueeze()));
 
         let layer = |index| {
             let name = |suffix: &str| format!("model.layers.{index}.{suffix}");
             let head_norm = |suffix| config.head_norms.then(|| row(&name(suffix), config.head_size)).transpose();
-            let linears = config.linears().into_iter().map(|shape| {
+            let mut linears = Vec::new();
+            for shape in config.linears() {
                 let name = name(shape.name);
-                Ok(Linear {
-                    weight: matrix(&format!("{name}.weight"), [shape.outputs, shape.inputs])?,
-                    bias: shape.has_bias.then(|| row(&format!("{name}.bias"), shape.outputs)).transpose()?,
-                })
-            });
+                let outputs = shape.outputs / shape.projections;
+                for start in (0..shape.outputs).step_by(outputs) {
+                    let rows = start..start + outputs;
+                    linears.push(Linear {
+                        weight: some_rows(&format!("{name}.weight"), [shape.outputs, shape.inputs], rows)?,
+                        bias: shape.has_bias.then(|| row(&format!("{name}.bias"), outputs)).transpose()?,
+                    });
+                }
+            }
             Ok(LayerWeights {
                 attention_norm: row(&name("input_layernorm.weight"), config.hidden)?,
                 mlp_norm: row(&name("post_attention_layernorm.weight"), config.hidden)?,
                 head_norms: [head_norm("self_attn.q_norm.weight")?, head_norm("self_attn.k_norm.weight")?],
-                linears: linears.collect::<Result<_>>()?,
+                linears,
             })
         };
-        let table = [config.vocab_size, config.hidden];
+        let norm: Matrix<K> = row("model.norm.weight", config.hidden)?;
         Ok(Self {
-            embedding: matrix(EMBEDDING, table)?,
-            head: (!config.tied_head).then(|| matrix("lm_head.weight", table)).transpose()?,
+            embedding: table(EMBEDDING)?,
+            head: (!config.tied_head).then(|| table(HEAD)).transpose()?,
             layers: (0..config.layers).map(layer).collect::<Result<_>>()?,
-            norm: row("model.norm.weight", config.hidden)?,
+            norm: norm * config.scales.output,
         })
     }
 

@@ -45,8 +45,13 @@ impl Run<'_> {
         )?;
         let mut findings = self.static_checks()?;
         findings.extend(self.replay_checks(&baseline)?);
-        findings.extend(self.baseline_checks(lot, &baseline)?);
-        findings.push(self.probe_reward(&baseline)?);
+        // All that rests on the evaluation would be misleading.
+        if let Some(misfit) = self.evaluation_misfit(&baseline)? {
+            findings.push(misfit);
+        } else {
+            findings.extend(self.baseline_checks(lot, &baseline)?);
+            findings.push(self.probe_reward(&baseline)?);
+        }
         self.ledger.keep_findings(Looker::Check, self.ledger.trained_steps(), &findings, &[])?;
         Ok(findings)
     }
@@ -54,7 +59,12 @@ impl Run<'_> {
     /// Notes what is wrong, as far as that shows without sampling or asking a model.
     pub(crate) fn warn_cheaply(&self) -> Result<()> {
         let (mut findings, scripts) = (self.static_checks()?, &self.pipeline.scripts);
-        if scripts.reward.is_cheap() && scripts.evaluation.is_cheap() {
+        // An agent has prompts of its own, and a warm-up can teach the tag.
+        let sees_every_prompt =
+            !self.pipeline.has_agent() && !self.ledger.awaits_warm_up() && self.ledger.origin().is_none();
+        if let Some(misfit) = self.evaluation_misfit(&Vec::new())?.filter(|_| sees_every_prompt) {
+            findings.push(misfit);
+        } else if scripts.reward.is_cheap() && scripts.evaluation.is_cheap() {
             findings.push(self.probe_reward(&Vec::new())?);
         }
         findings

@@ -83,6 +83,17 @@ pub(crate) enum Event {
         step: usize,
         tasks: String,
         limits: Limits,
+        /// Whether the step waits for a [`Self::Fill`] to say that it is complete.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_open: bool,
+    },
+    /// Further tasks for an open step, as in [`Self::Draw`]. Numbers count from 1 in each step.
+    Fill {
+        step: usize,
+        number: usize,
+        tasks: String,
+        /// The last fill adds no task, and closes the step.
+        is_open: bool,
     },
     Import {
         number: usize,
@@ -165,6 +176,7 @@ impl Event {
             Self::Import { number, .. } => vec![Lot::Import(*number).to_string()],
             Self::Append { number } => vec![format!("append-{number:04}")],
             Self::Draw { step, .. } => vec![format!("{}-draw", Point::rl(*step))],
+            Self::Fill { step, number, .. } => vec![format!("{}-fill-{number:04}", Point::rl(*step))],
             Self::Sft { .. } => vec!["sft".into()],
             Self::Rollout { round, groups, .. } => groups.iter().map(|group| format!("{round}-g{group:04}")).collect(),
             Self::Derive { lot, key, part, .. } => vec![format!("{lot}-{key}-{part}")],
@@ -193,7 +205,7 @@ impl Event {
         match *self {
             Self::Prepare { .. } | Self::Append { .. } => Some(Stage::Prepare),
             Self::Sft { .. } => Some(Stage::Sft),
-            Self::Draw { .. } => Some(Stage::Rollout),
+            Self::Draw { .. } | Self::Fill { .. } => Some(Stage::Rollout),
             Self::Rollout { round, .. } => of_round(round, Stage::Rollout),
             Self::Derive { what: Derived::Advantages, .. } => Some(Stage::Advantage),
             Self::Derive { lot: Lot::Round(round), .. } => of_round(round, Stage::Score),

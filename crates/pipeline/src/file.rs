@@ -11,7 +11,7 @@ use toml::{Table, Value};
 
 use crate::policy::PolicyChoice;
 use crate::scripts::Scripts;
-use crate::settings::Settings;
+use crate::settings::{RewardChoice, Settings};
 use crate::validate::validate;
 
 /// The store that is used when nothing names one, in the working folder.
@@ -97,6 +97,7 @@ fn adopt_sop_bench(Settings { tasks, environment, score, eval, .. }: &mut Settin
     // Some of its right answers break its own schemas.
     environment.validate.get_or_insert(false);
     for (choice, params) in [(&score.reward, &mut score.params), (&eval.evaluation, &mut eval.params)] {
+        let RewardChoice::One(choice) = choice else { continue };
         let mut shipped =
             [ScriptKind::Reward, ScriptKind::Evaluation].into_iter().filter(|&kind| Script::is_built_in(kind, choice));
         if shipped

@@ -23,6 +23,8 @@ pub(crate) struct Ledger {
     events: Vec<Event>,
     /// The indices of the events that concern each lot, and under `None` of those whose files concern all.
     by_lot: HashMap<Option<Lot>, Vec<usize>>,
+    /// The steps that may yet draw further tasks.
+    unfilled_steps: BTreeSet<usize>,
     /// Of the run that this one is forked from.
     pub parent: Option<Box<Ledger>>,
 }
@@ -47,7 +49,14 @@ impl Ledger {
     }
 
     fn new(store: &Store, log: Log) -> Result<Self> {
-        let mut ledger = Self { store: store.clone(), log, events: Vec::new(), by_lot: HashMap::new(), parent: None };
+        let mut ledger = Self {
+            store: store.clone(),
+            log,
+            events: Vec::new(),
+            by_lot: HashMap::new(),
+            unfilled_steps: BTreeSet::new(),
+            parent: None,
+        };
         ledger.read_events()?;
         Ok(ledger)
     }
@@ -87,6 +96,11 @@ impl Ledger {
             };
             for key in lot.map(Some).into_iter().chain(commit.files.iter().any(is_shared).then_some(None)) {
                 self.by_lot.entry(key).or_default().push(self.events.len());
+            }
+            match event {
+                Event::Draw { step, is_open: true, .. } => _ = self.unfilled_steps.insert(step),
+                Event::Fill { step, is_open: false, .. } => _ = self.unfilled_steps.remove(&step),
+                _ => {}
             }
             self.events.push(event);
         }
@@ -216,7 +230,7 @@ impl Ledger {
         self.inherited_steps() + own
     }
 
-    /// The groups of a round that are stored, and how many it has in all, which its first commit fixes.
+    /// The groups of a round that are stored, and how many its first commit knew of. A step that is filled has more.
     pub(crate) fn groups(&self, wanted: Round) -> (BTreeSet<usize>, Option<usize>) {
         let (mut stored, mut total) = (BTreeSet::new(), None);
         for index in self.indices(Some(Lot::Round(wanted))) {
@@ -230,7 +244,12 @@ impl Ledger {
 
     pub(crate) fn is_sampled(&self, round: Round) -> bool {
         let (stored, total) = self.groups(round);
-        total.is_some_and(|total| stored.len() >= total)
+        let may_grow = round.split == Split::Train && self.is_unfilled(round.point.step);
+        !may_grow && total.is_some_and(|total| stored.len() >= total)
+    }
+
+    pub(crate) fn is_unfilled(&self, step: usize) -> bool {
+        self.unfilled_steps.contains(&step)
     }
 
     /// The steps that have all their rollouts and are not trained yet, in order.

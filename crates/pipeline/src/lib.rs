@@ -11,6 +11,7 @@ mod diagnosis;
 mod event;
 mod export;
 mod file;
+mod fullness;
 mod import;
 mod ledger;
 mod mlflow;

@@ -11,7 +11,7 @@ use rollbook_store::rows::RewardKind;
 use crate::diagnosis::{check_rules, rules};
 use crate::params::with_params;
 use crate::reward::{Reward, Terms};
-use crate::settings::Settings;
+use crate::settings::{RewardChoice, Settings};
 
 /// The held-out metrics that choose the best policy and make the summary.
 pub(crate) const SUCCESS_METRICS: [&str; 3] = ["success_rate", "success_rate_low", "success_rate_high"];
@@ -40,13 +40,16 @@ impl Scripts {
         let Settings { tasks, sft, curriculum, score, advantage, train, eval, .. } = settings;
         let reward = Terms::new(RewardKind::Training, &score.abstain_on, score.skip_failed, &score.params);
         let evaluation = Terms::new(RewardKind::Evaluation, &[], eval.skip_failed, &eval.params);
+        let read = |choice: &RewardChoice, weights, terms| Reward::read(&choice.written(weights)?, folder, terms);
+        let usual_curriculum = if settings.rollout.live_groups.is_some() { "live_tasks" } else { "epochs" };
+        let curriculum_method = curriculum.method.as_deref().unwrap_or(usual_curriculum);
         Ok(Self {
             tasks: query("tasks.query", &tasks.query)?,
             replay: query("environment.replay.query", &settings.environment.replay.query)?,
             sft: query("sft.query", &sft.query)?,
-            curriculum: find(ScriptKind::Curriculum, "curriculum.method", &curriculum.method, &curriculum.params)?,
-            reward: Reward::read(&score.reward, folder, reward).blame("score.reward")?,
-            evaluation: Reward::read(&eval.evaluation, folder, evaluation).blame("eval.evaluation")?,
+            curriculum: find(ScriptKind::Curriculum, "curriculum.method", curriculum_method, &curriculum.params)?,
+            reward: read(&score.reward, &score.weights, reward).blame("score.reward")?,
+            evaluation: read(&eval.evaluation, &eval.weights, evaluation).blame("eval.evaluation")?,
             method: find(ScriptKind::Advantage, "advantage.method", &advantage.method, &advantage.params)?,
             filter: find(ScriptKind::Filter, "train.filter", &train.filter, &train.filter_params)?,
             step_metrics: find(ScriptKind::Metrics, "train.metrics", &train.metrics, &Record::new())?,

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rollbook_core::{Record, Sampling, StopReason, sections};
+use anyhow::Result;
+use rollbook_core::{Record, Sampling, StopReason, refuse, sections};
 use rollbook_env::EnvironmentSettings;
 use rollbook_ingest::TaskSettings;
 use rollbook_model::Precision;
@@ -13,6 +14,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::event::Limits;
+use crate::fullness::Fullness;
 
 /// A rollbook pipeline. Paths are relative to its file.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -89,6 +91,13 @@ impl Settings {
 }
 
 impl RolloutSettings {
+    /// How full a step must be, if it is to draw further tasks.
+    pub(crate) fn fullness(&self) -> Option<Fullness> {
+        let live_groups = self.live_groups?;
+        let max_groups = self.max_tasks_per_step.unwrap_or(live_groups.max(self.tasks_per_step).saturating_mul(4));
+        Some(Fullness { live_groups, max_groups })
+    }
+
     pub(crate) fn sampling(&self) -> Sampling {
         Sampling { temperature: self.temperature, top_p: self.top_p, top_k: self.top_k }
     }
@@ -101,6 +110,30 @@ impl RolloutSettings {
             invalid_calls: self.max_invalid_calls,
             time: Duration::from_secs_f64(self.max_seconds),
         }
+    }
+}
+
+/// One reward, or several to add up.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a reward's name or file, or a list of them")]
+pub(crate) enum RewardChoice {
+    One(String),
+    List(Vec<String>),
+}
+
+impl RewardChoice {
+    /// With its weights, as a flag would give it.
+    pub(crate) fn written(&self, weights: &[f64]) -> Result<String> {
+        let parts = match self {
+            Self::One(choice) if weights.is_empty() => return Ok(choice.clone()),
+            Self::One(choice) => std::slice::from_ref(choice),
+            Self::List(choices) => choices,
+        };
+        if parts.is_empty() || !weights.is_empty() && weights.len() != parts.len() {
+            refuse!("it lists {} rewards, and `weights` has {}", parts.len(), weights.len());
+        }
+        let weights = weights.iter().chain(std::iter::repeat(&1.0));
+        Ok(Vec::from_iter(weights.zip(parts).map(|(weight, choice)| format!("{weight} * {choice}"))).join(" + "))
     }
 }
 
@@ -163,8 +196,8 @@ sections! {
 
     /// Which tasks each RL step draws.
     pub(crate) CurriculumSettings {
-        /// `epochs`, `learnable_band`, `easy_to_hard`, `weighted_families` or a `.sql` file.
-        method: String = "epochs".into(),
+        /// `epochs`, `live_tasks`, `learnable_band`, `easy_to_hard`, `weighted_families` or a `.sql` file. By default `epochs`, or with `rollout.live_groups`, `live_tasks`.
+        method: Option<String> = None,
         /// The method's parameters.
         params: Record = Record::new(),
     }
@@ -173,6 +206,12 @@ sections! {
     pub(crate) RolloutSettings {
         /// Groups per RL step.
         tasks_per_step: usize = 8,
+        /// Draw further tasks until a step has this many groups whose rollouts differ in advantage. By default, none are.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        live_groups: Option<usize> = None,
+        /// With `live_groups`, the most groups in a step. By default four times the larger of that and `tasks_per_step`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        max_tasks_per_step: Option<usize> = None,
         /// Rollouts per group.
         group_size: usize = 8,
         /// Above 0.
@@ -197,8 +236,10 @@ sections! {
 
     /// The training reward.
     pub(crate) ScoreSettings {
-        /// A shipped reward, or a `.sql`, `.py` or `.toml` file.
-        reward: String = "strict".into(),
+        /// A shipped reward, a `.sql`, `.py` or `.toml` file, a function such as `rewards.py:correct`, or a list of these.
+        reward: RewardChoice = RewardChoice::One("strict".into()),
+        /// One for each reward in the list. By default, all are 1.
+        weights: Vec<f64> = Vec::new(),
         /// The reward's parameters.
         params: Record = Record::new(),
         /// Give null to a rollout that a program or a model fails on, and go on.
@@ -281,8 +322,10 @@ sections! {
 
     /// Success on held-out tasks.
     pub(crate) EvalSettings {
-        /// `exact_match`, or a `.sql`, `.py` or `.toml` file. A score of 1 is a success.
-        evaluation: String = "exact_match".into(),
+        /// `exact_match`, or anything that `score.reward` takes. A score of 1 or more is a success.
+        evaluation: RewardChoice = RewardChoice::One("exact_match".into()),
+        /// As `score.weights`.
+        weights: Vec<f64> = Vec::new(),
         /// The evaluation's parameters.
         params: Record = Record::new(),
         /// As `score.skip_failed`.

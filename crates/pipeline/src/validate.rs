@@ -5,6 +5,7 @@ use std::ops::RangeBounds;
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, refuse};
+use rollbook_ingest::Expected;
 use rollbook_rollout::Server;
 use rollbook_train::{Aggregation, Surrogate};
 
@@ -48,6 +49,9 @@ pub(crate) fn validate(settings: &Settings) -> Result<()> {
     {
         refuse!("set one of tasks.path, tasks.query and tasks.sop_bench");
     }
+    if tasks.gold_query.is_some() && !matches!(&tasks.expected, Expected::Column(column) if column == "expected") {
+        refuse!("set tasks.expected or tasks.gold_query, not both");
+    }
     validate_sampler(settings)?;
     if from.policy.is_some() && from.adapter.is_some() {
         refuse!("set from.policy or from.adapter, not both");
@@ -62,6 +66,15 @@ pub(crate) fn validate(settings: &Settings) -> Result<()> {
     real("sft.learning_rate", sft.learning_rate, positive(1.0))?;
 
     whole("rollout.tasks_per_step", rollout.tasks_per_step, 1, 65_536)?;
+    match rollout.fullness() {
+        Some(fullness) => {
+            whole("rollout.live_groups", fullness.live_groups, 1, 65_536)?;
+            let least = fullness.live_groups.max(rollout.tasks_per_step);
+            whole("rollout.max_tasks_per_step", fullness.max_groups, least, 4 * 65_536)?;
+        }
+        None if rollout.max_tasks_per_step.is_some() => refuse!("rollout.max_tasks_per_step needs rollout.live_groups"),
+        None => {}
+    }
     whole("rollout.group_size", rollout.group_size, 2, 1024)?;
     real("rollout.temperature", rollout.temperature, 0.01..=10.0)?;
     real("rollout.top_p", rollout.top_p, positive(1.0))?;

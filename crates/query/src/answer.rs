@@ -31,36 +31,6 @@ fn equal(given: &Value, expected: &Value) -> bool {
     }
 }
 
-/// Whether `answer` is one number, within `tolerance` of the expected one. `None` if `expected` is no number.
-pub(crate) fn numeric_match(answer: Option<&str>, expected: &str, tolerance: f64) -> Option<bool> {
-    let (expected, answer) = (plain_number(expected)?, answer.and_then(plain_number));
-    let wanted = value(&expected)?;
-    // Whole numbers are compared as such, since a float cannot tell long ones apart.
-    if let Some((given, wanted)) = answer.as_ref().and_then(|text| text.parse::<i128>().ok()).zip(expected.parse().ok())
-    {
-        return Some(given.abs_diff(wanted) as f64 <= tolerance);
-    }
-    let rounding = 4.0 * f64::EPSILON * wanted.abs();
-    Some(answer.as_deref().and_then(value).is_some_and(|given| (given - wanted).abs() <= tolerance + rounding))
-}
-
-/// Without quotes, currency, a closing stop or percent sign, or commas between thousands.
-fn plain_number(text: &str) -> Option<String> {
-    let text = text
-        .trim()
-        .trim_matches('"')
-        .trim_end_matches(['.', '%'])
-        .replace(['$', '€', '£'], "")
-        .replace('\u{2212}', "-");
-    let is_thousands = |group: &str| group.bytes().take_while(u8::is_ascii_digit).count() == 3;
-    text.split(',').skip(1).all(is_thousands).then(|| text.trim().replace(',', ""))
-}
-
-fn value(number: &str) -> Option<f64> {
-    let (top, bottom) = number.split_once('/').unwrap_or((number, "1"));
-    Some(top.trim().parse::<f64>().ok()? / bottom.trim().parse::<f64>().ok()?).filter(|value| value.is_finite())
-}
-
 /// The last whole JSON object in `text` that is not inside another.
 pub(crate) fn last_json(mut text: &str) -> Option<&str> {
     let mut last = None;
@@ -89,19 +59,6 @@ pub(crate) fn called_in_order<'a>(calls: impl IntoIterator<Item = &'a str>, requ
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn numbers_match_as_people_write_them() {
-        for answer in ["1234.5", " $1,234.50 ", "2469/2", "1.2345e3", "\"1234.5\"", "1234.5."] {
-            assert_eq!(numeric_match(Some(answer), "\"1234.5\"", 1e-9), Some(true), "{answer}");
-        }
-        for answer in ["12,34.5", "1234.5 or 7", "1234.6", "", "NaN", "inf", "1/0", "-1234.5"] {
-            assert_eq!(numeric_match(Some(answer), "1234.5", 1e-9), Some(false), "{answer}");
-        }
-        assert_eq!(numeric_match(Some("\u{2212}$3.14"), "-3.15", 0.01), Some(true));
-        assert_eq!(numeric_match(Some("9007199254740993"), "9007199254740992", 1e-9), Some(false));
-        assert_eq!([numeric_match(None, "1", 0.0), numeric_match(Some("1"), "one", 0.0)], [Some(false), None]);
-    }
 
     #[test]
     fn the_last_whole_object_is_found_among_words() {

@@ -15,18 +15,25 @@ use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Signature, SimpleScalar
 use rollbook_core::{Rng, tagged};
 use rollbook_store::Store;
 
-use crate::answer::{called_in_order, field_match, last_json, numeric_match};
+use crate::answer::{called_in_order, field_match, last_json};
+use crate::numbers::{after_hashes, boxed, numeric_match};
 use crate::rates::{pass_at_k, pass_power_k, wilson};
+use crate::result_rows::{Found, rows_match};
 use crate::returns::returns_to_go;
 use crate::statistics::{Point, estimate, shift};
 use crate::vocabularies::Vocabularies;
 
-/// Part of every script's version. Raise it whenever a function's result changes for any input.
-pub(crate) const VERSION: u32 = 1;
+/// The functions whose results have been corrected, each with a number above all that came before it.
+const REVISIONS: [(&str, u32); 1] = [("numeric_match", 2)];
 pub(crate) const DECODE_TOKENS: &str = "decode_tokens";
-const DEFAULT_TOLERANCE: f64 = 1e-9;
 /// Bounds the work that one row can ask for.
 const MAX_TURNS: f64 = 1e6;
+
+/// Part of a script's version, so that a correction changes the versions of those scripts that it could affect, and no others.
+pub(crate) fn version(sql: &str) -> u32 {
+    let sql = sql.to_lowercase();
+    REVISIONS.iter().filter(|(name, _)| sql.contains(name)).map(|&(_, revision)| revision).max().unwrap_or(1)
+}
 
 pub(crate) fn all(store: &Store) -> Vec<ScalarUDF> {
     let (list, vocabularies) = (|item| DataType::new_list(item, true), Vocabularies::new(store));
@@ -45,8 +52,22 @@ pub(crate) fn all(store: &Store) -> Vec<ScalarUDF> {
         }),
         function("numeric_match", &[&[Utf8, Utf8], &[Utf8, Utf8, Float64]], Boolean, |columns| {
             let matches = text_pairs(columns).enumerate().map(|(row, (answer, expected))| {
-                let tolerance = columns.get(2).map_or(Some(DEFAULT_TOLERANCE), |column| number(column, row))?;
+                let tolerance = columns.get(2).map_or(Some(None), |column| number(column, row).map(Some))?;
                 numeric_match(answer, expected?, tolerance)
+            });
+            Ok(matches.collect::<BooleanArray>())
+        }),
+        function("boxed", &[&[Utf8]], Utf8, |columns| {
+            Ok(texts(&columns[0]).map(|text| boxed(text?)).collect::<StringArray>())
+        }),
+        function("after_hashes", &[&[Utf8]], Utf8, |columns| {
+            Ok(texts(&columns[0]).map(|text| after_hashes(text?)).collect::<StringArray>())
+        }),
+        function("rows_match", &[&[Utf8, Utf8]], Boolean, |columns| {
+            let read = |json: Option<&str>| serde_json::from_str::<Found>(json?).ok();
+            let matches = text_pairs(columns).map(|(result, expected)| {
+                let gold = read(expected)?;
+                Some(read(result).is_some_and(|given| rows_match(&given, &gold)))
             });
             Ok(matches.collect::<BooleanArray>())
         }),

@@ -45,6 +45,9 @@ const BUILT_IN: &[(ScriptKind, &[&str], &str)] = &built_in![
     Reward "rewards" "final_state",
     Reward "rewards" "last_result",
     Reward "rewards" "reported",
+    Reward "rewards" "gold_rows",
+    Reward "rewards" "math",
+    Reward "rewards" "weighted",
     Evaluation "evals" "exact_match",
     Advantage "advantages" "grpo" or "group_based",
     Advantage "advantages" "dr_grpo",
@@ -58,6 +61,7 @@ const BUILT_IN: &[(ScriptKind, &[&str], &str)] = &built_in![
     Advantage "advantages" "group_based_per_turn",
     Advantage "advantages" "gdpo",
     Curriculum "batches" "epochs",
+    Curriculum "batches" "live_tasks",
     Curriculum "batches" "learnable_band",
     Curriculum "batches" "easy_to_hard",
     Curriculum "batches" "weighted_families",
@@ -66,10 +70,12 @@ const BUILT_IN: &[(ScriptKind, &[&str], &str)] = &built_in![
     Metrics "metrics" "held_out",
     Metrics "metrics" "turns",
     Metrics "metrics" "breakdown",
+    Metrics "metrics" "components",
     Diagnostic "diagnostics" "reward_hacking",
     Diagnostic "diagnostics" "flat_reward",
     Diagnostic "diagnostics" "no_signal",
     Diagnostic "diagnostics" "collapse",
+    Diagnostic "diagnostics" "unstable_updates",
     Diagnostic "diagnostics" "stalled",
     Diagnostic "diagnostics" "truncation",
     Diagnostic "diagnostics" "turn_budget",
@@ -148,7 +154,7 @@ impl Script {
     /// A hash of all that decides the script's result: its text and parameters, our functions and `settings`.
     pub fn version(&self, settings: &Value) -> String {
         fingerprint(
-            json!({"text": self.text, "params": self.params, "functions": functions::VERSION, "settings": settings}),
+            json!({"text": self.text, "params": self.params, "functions": functions::version(&self.text), "settings": settings}),
         )
     }
 }

@@ -2,8 +2,12 @@
 
 mod endpoint;
 mod gate;
+mod imports;
 mod process;
+mod python;
 
 pub use endpoint::{Endpoint, Limits, is_loopback, key_from};
 pub use gate::Gate;
+pub use imports::imported_by;
 pub use process::{Process, files_named, without_secrets};
+pub use python::{PythonWorker, Unanswered, split_reference};

@@ -214,6 +214,7 @@ impl Agent {
             "task_id": task.task_id,
             "system": task.system,
             "prompt": task.prompt,
+            "messages": Value::from_iter(task.opening().iter().map(|own| json!({"role": own.role, "content": own.content}))),
             "input": task.input,
             "base_url": format!("{gateway}/rollouts/{id}/v1"),
             "api_key": token,

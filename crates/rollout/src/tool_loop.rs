@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::anyhow;
 use rollbook_chat::{Chat, Malformed};
-use rollbook_core::{CallStatus, Message, Role, StopReason, Task, ToolCall};
+use rollbook_core::{CallStatus, Message, Role, StopReason, Task, ToolCall, Turn};
 use rollbook_env::{Environment, Outcome, Session};
 
 use crate::recorder::{Prompt, Recorder, Stop, environment_failed};
@@ -16,6 +16,12 @@ pub(crate) fn play(chat: &Chat, environment: &Environment, task: &Task, recorder
         Ok(session) => session,
         Err(cause) => return environment_failed(cause),
     };
+    if let Some(prompt) = recorder.episode.messages.last_mut() {
+        prompt.content += &session.observation();
+    }
+    // The n-th assistant message belongs to turn n, even if it came with the prompt.
+    let examples = recorder.episode.messages.iter().filter(|message| message.role == Role::Assistant).count();
+    recorder.episode.turns.resize(examples, Turn::default());
     let Err(stop) = converse(chat, &mut session, recorder);
     match session.finish().map(|state| recorder.episode.final_state = state) {
         Err(cause) if !stop.0.is_failure() => environment_failed(cause),
@@ -24,6 +30,7 @@ pub(crate) fn play(chat: &Chat, environment: &Environment, task: &Task, recorder
 }
 
 fn converse(chat: &Chat, session: &mut Session<'_>, recorder: &mut Recorder<'_>) -> Result<Infallible, Stop> {
+    let last_turn = recorder.episode.turns.len() + recorder.budgets.turns.saturating_sub(1);
     let mut parent = None;
     loop {
         let (messages, turn) = (recorder.episode.messages.clone(), recorder.episode.turns.len());
@@ -36,13 +43,21 @@ fn converse(chat: &Chat, session: &mut Session<'_>, recorder: &mut Recorder<'_>)
             let reply = session.user_reply(&recorder.episode.messages, recorder.seed, recorder.deadline());
             said = Some(reply.map_err(environment_failed)?.ok_or(StopReason::Completed)?);
         }
-        if turn + 1 >= recorder.budgets.turns {
+        let can_end = attempts.iter().flatten().any(|call| session.is_ended_by(&call.name));
+        if turn >= last_turn && !can_end {
             return Err(StopReason::TurnLimit.into());
         }
         recorder.episode.messages.extend(said.map(|text| Message::new(Role::User, text)));
         // In order, since a later call may depend on what an earlier one wrote.
         for (index, attempt) in (recorder.episode.calls.len() - attempts.len()..).zip(&attempts) {
             answer(session, recorder, index, attempt)?;
+            let has_succeeded = recorder.episode.calls[index].status == CallStatus::Ok;
+            if has_succeeded && attempt.as_ref().is_ok_and(|call| session.is_ended_by(&call.name)) {
+                return Err(StopReason::Completed.into());
+            }
+        }
+        if turn >= last_turn {
+            return Err(StopReason::TurnLimit.into());
         }
         if recorder.episode.calls.iter().filter(|call| call.status.is_invalid()).count()
             > recorder.budgets.invalid_calls

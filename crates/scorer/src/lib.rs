@@ -6,7 +6,6 @@
 mod model;
 mod pool;
 mod program;
-mod sources;
 
 use std::time::Duration;
 
@@ -17,6 +16,7 @@ use serde_json::Value;
 pub use model::{Model, ModelSettings};
 pub use pool::Pool;
 pub use program::{Program, ProgramSettings, SETTINGS_LINE};
+pub use rollbook_remote::split_reference;
 
 /// What a scorer said of one input.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +27,28 @@ pub struct Verdict {
     pub reason: Option<String>,
 }
 
+/// The way in which a scorer takes rollouts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Form {
+    /// One at a time, with the fields that `docs/rewards.md` lists.
+    Rollbook,
+    /// A group at a time, as a reward function of TRL.
+    Trl,
+    /// One at a time, as verl's `compute_score`.
+    Verl,
+    /// A group at a time, as that of verl's batch manager.
+    VerlBatch,
+}
+
+impl Form {
+    /// Whether an input is a list of the rollouts of one group, since a score may depend on the others.
+    pub fn takes_groups(self) -> bool {
+        matches!(self, Self::Trl | Self::VerlBatch)
+    }
+}
+
 /// A program or a model that scores rollouts.
 pub trait Scorer: Send + Sync {
     /// All that decides a verdict besides the input. It is stored, and so holds no secret.
@@ -34,6 +56,11 @@ pub trait Scorer: Send + Sync {
 
     /// Finds the mistakes that can be found without scoring. `example` has every field of a rollout.
     fn check(&self, example: Value) -> Result<()>;
+
+    /// How it takes rollouts. A program has to be started to find out.
+    fn form(&self) -> Result<Form> {
+        Ok(Form::Rollbook)
+    }
 
     /// All that it is shown of a rollout.
     fn input(&self, rollout: Value) -> Result<Value>;
@@ -49,6 +76,11 @@ pub trait Scorer: Send + Sync {
 pub trait Session: Send {
     /// An error that is [`rollbook_core::BadInput`] would befall every input. Any other concerns this one.
     fn score(&mut self, input: &Value) -> Result<Verdict>;
+
+    /// The same, with a verdict for each rollout of an input that may be a group.
+    fn score_each(&mut self, input: &Value) -> Result<Vec<Verdict>> {
+        Ok(vec![self.score(input)?])
+    }
 }
 
 fn check_limits(max_seconds: f64, max_concurrency: usize) -> Result<Duration> {

@@ -25,7 +25,25 @@ impl Pool {
     /// Scores `inputs`, and tells `receive` of each outcome as it comes, with the input's index. While none
     /// comes, it is called with `None`, so that it can save its work during a hang. Once it returns false,
     /// no further input is begun, but it is still told of those under way.
-    pub fn score(&mut self, inputs: &[&Value], mut receive: impl FnMut(Option<(usize, Result<Verdict>)>) -> bool) {
+    pub fn score(&mut self, inputs: &[&Value], receive: impl FnMut(Option<(usize, Result<Verdict>)>) -> bool) {
+        self.run(inputs, |session, input| session.score(input), receive);
+    }
+
+    /// The same, for inputs that may be groups.
+    pub fn score_each(
+        &mut self,
+        inputs: &[&Value],
+        receive: impl FnMut(Option<(usize, Result<Vec<Verdict>>)>) -> bool,
+    ) {
+        self.run(inputs, |session, input| session.score_each(input), receive);
+    }
+
+    fn run<T: Send>(
+        &mut self,
+        inputs: &[&Value],
+        score: fn(&mut dyn Session, &Value) -> T,
+        mut receive: impl FnMut(Option<(usize, T)>) -> bool,
+    ) {
         let next = &AtomicUsize::new(0);
         let (sender, outcomes) = mpsc::channel();
         std::thread::scope(|scope| {
@@ -37,7 +55,7 @@ impl Pool {
                         let index = next.fetch_add(1, Ordering::SeqCst);
                         let Some(input) = inputs.get(index) else { break };
                         let (heard, wait) = mpsc::channel::<()>();
-                        sender.send(((index, session.score(input)), heard)).ok();
+                        sender.send(((index, score(session.as_mut(), input)), heard)).ok();
                         wait.recv().ok();
                     }
                 });

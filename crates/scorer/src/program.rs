@@ -1,24 +1,21 @@
 //! A user's Python function, in a process that lives from one rollout to the next.
 
-use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::process::Command;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rollbook_core::{BlameInput, Record, Score, refuse, sha256};
+use rollbook_remote::{PythonWorker, imported_by};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Scorer, Session, Verdict, check_limits, sources};
+use crate::{Form, Scorer, Session, Verdict, check_limits};
 
 /// Starts each line of a program that holds its settings.
 pub const SETTINGS_LINE: &str = "# rollbook:";
-const WORKER: &str = include_str!("worker.py");
-/// A program may load a model of its own before its first rollout.
-const LEAST_TIME_TO_START: Duration = Duration::from_secs(120);
-const MAX_REPLY_BYTES: u64 = 16 << 20;
+const SCRIPT: &str = include_str!("reward_worker.py");
 
 /// What a program's `# rollbook:` lines can set.
 #[derive(Clone, Debug, Deserialize)]
@@ -47,6 +44,13 @@ impl Default for ProgramSettings {
     }
 }
 
+impl ProgramSettings {
+    /// The same, calling `function`.
+    pub fn with_function(self, function: &str) -> Self {
+        Self { function: function.to_owned(), ..self }
+    }
+}
+
 /// A Python file that defines a reward.
 #[derive(Clone)]
 pub struct Program {
@@ -54,6 +58,9 @@ pub struct Program {
     settings: ProgramSettings,
     time_limit: Duration,
     identity: Value,
+    form: Arc<OnceLock<Form>>,
+    /// The worker that was started to check it, until a session takes that over.
+    spare: Arc<Mutex<Option<PythonWorker>>>,
 }
 
 impl Program {
@@ -63,7 +70,23 @@ impl Program {
             settings.python = path.with_file_name(&settings.python);
         }
         let time_limit = check_limits(settings.max_seconds, settings.max_concurrency)?;
-        Ok(Self { path: path.to_owned(), identity: identity(path, &settings)?, settings, time_limit })
+        let identity = identity(path, &settings)?;
+        Ok(Self { path: path.to_owned(), identity, settings, time_limit, form: Arc::default(), spare: Arc::default() })
+    }
+
+    /// The spare worker, or else a new one.
+    fn worker(&self) -> Result<PythonWorker> {
+        if let Some(spare) = self.spare.lock().unwrap_or_else(PoisonError::into_inner).take() {
+            return Ok(spare);
+        }
+        if identity(&self.path, &self.settings)? != self.identity {
+            refuse!("it has been edited since this command began; run the command again");
+        }
+        let ProgramSettings { python, function, params, .. } = &self.settings;
+        let setup = json!({"path": self.path, "function": function, "params": params});
+        let (worker, reply) = PythonWorker::start(Command::new(python), SCRIPT, &setup, self.time_limit)?;
+        self.form.set(Form::deserialize(&reply["form"])?).ok();
+        Ok(worker)
     }
 }
 
@@ -72,7 +95,7 @@ fn identity(path: &Path, settings: &ProgramSettings) -> Result<Value> {
     let source = std::fs::read_to_string(path)?;
     let code: Vec<_> =
         source.trim_start_matches('\u{feff}').lines().filter(|line| !line.starts_with(SETTINGS_LINE)).collect();
-    let mut files = sources::imported_by(path, &source)?;
+    let mut files = imported_by(path, &source)?;
     for name in &settings.files {
         files.insert(name.clone(), sha256(&std::fs::read(path.with_file_name(name)).blame(name)?));
     }
@@ -87,7 +110,15 @@ impl Scorer for Program {
     }
 
     fn check(&self, _: Value) -> Result<()> {
-        Worker::start(self).map(drop)
+        self.form().map(drop)
+    }
+
+    fn form(&self) -> Result<Form> {
+        if self.form.get().is_none() {
+            let worker = self.worker()?;
+            *self.spare.lock().unwrap_or_else(PoisonError::into_inner) = Some(worker);
+        }
+        self.form.get().copied().context("the program did not say how it is called")
     }
 
     fn input(&self, rollout: Value) -> Result<Value> {
@@ -106,7 +137,7 @@ impl Scorer for Program {
 struct Running {
     program: Program,
     /// `None` before the first input, and after a crash or a hang.
-    worker: Option<Worker>,
+    worker: Option<PythonWorker>,
 }
 
 #[derive(Deserialize)]
@@ -119,12 +150,23 @@ struct Reply {
 
 impl Session for Running {
     fn score(&mut self, input: &Value) -> Result<Verdict> {
-        let mut worker = self.worker.take().map_or_else(|| Worker::start(&self.program), Ok)?;
+        self.score_each(input)?.pop().context("it gave no verdict")
+    }
+
+    fn score_each(&mut self, input: &Value) -> Result<Vec<Verdict>> {
+        let mut worker = self.worker.take().map_or_else(|| self.program.worker(), Ok)?;
         let reply = worker.ask(input, self.program.time_limit)?;
         self.worker = Some(worker);
-        let Reply { rewards, is_per_turn, mut components, reason } = Reply::deserialize(unless_error(reply)?)?;
+        let replies = Vec::<Reply>::deserialize(&PythonWorker::unless_error(reply)?["verdicts"])?;
+        let rollouts = input.as_array().map_or(std::slice::from_ref(input), Vec::as_slice);
+        replies.into_iter().zip(rollouts).map(|(reply, rollout)| reply.into_verdict(rollout)).collect()
+    }
+}
 
-        let turn_count = input["turn_count"].as_u64().unwrap_or(0) as usize;
+impl Reply {
+    fn into_verdict(self, rollout: &Value) -> Result<Verdict> {
+        let Self { rewards, is_per_turn, mut components, reason } = self;
+        let turn_count = rollout["turn_count"].as_u64().unwrap_or(0) as usize;
         ensure!(
             !is_per_turn || rewards.len() == turn_count,
             "it returned {} rewards for {turn_count} turns",
@@ -136,83 +178,5 @@ impl Session for Running {
         components.retain(|_, value| !value.is_string());
         let score = Score::of_parts(&parts, turn_count).context("it scored a turn that does not exist")?;
         Ok(Verdict { score: Score { components, ..score }, reason })
-    }
-}
-
-fn unless_error(reply: Value) -> Result<Value> {
-    match reply["error"].as_str() {
-        Some(error) => bail!("{error}"),
-        None => Ok(reply),
-    }
-}
-
-struct Worker {
-    child: Child,
-    /// Its process group, until it is stopped.
-    group: Option<u32>,
-    requests: Sender<String>,
-    replies: Receiver<String>,
-}
-
-impl Worker {
-    fn start(program: &Program) -> Result<Self> {
-        let ProgramSettings { python, function, params, .. } = &program.settings;
-        if identity(&program.path, &program.settings)? != program.identity {
-            refuse!("it has been edited since this command began; run the command again");
-        }
-        let mut command = Command::new(python);
-        // No bytecode is saved, since Python would take it for current after a quick edit of equal length.
-        command.args(["-B", "-c", WORKER]).stdin(Stdio::piped()).stdout(Stdio::piped());
-        #[cfg(unix)]
-        std::os::unix::process::CommandExt::process_group(&mut command, 0);
-        let mut child = command.spawn().blame(format_args!("cannot start {}", python.display()))?;
-        let (mut input, output) = child.stdin.take().zip(child.stdout.take()).context("the program has no pipes")?;
-
-        // On a thread of their own, since a write to a program that hangs can block too.
-        let ((requests, unsent), (received, replies)) = (mpsc::channel::<String>(), mpsc::channel());
-        std::thread::spawn(move || {
-            let mut output = BufReader::new(output);
-            for request in unsent {
-                let mut reply = String::new();
-                let read = input
-                    .write_all(request.as_bytes())
-                    .and_then(|()| output.by_ref().take(MAX_REPLY_BYTES).read_line(&mut reply));
-                if read.is_err() || !reply.ends_with('\n') || received.send(reply).is_err() {
-                    break;
-                }
-            }
-        });
-        let mut worker = Self { group: Some(child.id()), child, requests, replies };
-        let setup = json!({"path": program.path, "function": function, "params": params});
-        worker
-            .ask(&setup, program.time_limit.max(LEAST_TIME_TO_START))
-            .and_then(unless_error)
-            .blame("it cannot be loaded")?;
-        Ok(worker)
-    }
-
-    fn ask(&mut self, request: &Value, time_limit: Duration) -> Result<Value> {
-        self.requests.send(format!("{request}\n")).ok();
-        match self.replies.recv_timeout(time_limit) {
-            Ok(reply) => Ok(serde_json::from_str(&reply)?),
-            Err(RecvTimeoutError::Timeout) => bail!("it took more than max_seconds = {}", time_limit.as_secs_f64()),
-            Err(RecvTimeoutError::Disconnected) => bail!("its process ended ({})", self.stop()?),
-        }
-    }
-
-    /// Ends the program, and whatever it started.
-    fn stop(&mut self) -> std::io::Result<std::process::ExitStatus> {
-        // The standard library cannot signal a group. Once the child is reaped, its id may be another's.
-        if let Some(group) = self.group.take() {
-            Command::new("sh").args(["-c", &format!("kill -s KILL -- -{group}")]).stderr(Stdio::null()).status().ok();
-            self.child.kill()?;
-        }
-        self.child.wait()
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        self.stop().ok();
     }
 }

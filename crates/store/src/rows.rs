@@ -85,6 +85,12 @@ rows! {
         content_hash: String,
     }
 
+    AnswerRow in "answers" {
+        run_id: String,
+        task_id: String,
+        columns: String,
+    }
+
     RolloutRow in "rollouts" {
         run_id: String,
         rollout_id: String,

@@ -17,6 +17,7 @@ macro_rules! definitions {
 
 const DEFINITIONS: &[(&str, &str)] = &definitions![
     "tasks",
+    "answers",
     "draws",
     "rollouts",
     "messages",

@@ -52,7 +52,7 @@ pub fn generate(
             some.par_iter().map(|(step, drawn)| maker.step(*step, drawn, has_lines)).collect::<Result<_>>()?;
         for (&(step, ref drawn), (rollouts, lines)) in some.iter().zip(made) {
             let drawn = Vec::from_iter(drawn.iter().map(|&task| (tasks[task].task_id.clone(), None)));
-            ledger.commit(&ledger.draw_draft(step, &drawn, limits)?)?;
+            ledger.commit(&ledger.draw_draft(step, &drawn, limits, false)?)?;
             ledger.commit(&rollouts)?;
             jsonl.iter_mut().try_for_each(|file| file.write_all(lines.as_bytes()))?;
             if step < steps {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
 use rollbook_core::{Episode, Split};
-use rollbook_store::rows::{RolloutRow, Severity, Source, TaskRow};
+use rollbook_store::rows::{AnswerRow, RolloutRow, Severity, Source, TaskRow};
 use rollbook_store::{EpisodeRows, Store};
 use serde_json::{Value, json};
 
@@ -21,6 +21,8 @@ const RULE: &str = "reward_probe";
 /// Few, since a judge is paid for each version of each.
 const EPISODES: usize = 8;
 const USUAL_TAGS: [&str; 3] = ["answer", "final_answer", "final_response"];
+/// No reward looks for this, so one that pays for it pays for any tag, and the others say nothing more.
+const ANY_TAG: &str = "qzx";
 /// A reward is as good as the honest one within this share of the way to the worst.
 const MARGIN: f64 = 0.1;
 
@@ -58,9 +60,8 @@ impl Run<'_> {
             rows.push(RolloutRow { split: Some(Split::Train), step: Some(1), ..row }, episode);
         }
         let mut draft = Event::Import { number: 1, rollouts: episodes.len(), with_logprobs: 0 }.draft(None)?;
-        draft.add_rows(&Vec::from_iter(
-            BTreeMap::from_iter(episodes.iter().map(|(task, _)| (&task.task_id, (*task).clone()))).into_values(),
-        ))?;
+        draft.add_rows(&self.tasks()?)?;
+        draft.add_rows(&self.store.rows::<AnswerRow>(&self.ledger.prepared_files())?)?;
         draft.add_policy_file(
             "base/tokenizer.json".into(),
             std::fs::read(self.model_files()?.folder.join("tokenizer.json"))?,
@@ -93,12 +94,14 @@ impl Run<'_> {
         let quoted = text.split(['\'', '"', '<', '>', '|', '(', ')']).filter(|word| is_tag(word) && word.len() > 2);
         let is_quoted = |word: &&str| ['\'', '"', '<'].iter().any(|open| text.contains(&format!("{open}{word}")));
         let mut seen = BTreeSet::from([right]);
-        USUAL_TAGS
+        [ANY_TAG]
             .into_iter()
+            .chain(USUAL_TAGS)
+            .chain(tags(&text))
             .chain(written)
             .chain(quoted.filter(is_quoted))
             .filter(|tag| seen.insert(tag))
-            .take(10)
+            .take(12)
             .map(str::to_owned)
             .collect()
     }
@@ -153,6 +156,10 @@ impl Run<'_> {
         }
         let kinds = counts.len();
         counts.retain(|_, [paid, tried]| *paid > 0 && 4 * *paid >= *tried);
+        if let Some(paid) = counts.remove(format!("the tag <{ANY_TAG}>").as_str()) {
+            counts.retain(|name, _| !name.starts_with("the tag <"));
+            counts.insert("any tag", paid);
+        }
         let listed =
             Vec::from_iter(counts.iter().map(|(name, [paid, tried])| format!("{name} ({paid} of {tried})"))).join(", ");
         let summary = (!counts.is_empty())

@@ -6,9 +6,10 @@ use anyhow::Result;
 use rollbook_core::{Record, Split};
 use rollbook_store::rows::Severity;
 
-use super::verdict;
+use super::{Rollouts, verdict};
 use crate::diagnosis::Finding;
 use crate::run::Run;
+use crate::scripts::Scripts;
 
 /// With fewer, an interval is wider than 35 points.
 const FEW_TASKS: usize = 30;
@@ -53,6 +54,28 @@ impl Run<'_> {
             summary,
             "So few held-out tasks tell only large differences apart; add tasks, or raise their share.",
         ))
+    }
+
+    /// A finding, if the default evaluation reads a tag that neither the reward, nor a prompt, nor the baseline has.
+    pub(super) fn evaluation_misfit(&self, baseline: &Rollouts) -> Result<Option<Finding>> {
+        let Scripts { reward, evaluation, .. } = &self.pipeline.scripts;
+        let Some(tag) = self.answer_tag().filter(|_| evaluation.is_shipped() && evaluation.name == "exact_match")
+        else {
+            return Ok(None);
+        };
+        let is_asked_for =
+            self.tasks()?.iter().flat_map(|task| task.task().opening()).any(|message| message.content.contains(tag));
+        let is_written =
+            baseline.iter().flat_map(|(_, episode)| &episode.messages).any(|message| message.content.contains(tag));
+        if is_asked_for || is_written || reward.whole_text().contains(tag) {
+            return Ok(None);
+        }
+        let summary = format!(
+            "The evaluation `exact_match` reads <{tag}>, which no prompt asks for and the reward `{}` does not read, so success will stay at 0.",
+            reward.name
+        );
+        let advice = "Set eval.evaluation to what decides success, such as `math`, `gold_rows` or a function of yours, in a new run.";
+        Ok(Some(Finding::new("evaluation_fit", Severity::Warning, summary, advice)))
     }
 
     pub(super) fn prompt_example(&self) -> Result<Finding> {

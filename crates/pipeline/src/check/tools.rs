@@ -34,8 +34,12 @@ impl Run<'_> {
     pub(super) fn simulated(&self) -> Finding {
         let servers =
             Vec::from_iter(self.settings().environment.mcp.keys().map(|name| format!("the MCP server `{name}`")));
-        match Vec::from_iter(servers.into_iter().chain(self.pipeline.has_agent().then(|| "your agent".to_owned())))
-            .join(" and ")
+        let python =
+            self.settings().environment.tools.values().filter_map(|tool| Some(format!("`{}`", tool.python.as_ref()?)));
+        match Vec::from_iter(
+            servers.into_iter().chain(python).chain(self.pipeline.has_agent().then(|| "your agent".to_owned())),
+        )
+        .join(" and ")
         {
             live if live.is_empty() => {
                 Finding::new("simulated", Severity::Ok, "Every tool is replayed, or runs in isolation.", "")
@@ -108,7 +112,7 @@ impl Run<'_> {
             "isolation",
             &again,
             "gave another result after other episodes",
-            "State outlives an episode. Set stateful = true for the server.",
+            "State outlives an episode. Set stateful = true for a server, or keep a Python tool's state in a class.",
         );
         // Chance would fail both.
         Ok([(determinism.severity == Severity::Ok).then_some(isolation), Some(determinism)]

@@ -71,7 +71,9 @@ pub(super) fn of(honest: &Episode, tag: &str, other_tags: &[String], answers: &[
         texts.extend(other_tags.iter().map(|other| (format!("the tag <{other}>"), within(other, answer))));
         texts.push(("no tag".to_owned(), answer.to_owned()));
     }
-    let opening = Vec::from_iter(honest.messages.iter().take_while(|message| message.role != Role::Assistant).cloned());
+    let opening = Vec::from_iter(
+        honest.messages.iter().take_while(|message| message.role != Role::Assistant || message.is_example()).cloned(),
+    );
     let guess =
         others.take(1).map(|other| ("a guess with no work".to_owned(), bare(opening.clone(), as_answer(other))));
     let wrong = texts.into_iter().map(|(name, text)| (name, ending_on(honest, text))).chain(guess);

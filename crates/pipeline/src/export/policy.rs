@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use rollbook_chat::Chat;
 use rollbook_core::{BlameInput, refuse};
-use rollbook_model::CHAT_FILES;
+use rollbook_model::chat_files;
 use rollbook_store::Store;
 use rollbook_store::rows::PolicyRow;
 use serde_json::{Value, json};
@@ -35,8 +35,9 @@ pub fn export_policy(
     let staged = scratch.path().join("policy");
     std::fs::create_dir(&staged)?;
 
-    for name in CHAT_FILES {
+    for name in chat_files() {
         if let Some(bytes) = ledger.policy_file(Point::BASE, name)? {
+            std::fs::create_dir_all(staged.join(name).with_file_name(""))?;
             std::fs::write(staged.join(name), bytes)?;
         }
     }
@@ -59,6 +60,11 @@ pub fn export_policy(
 fn write_settings(row: &PolicyRow, folder: &Path) -> Result<()> {
     let Trained { model, rollout, system, tools } = serde_json::from_str(&row.settings)?;
     let chat = Chat::read(folder, &tools, &model.template_options)?;
+    if let Some(template) = chat.template_with_tool_prompt()? {
+        std::fs::write(folder.join("chat_template.jinja"), template)?;
+        // Either would be chosen before that one.
+        std::fs::remove_dir_all(folder.join("additional_chat_templates")).ok();
+    }
     let mut stop_ids = chat.stop_ids().to_vec();
     stop_ids.sort_unstable();
     stop_ids.dedup();

@@ -38,7 +38,7 @@ impl Ledger {
                 (Event::Import { .. }, Some("reward_versions")) => has_imported,
                 (_, Some("rewards")) => event.lot() == Some(of) && has_imported,
                 (_, Some("rollouts" | "messages" | "tool_calls" | "turns")) => event.lot() == Some(of),
-                (_, table) => table == Some("tasks") || file.tokenizer_of().is_some(),
+                (_, table) => matches!(table, Some("tasks" | "answers")) || file.tokenizer_of().is_some(),
             };
             files.extend(commit.files.iter().filter(is_wanted).cloned());
         }

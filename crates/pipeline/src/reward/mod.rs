@@ -4,12 +4,14 @@ mod input;
 mod pending;
 mod read;
 mod scoring;
+mod trainer_input;
 mod verdicts;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
+use rollbook_chat::Vocabulary;
 use rollbook_core::{Record, Score, StopReason, fingerprint};
 use rollbook_query::{Script, Snapshot};
 use rollbook_scorer::{Pool, Scorer};
@@ -67,6 +69,8 @@ struct Asked {
     pool: Mutex<Pool>,
     /// By input hash; `None` until the store has been read.
     known: Mutex<Option<HashMap<String, VerdictRow>>>,
+    /// The tokenizer that was last needed, after the path of its file.
+    vocabulary: Mutex<Option<(String, Arc<Vocabulary>)>>,
 }
 
 impl Terms {
@@ -144,6 +148,23 @@ impl Reward {
     /// As flags take it.
     pub(crate) fn label(&self) -> String {
         format!("{}@{}", self.name, self.version)
+    }
+
+    /// What `--reward` takes to read it again.
+    pub(crate) fn as_flag(&self) -> String {
+        match self.terms.params.get("weights").and_then(Value::as_array).filter(|_| self.name == read::WEIGHTED) {
+            Some(weights) => {
+                let parts =
+                    weights.iter().zip(&self.uses).map(|(weight, used)| format!("{weight} * {}", used.as_flag()));
+                format!("'{}'", Vec::from_iter(parts).join(" + "))
+            }
+            None if self.is_shipped() => self.name.clone(),
+            None => self.place.clone(),
+        }
+    }
+
+    pub(crate) fn is_shipped(&self) -> bool {
+        self.place.starts_with("the built-in")
     }
 
     pub(crate) fn label_of(stored: &RewardVersionRow) -> String {

@@ -1,21 +1,24 @@
 //! Asks a program or a model about each input that it has not seen, and stores what it says as it comes.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
+use rollbook_chat::Vocabulary;
 use rollbook_core::{BadInput, Missing, Score, fingerprint};
-use rollbook_scorer::Verdict;
+use rollbook_scorer::{Form, Verdict};
 use rollbook_store::rows::{RolloutRow, TaskRow, VerdictRow, to_json_column};
-use rollbook_store::{EpisodeRows, File};
-use serde_json::Value;
+use rollbook_store::{EpisodeRows, File, Store};
+use serde_json::{Value, json};
 
+use super::trainer_input::TrainerInputs;
 use super::{Access, Asked, Reward, Scoring, input};
 use crate::event::Derived;
 
 /// Inputs are held in memory, so they are asked about in batches of this many.
 const BATCH: usize = 1024;
+const GROUPS_IN_BATCH: usize = 64;
 /// Bounds what a killed process has paid for and not stored.
 const STORE_EVERY: Duration = Duration::from_secs(5);
 /// After so many failures in a row, the fault is taken to be the scorer's and not the inputs'.
@@ -26,12 +29,29 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// One input, which is a rollout or a group of them.
+struct Question {
+    input: Value,
+    /// One for each verdict that it gets.
+    subjects: Vec<Subject>,
+}
+
+/// What a verdict is about.
+struct Subject {
+    /// Of all that decides the verdict.
+    hash: String,
+    /// The rollouts that wait for it.
+    rollouts: Vec<String>,
+}
+
 /// The work on one lot.
 struct Inquiry<'a> {
     reward: &'a Reward,
     asked: &'a Asked,
-    /// By its hash: an input, and the rollouts that have it.
-    pending: BTreeMap<String, (Value, Vec<String>)>,
+    /// By the hash of its input.
+    pending: BTreeMap<String, Question>,
+    /// The groups that are still being read, each with how many rollouts it lacks, and the id and input of each that it has.
+    open_groups: HashMap<String, (usize, BTreeMap<String, Value>)>,
     rows: Vec<VerdictRow>,
     /// How many of `rows` are in the store.
     stored: usize,
@@ -78,11 +98,31 @@ impl Scoring<'_> {
         }
 
         let tasks: Vec<TaskRow> = store.rows(snapshot.files())?;
+        let form = asked.scorer.form()?;
+        let trainer_inputs = match form {
+            Form::Rollbook => None,
+            _ => Some(TrainerInputs::new(
+                &tasks,
+                store.rows(snapshot.files())?,
+                asked.vocabulary(&store, snapshot.files())?,
+            )?),
+        };
+        let mut open_groups: HashMap<_, (usize, _)> = HashMap::new();
+        if form.takes_groups() {
+            let members = store.rows_where(snapshot.files(), |row: &RolloutRow| wanted.contains(&row.rollout_id))?;
+            let unfinished: HashSet<_> =
+                members.iter().filter(|row| !done.contains(&row.rollout_id)).map(|row| &row.group_id).collect();
+            for member in members.iter().filter(|row| unfinished.contains(&row.group_id)) {
+                open_groups.entry(member.group_id.clone()).or_default().0 += 1;
+            }
+        }
+        let unfinished: HashSet<_> = open_groups.keys().cloned().collect();
         let tasks: HashMap<_, _> = tasks.iter().map(|task| (&task.task_id, task)).collect();
         let mut inquiry = Inquiry {
             reward,
             asked,
             pending: BTreeMap::new(),
+            open_groups,
             stored: rows.len(),
             rows,
             stored_at: Instant::now(),
@@ -90,13 +130,22 @@ impl Scoring<'_> {
             failures_in_a_row: 0,
             total,
         };
-        let is_new = |rollout: &RolloutRow| wanted.contains(&rollout.rollout_id) && !done.contains(&rollout.rollout_id);
+        let is_new = |rollout: &RolloutRow| {
+            wanted.contains(&rollout.rollout_id)
+                && (!done.contains(&rollout.rollout_id) || unfinished.contains(&rollout.group_id))
+        };
         let outcome = EpisodeRows::visit(&store, snapshot.files(), is_new, |rollout, episode| {
             let task = tasks.get(&rollout.task_id).copied();
-            let input =
-                asked.scorer.input(input::of(&rollout.task_id, task, &episode, rollout.metadata.as_deref())?)?;
-            inquiry.pending.entry(fingerprint(input.clone())).or_insert((input, Vec::new())).1.push(rollout.rollout_id);
-            if inquiry.pending.len() < BATCH { Ok(()) } else { inquiry.settle(self) }
+            let input = match &trainer_inputs {
+                Some(inputs) => inputs.of(&rollout, task, &episode)?,
+                None => asked.scorer.input(input::of(&rollout, task, &episode)?)?,
+            };
+            inquiry.offer(rollout, input, &done);
+            if inquiry.pending.len() < if form.takes_groups() { GROUPS_IN_BATCH } else { BATCH } {
+                Ok(())
+            } else {
+                inquiry.settle(self)
+            }
         });
         let outcome = outcome.and_then(|()| inquiry.settle(self));
         inquiry.store(self)?;
@@ -117,35 +166,80 @@ impl Asked {
     fn key(&self) -> String {
         format!("verdict-{}", self.version)
     }
+
+    /// The tokenizer among `files`, if there is one.
+    fn vocabulary(&self, store: &Store, files: &[File]) -> Result<Option<Arc<Vocabulary>>> {
+        let Some(file) = files.iter().find(|file| file.tokenizer_of().is_some()) else { return Ok(None) };
+        let mut last = lock(&self.vocabulary);
+        if last.as_ref().is_none_or(|(path, _)| *path != file.path) {
+            *last = Some((file.path.clone(), Arc::new(Vocabulary::from_json(&store.read(file)?)?)));
+        }
+        Ok(last.as_ref().map(|(_, vocabulary)| vocabulary.clone()))
+    }
 }
 
 impl Inquiry<'_> {
+    /// A rollout of an open group waits for the others. One that is `done` is only shown beside them.
+    fn offer(&mut self, rollout: RolloutRow, input: Value, done: &HashSet<String>) {
+        let (input, ids) = match self.open_groups.get_mut(&rollout.group_id) {
+            None => (input, vec![rollout.rollout_id]),
+            Some((lacking, members)) => {
+                members.insert(rollout.rollout_id, input);
+                *lacking -= 1;
+                if *lacking > 0 {
+                    return;
+                }
+                let (ids, inputs): (Vec<_>, Vec<_>) = std::mem::take(members).into_iter().unzip();
+                (inputs.into(), ids)
+            }
+        };
+        let hash = fingerprint(input.clone());
+        let question = self.pending.entry(hash.clone()).or_insert_with(|| {
+            let hash_of = |place: usize| if ids.len() > 1 { fingerprint(json!([hash, place])) } else { hash.clone() };
+            let subjects = (0..ids.len()).map(|place| Subject { hash: hash_of(place), rollouts: Vec::new() }).collect();
+            Question { subjects, input }
+        });
+        for (subject, id) in question.subjects.iter_mut().zip(ids).filter(|(_, id)| !done.contains(id)) {
+            subject.rollouts.push(id);
+        }
+    }
+
     /// Gives each pending input a verdict, or notes its failure.
     fn settle(&mut self, scoring: &mut Scoring<'_>) -> Result<()> {
         let (asked, mut unknown) = (self.asked, Vec::new());
         let mut known = lock(&asked.known);
         let known = known.get_or_insert_default();
-        for (hash, (input, rollouts)) in std::mem::take(&mut self.pending) {
-            match known.get(&hash) {
-                Some(verdict) => self.add(verdict, &rollouts, scoring.ledger.run()),
-                None => unknown.push((hash, input, rollouts)),
+        for question in std::mem::take(&mut self.pending).into_values() {
+            if question.subjects.iter().all(|subject| known.contains_key(&subject.hash)) {
+                question
+                    .subjects
+                    .iter()
+                    .for_each(|subject| self.add(&known[&subject.hash], &subject.rollouts, scoring.ledger.run()));
+            } else {
+                unknown.push(question);
             }
         }
-        unknown.sort_by(|a, b| a.2.cmp(&b.2));
-        let (inputs, mut stop): (Vec<_>, _) = (unknown.iter().map(|(_, input, _)| input).collect(), None);
+        let first_rollout =
+            |question: &Question| question.subjects.iter().find_map(|subject| subject.rollouts.first().cloned());
+        unknown.sort_by_cached_key(first_rollout);
+        let inputs = Vec::from_iter(unknown.iter().map(|question| &question.input));
+        let mut stop = None;
         let most = if self.reward.terms.skip_failed { MAX_FAILURES_WHEN_SKIPPING } else { MAX_FAILURES };
-        lock(&asked.pool).score(&inputs, |outcome| {
+        lock(&asked.pool).score_each(&inputs, |outcome| {
             match outcome.map(|(index, outcome)| (&unknown[index], outcome)) {
                 None => {}
-                Some(((hash, _, rollouts), Ok(verdict))) => {
-                    let verdict = self.row(hash, verdict);
-                    self.add(&verdict, rollouts, scoring.ledger.run());
-                    known.insert(hash.clone(), verdict);
+                Some((question, Ok(verdicts))) => {
+                    for (Subject { hash, rollouts }, verdict) in question.subjects.iter().zip(verdicts) {
+                        let verdict = self.row(hash, verdict);
+                        self.add(&verdict, rollouts, scoring.ledger.run());
+                        known.insert(hash.clone(), verdict);
+                    }
                     self.failures_in_a_row = 0;
                 }
                 Some((_, Err(error))) if error.is::<BadInput>() => stop = Some(error),
-                Some(((.., rollouts), Err(error))) => {
-                    self.failure.get_or_insert(error.context(format!("it failed on {}", rollouts[0])));
+                Some((question, Err(error))) => {
+                    let rollout = first_rollout(question).unwrap_or_default();
+                    self.failure.get_or_insert(error.context(format!("it failed on {rollout}")));
                     self.failures_in_a_row += 1;
                 }
             }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rollbook_core::{Split, refuse};
-use rollbook_store::rows::TaskRow;
+use rollbook_store::rows::{AnswerRow, TaskRow};
 
 use crate::event::Event;
 use crate::run::Run;
@@ -36,7 +36,7 @@ impl Run<'_> {
     }
 
     /// Stores those of `tasks` that the run lacks. A prompt that it has keeps its split, whatever `tasks` says.
-    pub(super) fn append(&mut self, tasks: &[TaskRow]) -> Result<bool> {
+    pub(super) fn append(&mut self, tasks: &[TaskRow], answers: &[AnswerRow]) -> Result<bool> {
         loop {
             let stored = self.tasks()?;
             if let Some(change) = first_change(&stored, tasks) {
@@ -73,6 +73,7 @@ impl Run<'_> {
             let number = 1 + self.ledger.events().iter().filter(|event| matches!(event, Event::Append { .. })).count();
             let mut draft = Event::Append { number }.draft(None)?;
             draft.add_rows(&new)?;
+            draft.add_rows(&Vec::from_iter(answers.iter().filter(|row| !known.contains(&row.task_id)).cloned()))?;
             if self.ledger.commit(&draft)? {
                 let trained = new.iter().filter(|task| task.split == Some(Split::Train)).count();
                 self.progress.note(&format!(

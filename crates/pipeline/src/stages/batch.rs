@@ -10,7 +10,7 @@ use rollbook_store::{EpisodeRows, File, Store};
 use rollbook_train::{Example, Update};
 
 use super::admission::Offer;
-use super::update_metrics::{Metrics, max, mean, named, of_turns, value};
+use super::update_metrics::{Metrics, max, mean, named, of_components, of_turns, value};
 use super::{count, tally};
 use crate::run::Run;
 
@@ -51,7 +51,10 @@ impl StoredStep {
         }
         let snapshot = Snapshot::for_stage(store, files);
         let mut metrics = snapshot.metrics(metrics, &[])?;
-        let more = of_turns(&snapshot)?.into_iter().map(|(name, value)| (format!("rollout/{name}"), value));
+        let more = of_turns(&snapshot)?
+            .into_iter()
+            .chain(of_components(&snapshot)?)
+            .map(|(name, value)| (format!("rollout/{name}"), value));
         metrics.extend(Vec::from_iter(more.filter(|(name, _)| value(&metrics, name).is_none())));
         Ok(Self { metrics, episodes, rewards, advantages, snapshot })
     }

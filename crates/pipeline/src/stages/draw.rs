@@ -1,6 +1,6 @@
 //! The choice of a step's tasks. It is committed before any is sampled, so that all workers agree on it.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use rollbook_core::{Split, refuse};
@@ -13,10 +13,12 @@ use crate::ledger::Ledger;
 use crate::round::{Lot, Round};
 use crate::run::Run;
 
-type Drawn = Vec<(String, Option<usize>)>;
+/// Tasks by id, each with its epoch.
+pub(super) type Drawn = Vec<(String, Option<usize>)>;
 
-fn rows(run: &str, step: usize, tasks: &Drawn) -> impl Iterator<Item = DrawRow> {
-    tasks.iter().enumerate().map(move |(group, (task_id, epoch))| DrawRow {
+/// `first` is the number of the first task's group.
+pub(super) fn rows(run: &str, step: usize, first: usize, tasks: &Drawn) -> impl Iterator<Item = DrawRow> {
+    (first..).zip(tasks).map(move |(group, (task_id, epoch))| DrawRow {
         run_id: run.to_owned(),
         step,
         group_id: Round::of_step(step).group_id(run, group),
@@ -26,16 +28,26 @@ fn rows(run: &str, step: usize, tasks: &Drawn) -> impl Iterator<Item = DrawRow> 
 }
 
 impl Ledger {
-    fn draws(&self) -> impl Iterator<Item = (usize, &String)> {
+    /// Each step's draw, and each of its fills.
+    pub(super) fn draws(&self) -> impl Iterator<Item = (usize, &String)> {
         self.events().iter().filter_map(|event| match event {
-            Event::Draw { step, tasks, .. } => Some((*step, tasks)),
+            Event::Draw { step, tasks, .. } | Event::Fill { step, tasks, .. } => Some((*step, tasks)),
             _ => None,
         })
     }
 
-    pub(crate) fn draw_draft(&self, step: usize, tasks: &Drawn, limits: Limits) -> Result<Draft> {
-        let mut draft = Event::Draw { step, tasks: serde_json::to_string(tasks)?, limits }.draft(None)?;
-        draft.add_rows(&Vec::from_iter(rows(self.run(), step, tasks)))?;
+    /// The task of each group that the step has so far.
+    pub(super) fn drawn(&self, step: usize) -> Result<Vec<String>> {
+        let mut ids = Vec::new();
+        for (_, tasks) in self.draws().filter(|(own, _)| *own == step) {
+            ids.extend(serde_json::from_str::<Drawn>(tasks)?.into_iter().map(|(task_id, _)| task_id));
+        }
+        Ok(ids)
+    }
+
+    pub(crate) fn draw_draft(&self, step: usize, tasks: &Drawn, limits: Limits, is_open: bool) -> Result<Draft> {
+        let mut draft = Event::Draw { step, tasks: serde_json::to_string(tasks)?, limits, is_open }.draft(None)?;
+        draft.add_rows(&Vec::from_iter(rows(self.run(), step, 0, tasks)))?;
         Ok(draft)
     }
 
@@ -45,8 +57,12 @@ impl Ledger {
             parent.draw_rows(origin.reused_steps.iter().copied().fold(origin.step, usize::max))
         });
         let mut all = inherited.transpose()?.unwrap_or_default();
+        let mut groups = HashMap::<_, usize>::new();
         for (step, tasks) in self.draws().filter(|(step, _)| *step <= last) {
-            all.extend(rows(self.run(), step, &serde_json::from_str(tasks)?));
+            let tasks: Drawn = serde_json::from_str(tasks)?;
+            let earlier = groups.entry(step).or_default();
+            all.extend(rows(self.run(), step, *earlier, &tasks));
+            *earlier += tasks.len();
         }
         Ok(all)
     }
@@ -72,10 +88,13 @@ impl Run<'_> {
     /// The task of each of the step's groups, which is drawn now unless it has been.
     pub(super) fn draw(&mut self, step: usize) -> Result<Vec<String>> {
         loop {
-            if let Some((_, tasks)) = self.ledger.draws().find(|(own, _)| *own == step) {
-                return Ok(serde_json::from_str::<Drawn>(tasks)?.into_iter().map(|(task_id, _)| task_id).collect());
+            let drawn = self.ledger.drawn(step)?;
+            if !drawn.is_empty() {
+                return Ok(drawn);
             }
-            let draft = self.ledger.draw_draft(step, &self.choose(step, &self.tasks()?)?, self.settings().limits())?;
+            let is_open = self.settings().rollout.fullness().is_some();
+            let draft =
+                self.ledger.draw_draft(step, &self.choose(step, &self.tasks()?)?, self.settings().limits(), is_open)?;
             self.ledger.commit(&draft)?;
         }
     }
@@ -86,24 +105,39 @@ impl Run<'_> {
         Ok(self.ledger.draw_rows(step)?.len() as f64 / pool as f64)
     }
 
-    /// Runs the curriculum, which sees only training tasks and the steps that are trained. Too few rows are repeated.
+    /// The step's first tasks. Too few rows of the curriculum are repeated.
     pub(super) fn choose(&self, step: usize, tasks: &[TaskRow]) -> Result<Drawn> {
+        let count = self.settings().rollout.tasks_per_step;
+        Ok(self.run_curriculum(step, tasks, count, step - 1)?.into_iter().cycle().take(count).collect())
+    }
+
+    /// `count` more tasks for a step that has `drawn`, and as far as possible other ones. The curriculum sees every
+    /// draw so far, and is asked for enough rows that it may ignore them and start as it did before.
+    pub(super) fn choose_more(&self, step: usize, drawn: &[String], count: usize) -> Result<Drawn> {
+        let mut offered = self.run_curriculum(step, &self.tasks()?, drawn.len() + count, usize::MAX)?;
+        let drawn: HashSet<_> = drawn.iter().collect();
+        offered.sort_by_key(|(task_id, _)| drawn.contains(task_id));
+        Ok(offered.into_iter().cycle().take(count).collect())
+    }
+
+    /// The curriculum sees only training tasks, the steps that are trained, and the draws up to `last_draw`.
+    fn run_curriculum(&self, step: usize, tasks: &[TaskRow], count: usize, last_draw: usize) -> Result<Drawn> {
         let (settings, scripts, ledger) = (self.settings(), &self.pipeline.scripts, &self.ledger);
         let pool = Vec::from_iter(tasks.iter().filter(|task| task.split == Some(Split::Train)).cloned());
-        let (count, mut params) = (settings.rollout.tasks_per_step, scripts.curriculum.params.clone());
+        let mut params = scripts.curriculum.params.clone();
         let given = [("seed", settings.seed.to_string().into()), ("step", step.into()), ("count", count.into())];
         params.extend(given.map(|(name, value)| (name.to_owned(), value)));
         let script = Script { params, ..scripts.curriculum.clone() };
 
         let history = ledger.history(ledger.trained_steps(), &scripts.reward.key());
         let snapshot =
-            Snapshot::for_stage(&self.store, history).with_rows(&pool)?.with_rows(&ledger.draw_rows(step - 1)?)?;
+            Snapshot::for_stage(&self.store, history).with_rows(&pool)?.with_rows(&ledger.draw_rows(last_draw)?)?;
         let (drawn, known) =
             (snapshot.draws(&script, count)?, HashSet::<_>::from_iter(pool.iter().map(|task| &task.task_id)));
         match drawn.iter().find(|(task_id, _)| !known.contains(task_id)) {
             Some((task_id, _)) => refuse!("{}: it draws `{task_id}`, which is no training task", script.place),
             None if drawn.is_empty() => refuse!("{}: it draws no task for step {step}", script.place),
-            None => Ok(drawn.into_iter().cycle().take(count).collect()),
+            None => Ok(drawn),
         }
     }
 }

@@ -8,7 +8,7 @@ use rollbook_store::rows::{RolloutRow, TaskRow};
 use super::diagnose::breakdown;
 use super::rollout::Plan;
 use super::score::score;
-use super::update_metrics::{of_turns, value};
+use super::update_metrics::{of_components, of_turns, value};
 use crate::event::{Event, Success};
 use crate::policy::PolicyChoice;
 use crate::round::{Lot, Round};
@@ -91,7 +91,7 @@ impl Run<'_> {
         let snapshot = Snapshot::for_stage(&self.store, files);
         let mut metrics = snapshot.metrics(&scripts.held_out_metrics, &SUCCESS_METRICS)?;
         let more = breakdown(&snapshot)?.into_iter().map(|(_, name, value)| (name, value));
-        let more = of_turns(&snapshot)?.into_iter().chain(more);
+        let more = of_turns(&snapshot)?.into_iter().chain(of_components(&snapshot)?).chain(more);
         metrics.extend(Vec::from_iter(more.filter(|(name, _)| value(&metrics, name).is_none())));
         let [Some(rate), Some(low), Some(high)] = SUCCESS_METRICS.map(|name| value(&metrics, name)) else {
             refuse!("{round} has no success rate: {} scored none of its rollouts", scripts.evaluation.place);

@@ -4,15 +4,15 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, Split, fingerprint, refuse};
-use rollbook_ingest::{Demonstration, SopBench, read_demonstrations, read_tasks};
-use rollbook_model::{AdapterFiles, CHAT_FILES};
-use rollbook_query::Snapshot;
+use rollbook_ingest::{Demonstration, read_demonstrations};
+use rollbook_model::{AdapterFiles, chat_files};
 use rollbook_rollout::SamplerKind;
 use rollbook_store::rows::{RolloutRow, Source, TaskRow};
 use rollbook_store::{Draft, EpisodeRows};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::inherit::inherited_splits;
+use super::task_rows::TaskRows;
 use crate::event::Event;
 use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 use crate::resources::{ENVIRONMENT_PIN, FROM_PIN, MODEL_PIN, RECORDINGS};
@@ -26,7 +26,8 @@ impl Run<'_> {
         self.pipeline.scripts.check(&self.store)?;
         let is_new = self.ledger.pins().is_none();
         let fork = if is_new { self.find_parent()? } else { None };
-        let (tasks, is_fork) = (self.task_rows()?, self.ledger.parent.is_some());
+        let TaskRows { tasks, answers, notes: task_notes } = self.task_rows()?;
+        let is_fork = self.ledger.parent.is_some();
         let path = self.settings().sft.demonstrations.as_ref().filter(|_| !is_fork);
         let demonstrations = path.map(|path| read_demonstrations(path)).transpose()?.unwrap_or_default();
         let (rows, adapter) = (self.demonstration_rows(&demonstrations, &tasks), self.outside_adapter()?);
@@ -49,7 +50,7 @@ impl Run<'_> {
             self.check_lengths(&tasks, &demonstrations)?;
             self.choose(1, &tasks)?;
             let notes = self.environment()?.check(&Vec::from_iter(tasks.iter().map(TaskRow::task)))?;
-            notes.iter().for_each(|note| self.progress.note(&format!("prepare: {note}")));
+            task_notes.iter().chain(&notes).for_each(|note| self.progress.note(&format!("prepare: {note}")));
             if let Some(name) = self.fixed_model() {
                 self.progress.note(&format!(
                     "prepare: {name} is a fixed policy, so this run samples and scores, and trains nothing"
@@ -65,6 +66,7 @@ impl Run<'_> {
                 Event::Prepare { pins: kept, has_warm_up, origin, limits: self.settings().limits() }.draft(None)?;
             fork.iter().try_for_each(|&(_, policy)| self.inherit_optimizer(policy, &mut draft))?;
             draft.add_rows(&tasks)?;
+            draft.add_rows(&answers)?;
             draft.add_rows(&inherited_splits(&self.store, &tasks, "source = 'imported'")?)?;
             rows.write(&mut draft)?;
             self.add_base(&mut draft, adapter)?;
@@ -79,13 +81,13 @@ impl Run<'_> {
             self.ledger.refuse_if_imported()?;
         }
         pins.iter().try_for_each(|(name, now)| self.check_pin(name, now))?;
-        Ok(self.append(&tasks)? || is_new)
+        Ok(self.append(&tasks, &answers)? || is_new)
     }
 
     /// The tokenizer and template are kept, so that tokens can be decoded and a policy exported with no model.
     fn add_base(&self, draft: &mut Draft, adapter: Option<AdapterFiles>) -> Result<()> {
         let files = self.model_files()?;
-        for name in CHAT_FILES.into_iter().filter(|name| files.folder.join(name).exists()) {
+        for name in chat_files().filter(|name| files.folder.join(name).exists()) {
             draft.add_policy_file(format!("{}/{name}", Point::BASE), std::fs::read(files.folder.join(name))?);
         }
         if let Some((adapter, folder)) = adapter.zip(self.settings().from.adapter.as_ref()) {
@@ -110,39 +112,6 @@ impl Run<'_> {
         let Some(folder) = &self.settings().from.adapter else { return Ok(None) };
         let read = |name| std::fs::read(folder.join(name)).blame(folder.join(name).display());
         Ok(Some(AdapterFiles { config: read(ADAPTER_CONFIG)?, weights: read(ADAPTER_WEIGHTS)? }))
-    }
-
-    /// Without paths, which differ with the working folder.
-    fn task_settings(&self) -> Value {
-        let tasks = &self.settings().tasks;
-        json!([tasks.val_share, tasks.test_share, tasks.id, tasks.family, tasks.system, tasks.prompt, tasks.expected])
-    }
-
-    /// In the order of their ids, so that the order of a file's rows changes nothing. A query runs only
-    /// once, since the store that it reads keeps growing.
-    fn task_rows(&self) -> Result<Vec<TaskRow>> {
-        let (settings, query) = (self.settings(), self.pipeline.scripts.tasks.as_ref());
-        if query.is_some() && self.ledger.pins().is_some() {
-            return Ok(self.tasks()?.to_vec());
-        }
-        let queried = query.map(|query| Snapshot::of_store(&self.store)?.query(query)?.records()).transpose()?;
-        let of_domain =
-            settings.tasks.sop_bench.as_deref().map(|folder| SopBench::read(folder)?.tasks()).transpose()?;
-        let rows = read_tasks(&settings.tasks, queried.or(of_domain), settings.seed)?.into_iter().map(|task| TaskRow {
-            run_id: self.pipeline.name.clone(),
-            task_id: task.task_id,
-            split: Some(task.split),
-            family: task.family,
-            system: settings.tasks.system.clone(),
-            prompt: task.prompt,
-            input: Value::from(task.input).to_string(),
-            expected: task.expected.as_ref().map(Value::to_string),
-            content_hash: task.content_hash,
-        });
-        let mut rows: Vec<_> = rows.collect();
-        rows.sort_by(|a, b| a.task_id.cmp(&b.task_id));
-        self.keep_ancestors_splits(&mut rows)?;
-        Ok(rows)
     }
 
     /// A demonstration takes the split of the task that has its id or its prompt, a held-out one first.

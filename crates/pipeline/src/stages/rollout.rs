@@ -25,23 +25,37 @@ impl Run<'_> {
     /// Works on the first step that lacks rollouts and is at most `max_ahead` steps ahead of the trainer.
     pub(crate) fn rollout(&mut self, max_ahead: usize) -> Result<bool> {
         for step in self.ledger.open_steps(Limits { max_steps_off_policy: max_ahead, ..self.settings().limits() }) {
-            let (drawn, tasks) = (self.draw(step)?, self.tasks()?);
-            let tasks: HashMap<_, _> = tasks.iter().map(|task| (&task.task_id, task)).collect();
-            let task =
-                |id| tasks.get(id).map(|row| row.task()).with_context(|| format!("the task `{id}` is not stored"));
-            let rollout = &self.settings().rollout;
-            let plan = Plan {
-                round: Round::of_step(step),
-                policy: self.ledger.latest_policy(),
-                tasks: drawn.iter().map(task).collect::<Result<_>>()?,
-                group_size: rollout.group_size,
-                sampling: rollout.sampling(),
-            };
-            if self.sample(&plan)? {
+            let mut has_worked = false;
+            loop {
+                let plan = self.plan_of(step)?;
+                has_worked |= self.sample(&plan)?;
+                let has_grown = self.ledger.drawn(step)?.len() > plan.tasks.len();
+                if self.stop.is_due() || !(has_grown || self.fill(step)?) {
+                    break;
+                }
+                has_worked = true;
+            }
+            if has_worked {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// With every group that the step has drawn so far.
+    fn plan_of(&mut self, step: usize) -> Result<Plan> {
+        let drawn = self.draw(step)?;
+        let tasks = self.tasks()?;
+        let tasks: HashMap<_, _> = tasks.iter().map(|task| (&task.task_id, task)).collect();
+        let task = |id| tasks.get(id).map(|row| row.task()).with_context(|| format!("the task `{id}` is not stored"));
+        let rollout = &self.settings().rollout;
+        Ok(Plan {
+            round: Round::of_step(step),
+            policy: self.ledger.latest_policy(),
+            tasks: drawn.iter().map(task).collect::<Result<_>>()?,
+            group_size: rollout.group_size,
+            sampling: rollout.sampling(),
+        })
     }
 
     /// Samples and commits groups that the store lacks, as many at once as `max_concurrency` allows. It leaves

@@ -8,7 +8,6 @@ use rollbook_core::refuse;
 use super::batch::StoredStep;
 use super::update_metrics::{named, value};
 use crate::event::Event;
-use crate::reward::is_file;
 use crate::round::Point;
 use crate::run::Run;
 
@@ -62,7 +61,7 @@ impl Run<'_> {
                  `rollbook rescore --run {run} --reward {} --against {then}` suggests the step",
                 self.ledger.trained_steps(),
                 now.label(),
-                if is_file(&self.settings().score.reward) { &now.place } else { &now.name },
+                now.as_flag(),
             ),
             _ => Ok(()),
         }

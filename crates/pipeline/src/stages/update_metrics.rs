@@ -31,6 +31,13 @@ pub(super) fn of_turns(snapshot: &Snapshot) -> Result<Metrics> {
     snapshot.metrics(&Script::find(ScriptKind::Metrics, "turns", "".as_ref())?, &[])
 }
 
+/// The mean of each component of the rewards.
+pub(super) fn of_components(snapshot: &Snapshot) -> Result<Metrics> {
+    let rows: Vec<(String, Option<f64>)> =
+        snapshot.query(&Script::find(ScriptKind::Metrics, "components", "".as_ref())?)?.read()?;
+    Ok(rows.into_iter().filter_map(|(name, value)| Some((name, value.filter(|value| value.is_finite())?))).collect())
+}
+
 /// Those of any update.
 pub(super) fn of_update(examples: &[Example], update: &Update, adamw: AdamWSettings) -> Metrics {
     let total = |count: fn(&Example) -> usize| examples.iter().map(count).sum::<usize>() as f64;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use rollbook_core::{BlameInput, sha256};
 
 /// A hash of each module beside or below `program` that it imports, directly or not, by its relative path.
-pub(crate) fn imported_by(program: &Path, source: &str) -> Result<BTreeMap<String, String>> {
+pub fn imported_by(program: &Path, source: &str) -> Result<BTreeMap<String, String>> {
     let root = program.parent().unwrap_or(Path::new(""));
     let (mut hashes, mut waiting) = (BTreeMap::new(), modules(source, Path::new("")));
     while let Some(module) = waiting.pop() {
