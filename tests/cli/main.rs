@@ -4,6 +4,7 @@
 
 mod agents;
 mod algorithms;
+mod answers;
 mod bench;
 mod checkpoints;
 mod checks;
@@ -17,6 +18,7 @@ mod faulty;
 mod folder;
 mod forks;
 mod from_logs;
+mod full_steps;
 mod imports;
 mod judges;
 mod learning;
@@ -27,6 +29,7 @@ mod mcp;
 mod mock_sampler;
 mod peers;
 mod programs;
+mod python;
 mod refusals;
 mod released;
 mod replay;
@@ -38,6 +41,7 @@ mod scale;
 mod schedule;
 mod server;
 mod simulated;
+mod spider;
 mod stages;
 mod starters;
 #[path = "../support.rs"]

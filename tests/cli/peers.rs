@@ -71,7 +71,8 @@ fn duckdb_reads_every_table_by_glob() {
     crossing.write("turns.py", "def reward(rollout):\n    return [0.5] * rollout['turn_count']");
     crossing.ok("import logs.jsonl --run logs");
     crossing.ok("rescore --reward turns.py");
-    crossing.ok("run crossing.toml --set rollout.top_p=0.99");
+    crossing.edit("tasks.csv", |text| text.replace("expected", "answer"));
+    crossing.ok("run crossing.toml --set rollout.top_p=0.99 --set tasks.expected=answer");
     let (mut queries, mut expected) = (Vec::new(), Vec::new());
     // A table with no rows has no file to match.
     for Table { name, key, .. } in

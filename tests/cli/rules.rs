@@ -26,6 +26,22 @@ fn ends_on(sample: &mut Sample, reason: StopReason, share: f64) {
     }
 }
 
+fn running_on(sample: &mut Sample) {
+    ends_on(sample, StopReason::TurnTokenLimit, 0.33);
+    sample.entropy *= if sample.step >= 16 { 4.0 } else { 1.0 };
+}
+
+#[test]
+fn updates_are_called_unstable_only_if_entropy_rises_too_and_the_batches_are_tiny() {
+    let store = store();
+    let is_found = |groups, fault: fn(&mut Sample)| {
+        apply("unstable_updates", &Shape { groups, ..Shape::USUAL }.run(&store, &mut Rng::new(0, "tiny"), fault))
+            .is_some()
+    };
+    assert!(is_found(3, running_on) && !is_found(12, running_on));
+    assert!(!is_found(3, |own| ends_on(own, StopReason::TurnTokenLimit, 0.33)));
+}
+
 /// The rule, the step at which its fault begins, the shape of the run, and the fault.
 type Planted = (&'static str, usize, Shape, fn(&mut Sample));
 
@@ -44,6 +60,7 @@ fn planted() -> Vec<Planted> {
             }
         }),
         ("collapse", 16, level(1.0), |own| own.is_right &= own.step < 16 || own.luck < 0.3),
+        ("unstable_updates", 16, Shape { groups: 3, ..Shape::USUAL }, running_on),
         ("stalled", 1, Shape { steps: 40, groups: 48, tasks: 2000, ..level(0.0) }, |own| {
             own.is_right = own.luck < 0.55
         }),

@@ -24,7 +24,7 @@ fn starts(template: &str) {
         let mut command = project.command(&format!("{stage} pipeline.toml {}", small(&crossing)));
         finish(command.env("PATH", format!("{}:{}", python.display(), std::env::var("PATH").unwrap())), 0);
     }
-    assert_eq!(project.number("select count(reward) from rewards"), 2.0);
+    assert_eq!(project.number("select count(distinct rollout_id) from rewards where reward is not null"), 2.0);
 }
 
 #[test]
@@ -34,8 +34,8 @@ fn the_project_with_declared_tools_starts() {
 
 #[test]
 #[ignore = "needs Python with the MCP SDK and the openai package"]
-fn the_projects_with_a_server_and_with_an_agent_start() {
-    ["mcp", "agent"].into_iter().for_each(starts);
+fn the_projects_with_a_server_with_an_agent_and_with_python_start() {
+    ["mcp", "agent", "python"].into_iter().for_each(starts);
 }
 
 /// A chat endpoint plays each pipeline's own demonstrations, as tasks, so the tools must answer as those say.

@@ -9,7 +9,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 answers = []
 for case in json.loads(Path(sys.argv[1]).read_text()):
-    template = distribution("trl").locate_file(f"trl/chat_templates/{case['name']}.jinja").read_text()
+    template = (
+        case["template"] or distribution("trl").locate_file(f"trl/chat_templates/{case['name']}.jinja").read_text()
+    )
     texts, _ = render_jinja_template(
         [case["messages"]], case["tools"], chat_template=template, add_generation_prompt=True, **case["options"]
     )

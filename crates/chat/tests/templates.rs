@@ -97,6 +97,52 @@ fn a_template_without_tools_gets_the_documented_prompt() {
 }
 
 #[test]
+fn an_exported_template_writes_the_tool_prompt_itself() {
+    let plain = chat("plain");
+    let exported = chat_with("plain", plain.template_with_tool_prompt().unwrap().as_deref()).unwrap();
+    assert_eq!(exported.tool_prompt().unwrap(), None);
+    for messages in [tool_loop(2, "clear"), tool_loop(1, "")[1..].to_vec(), with_reasoning_and_a_second_question()] {
+        assert_eq!(exported.render(&messages, true).unwrap(), plain.render(&messages, true).unwrap());
+    }
+    let without_tools =
+        |chat: &Chat| chat.with_tools(Vec::new()).unwrap().render(&tool_loop(1, "")[..2], true).unwrap();
+    assert_eq!(without_tools(&exported), without_tools(&plain));
+    assert_eq!(chat("hermes").template_with_tool_prompt().unwrap(), None);
+}
+
+#[test]
+fn the_template_for_tool_use_is_found_in_either_place_and_used_only_with_tools() {
+    let source = |name: &str| std::fs::read_to_string(repository().join(format!("tests/tiny/{name}.jinja"))).unwrap();
+    let in_a_folder = |folder: &std::path::Path| {
+        std::fs::create_dir(folder.join("additional_chat_templates")).unwrap();
+        std::fs::write(folder.join("additional_chat_templates/tool_use.jinja"), format!("T{}", source("hermes")))
+            .unwrap();
+    };
+    let in_the_config = |folder: &std::path::Path| {
+        let listed = json!([{"name": "tool_use", "template": format!("T{}", source("hermes"))}, {"name": "default", "template": source("plain")}]);
+        std::fs::write(folder.join("tokenizer_config.json"), json!({"chat_template": listed}).to_string()).unwrap();
+        std::fs::remove_file(folder.join("chat_template.jinja")).unwrap();
+    };
+    for save in [&in_a_folder as &dyn Fn(&std::path::Path), &in_the_config] {
+        let folder = tempfile::tempdir().unwrap();
+        write_tiny_chat(folder.path(), "plain");
+        save(folder.path());
+        let render = |tools: &[ToolSpec]| {
+            Chat::read(folder.path(), tools, &Record::new()).unwrap().render(&tool_loop(1, "")[..2], true).unwrap()
+        };
+        assert!(render(&tools()).starts_with('T') && render(&[]).starts_with("<|im_start|>"));
+    }
+}
+
+#[test]
+fn generation_marks_write_nothing() {
+    let source = "{% for m in messages %}\n  {%- generation %}\n{{ m.content }}<|im_end|> {%- endgeneration -%} \n{% endfor %}generation";
+    let text =
+        chat_with("plain", Some(source)).unwrap().with_tools(Vec::new()).unwrap().render(&tool_loop(1, "")[..2], true);
+    assert_eq!(text.unwrap(), "Be brief.<|im_end|>hello<|im_end|>generation");
+}
+
+#[test]
 fn markers_in_a_tool_result_stay_text() {
     let chat = chat("hermes");
     let count = |result| {
@@ -144,6 +190,8 @@ fn published_templates_render_as_in_transformers_and_branch_only_where_they_rewr
         ("qwen2_5", tool_loop(2, "clear"), 1),
         ("qwen3_instruct_2507", tool_loop(2, "clear"), 1),
         ("qwen3", with_reasoning_and_a_second_question(), 2),
+        ("qwen2_5_training", tool_loop(2, "clear"), 1),
+        ("exported", tool_loop(2, "clear"), 1),
         ("llama3_1", tool_loop(1, "clear"), 1),
         ("llama3_2", tool_loop(1, "clear"), 1),
     ];
@@ -156,7 +204,8 @@ fn published_templates_render_as_in_transformers_and_branch_only_where_they_rewr
     };
     let questions = cases.iter().map(|(name, messages, _)| {
         let messages: Vec<_> = messages.iter().map(saved).collect();
-        json!({"name": name, "messages": messages, "tools": [{"type": "function", "function": tools()[0]}], "options": options()})
+        let template = (*name == "exported").then(|| chat("plain").template_with_tool_prompt().unwrap());
+        json!({"name": name, "template": template, "messages": messages, "tools": [{"type": "function", "function": tools()[0]}], "options": options()})
     });
     let answers = ask_peer("stock_templates.py", &questions.collect());
     for ((name, messages, sequences), answer) in cases.iter().zip(items(&answers)) {

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rollbook_chat::Chat;
-use rollbook_core::{Finish, Message, Record, Request, Sampler, Sampling, Sequence, Target};
+use rollbook_core::{Finish, Message, Record, Request, Role, Sampler, Sampling, Sequence, Target, ToolCall, ToolSpec};
 use rollbook_model::{
     Adapter, AdapterFiles, Config, Cpu, Kernels, Lora, Model, ModelFiles, Native, Portable, Precision, TreeSampler,
     from_safetensors, to_floats,
@@ -173,13 +173,79 @@ fn reference_smollm2_rendering_logprobs_and_greedy_output() {
         assert!((1e-4..0.03).contains(&mean), "bf16 is off by {mean} on average");
 
         // Built turn by turn, the conversation has the same tokens, and the same ones carry loss.
-        messages.push(Message::new(rollbook_core::Role::Assistant, "Done."));
+        messages.push(Message::new(Role::Assistant, "Done."));
         let sequence = Sequence::from_turns(&chat.demonstrate(&messages).unwrap()).unwrap().remove(0);
         assert_eq!(sequence.ids[..tokens.len()], tokens);
         let mask =
             (0..tokens.len()).map(|index| u32::from(sequence.targets.iter().any(|target| target.position == index)));
         assert_eq!(mask.collect::<Vec<_>>(), ids(&case["assistant_mask"]));
     }
+}
+
+#[test]
+#[ignore = "needs Python with transformers and PEFT"]
+fn new_random_granites_of_every_kind_match_transformers_and_peft() {
+    let unusual = json!({"position_embedding_type": null, "tie_word_embeddings": false, "attention_bias": true});
+    let with_biases = json!({"mlp_bias": true, "attention_bias": true});
+    for (seed, model_type, settings) in [(1, "granitemoehybrid", unusual), (2, "granite", with_biases)] {
+        let folder = tempfile::tempdir().unwrap();
+        let question = json!({"folder": folder.path(), "seed": seed, "model_type": model_type, "settings": settings});
+        ask_peer("granite_vectors.py", &question);
+        with_both_kernels!(check_lora(folder.path(), Precision::F32, [1e-4, 1e-4]));
+    }
+}
+
+#[test]
+#[ignore = "downloads Granite 4.0 350M, and needs Python with transformers and PEFT"]
+fn granite_has_the_tokens_logprobs_and_gradients_of_transformers_and_peft() {
+    let files = ModelFiles::from_hub("ibm-granite/granite-4.0-350m", "main", &|_, _, _| {}).unwrap();
+    let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}});
+    let tool = ToolSpec { name: "weather".into(), description: "Gives the <weather> & é.".into(), parameters };
+    let call = ToolCall { name: "weather".into(), arguments: Record::from_iter([("city".into(), "Århus".into())]) };
+    let said = [
+        (Role::System, "Be brief."),
+        (Role::User, "Rain in Århus?"),
+        (Role::Assistant, ""),
+        (Role::Tool, "dry"),
+        (Role::Assistant, "No."),
+    ];
+    let mut messages = said.map(|(role, text)| Message::new(role, text));
+    let mut saved = said.map(|(role, text)| json!({"role": role, "content": text}));
+    saved[2]["tool_calls"] = json!([{"type": "function", "function": call}]);
+    messages[2].tool_calls.push(call.clone());
+
+    let folder = tempfile::tempdir().unwrap();
+    let tools = json!([{"type": "function", "function": tool}]);
+    ask_peer(
+        "granite_vectors.py",
+        &json!({"folder": folder.path(), "seed": 0, "model": files.folder, "messages": saved, "tools": tools}),
+    );
+    let expected = read_json(folder.path().join("expected.json"));
+
+    let chat = Chat::read(&files.folder, &[tool], &Record::new()).unwrap();
+    let turn_by_turn = Sequence::from_turns(&chat.demonstrate(&messages).unwrap()).unwrap();
+    // The template ends on a newline, which follows the last turn.
+    assert_eq!([&turn_by_turn[0].ids[..], &chat.encode("\n").unwrap()].concat(), ids(&expected["input_ids"][0]));
+    let as_text = r#"<tool_call>{"name": "weather", "arguments": "{\"city\": \"Århus\"}"}</tool_call>"#;
+    assert_eq!(chat.parse(as_text).calls, [Ok(call)]);
+
+    check_lora::<Native>(folder.path(), Precision::F32, [1e-3, 1e-3]);
+    let rounded = base_logprobs(&load::<Native>(&files, Precision::Bf16), items(&expected["input_ids"]));
+    let gaps = rounded.iter().zip(numbers(&expected["logprobs"])).map(|(&ours, exact)| (f64::from(ours) - exact).abs());
+    let mean = gaps.sum::<f64>() / rounded.len() as f64;
+    assert!((1e-4..0.05).contains(&mean), "bf16 is off by {mean} on average");
+}
+
+#[test]
+fn a_stored_head_is_used_although_the_config_ties_it() {
+    let source = repository().join("tests/vectors/tiny/llama");
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(source.join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
+    let mut config = read_json(source.join("config.json"));
+    config["tie_word_embeddings"] = true.into();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    let tokens = [json!([4, 9, 200, 31])];
+    assert_eq!(base_logprobs(&tiny(folder.path()), &tokens), base_logprobs(&tiny(&source), &tokens));
 }
 
 #[test]

@@ -198,6 +198,8 @@ sections! {
     pub(crate) CurriculumSettings {
         /// `epochs`, `live_tasks`, `learnable_band`, `easy_to_hard`, `weighted_families` or a `.sql` file. By default `epochs`, or with `rollout.live_groups`, `live_tasks`.
         method: Option<String> = None,
+        /// A SQL condition on the table `tasks`. Only training tasks that meet it are drawn.
+        only: Option<String> = None,
         /// The method's parameters.
         params: Record = Record::new(),
     }

@@ -11,6 +11,7 @@ pub(crate) enum Template {
     Tools,
     Mcp,
     Agent,
+    Python,
 }
 
 /// Each file's name and text.
@@ -24,6 +25,7 @@ pub(crate) fn run(template: Template, out: &mut impl Write) -> Result<()> {
     let (mut files, first) = match template {
         Template::Tools => (files!("pipelines/starters/tools": "pipeline.toml"), ""),
         Template::Mcp => (files!("pipelines/starters/mcp": "pipeline.toml", "server.py"), "  pip install 'mcp>=2'\n"),
+        Template::Python => (files!("pipelines/starters/python": "pipeline.toml", "tools.py", "rewards.py"), ""),
         Template::Agent => {
             (files!("pipelines/starters/agent": "pipeline.toml", "agent.py", "tools.json"), "  pip install openai\n")
         }

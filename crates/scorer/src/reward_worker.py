@@ -51,7 +51,8 @@ def required(function: Function) -> list[str]:
     return [
         name
         for name, parameter in inspect.signature(function).parameters.items()
-        if parameter.default is parameter.empty and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
     ]
 
 
@@ -72,7 +73,9 @@ def verl_arguments(rollout: Rollout) -> dict[str, Any]:
         "solution_str": rollout["completion_text"],
         "ground_truth": rollout["answer"],
         # verl counts the prompt, and each later message of either side.
-        "extra_info": {"num_turns": len(rollout["completion"]) + 1} | extra_info if isinstance(extra_info, dict) else extra_info,
+        "extra_info": {"num_turns": len(rollout["completion"]) + 1} | extra_info
+        if isinstance(extra_info, dict)
+        else extra_info,
     }
 
 
@@ -97,7 +100,10 @@ def one_for_each(results: Any, group: list[Rollout]) -> list[Any]:
 def call_verl_batch(function: Function, group: list[Rollout], params: dict[str, Any]) -> list[Reply]:
     each = [verl_arguments(rollout) for rollout in group]
     offered = {f"{name}s": [own[name] for own in each] for name in each[0]}
-    return [verl_verdict(result) for result in one_for_each(awaited(function(**accepted(function, offered) | params)), group)]
+    return [
+        verl_verdict(result)
+        for result in one_for_each(awaited(function(**accepted(function, offered) | params)), group)
+    ]
 
 
 def trl_columns(function: Function, group: list[Rollout]) -> dict[str, list[Any]]:
@@ -177,5 +183,10 @@ def serve(setup: dict[str, Any]) -> tuple[Reply, Callable[[Any], Reply]]:
         inspect.signature(function).bind({}, **params)
     else:
         inspect.signature(function).bind_partial(**params)
-    calls: dict[str, Function] = {"rollbook": call_ours, "trl": call_trl, "verl": call_verl, "verl_batch": call_verl_batch}
+    calls: dict[str, Function] = {
+        "rollbook": call_ours,
+        "trl": call_trl,
+        "verl": call_verl,
+        "verl_batch": call_verl_batch,
+    }
     return {"form": form}, lambda request: {"verdicts": calls[form](function, request, params)}

@@ -3,6 +3,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod code;
+mod databases;
+mod python;
 mod replay;
 mod sql;
 

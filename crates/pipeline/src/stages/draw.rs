@@ -99,9 +99,25 @@ impl Run<'_> {
         }
     }
 
+    /// The tasks that can be drawn.
+    fn pool(&self, tasks: &[TaskRow]) -> Result<Vec<TaskRow>> {
+        let mut pool = Vec::from_iter(tasks.iter().filter(|task| task.split == Some(Split::Train)).cloned());
+        if let Some(condition) = &self.settings().curriculum.only {
+            let script = Script::new("curriculum.only", &format!("select task_id from tasks where {condition}"));
+            let kept =
+                Snapshot::for_stage(&self.store, Vec::new()).with_rows(&pool)?.query(&script)?.read::<(String,)>()?;
+            let kept: HashSet<_> = kept.into_iter().map(|(task_id,)| task_id).collect();
+            pool.retain(|task| kept.contains(&task.task_id));
+            if pool.is_empty() {
+                refuse!("curriculum.only: no training task meets it");
+            }
+        }
+        Ok(pool)
+    }
+
     /// How many times over the training tasks have been drawn, up to `step`.
     pub(super) fn epoch(&self, step: usize) -> Result<f64> {
-        let pool = self.tasks()?.iter().filter(|task| task.split == Some(Split::Train)).count();
+        let pool = self.pool(&self.tasks()?)?.len();
         Ok(self.ledger.draw_rows(step)?.len() as f64 / pool as f64)
     }
 
@@ -123,7 +139,7 @@ impl Run<'_> {
     /// The curriculum sees only training tasks, the steps that are trained, and the draws up to `last_draw`.
     fn run_curriculum(&self, step: usize, tasks: &[TaskRow], count: usize, last_draw: usize) -> Result<Drawn> {
         let (settings, scripts, ledger) = (self.settings(), &self.pipeline.scripts, &self.ledger);
-        let pool = Vec::from_iter(tasks.iter().filter(|task| task.split == Some(Split::Train)).cloned());
+        let pool = self.pool(tasks)?;
         let mut params = scripts.curriculum.params.clone();
         let given = [("seed", settings.seed.to_string().into()), ("step", step.into()), ("count", count.into())];
         params.extend(given.map(|(name, value)| (name.to_owned(), value)));

@@ -134,3 +134,32 @@ fn families_get_their_weights_whatever_their_sizes() {
     let error = Course::new("weighted_families", json!({"weights": {"smal": 3}})).try_step(&pool, 8).unwrap_err();
     assert!(format!("{error:#}").contains("the weight of `smal`"), "{error:#}");
 }
+
+#[test]
+fn tasks_that_keep_coming_out_dead_are_drawn_less_and_never_dropped() {
+    let pool = tasks(&[("dead", 20), ("revived", 20), ("untried", 20)]);
+    let mut course = Course::new("live_tasks", json!({}));
+    assert_eq!(course.steps(&pool, 3, 25), Course::new("epochs", json!({})).steps(&pool, 3, 25));
+
+    let mut rollouts = Vec::new();
+    let mut rewards = Vec::new();
+    for task in &pool[..40] {
+        for (step, member) in (1..=3).flat_map(|step| [(step, 0), (step, 1)]) {
+            let group = format!("{} {step}", task.task_id);
+            let id = rollouts.len();
+            let is_winner = task.task_id.starts_with("revived") && (step, member) == (3, 0);
+            rollouts.push(RolloutRow {
+                task_id: task.task_id.clone(),
+                step: Some(step),
+                ..rollout(id, &group, StopReason::Completed, "")
+            });
+            rewards.push(reward(id, RewardKind::Training, Some(f64::from(is_winner))));
+        }
+    }
+    course.shelf.add(&rollouts).add(&rewards);
+    let drawn = course.steps(&pool, 10, 85);
+    let counts = by_family(&drawn);
+    // Three dead groups leave one chance in eight.
+    assert!(counts["revived"].abs_diff(counts["untried"]) < 20 && (25..80).contains(&counts["dead"]), "{counts:?}");
+    course.steps(&pool[..2], 2, 30);
+}
