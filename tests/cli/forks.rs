@@ -116,3 +116,18 @@ fn a_fork_cannot_hold_out_what_its_parent_was_warmed_up_on() {
     );
     crossing.ok("prepare crossing.toml --from crossing@base");
 }
+
+#[test]
+fn a_new_task_joins_the_stored_split_of_its_value_whatever_the_settings_now_say() {
+    let crossing = Crossing::quick();
+    let rows = |ids: std::ops::Range<usize>| String::from_iter(ids.map(|id| format!("{id},red,stop,{}\n", id % 4)));
+    crossing.write("tasks.csv", format!("id,light,expected,road\n{}", rows(100..112)));
+    let held_out = "--set tasks.split_by=road --set tasks.val_values=[0] --set tasks.test_values";
+    crossing.stages("prepare", &format!("{held_out}=[1]"));
+    crossing.edit("tasks.csv", |text| text + &rows(112..116));
+    crossing.stages("prepare", &format!("{held_out}=[2]"));
+    assert_eq!(
+        crossing.rows("select task_id::int % 4, split, count(*) from tasks group by 1, 2 order by 1"),
+        serde_json::json!([[0, "val", 4], [1, "test", 4], [2, "train", 4], [3, "train", 4]])
+    );
+}

@@ -10,7 +10,7 @@ use crate::support::{items, read_json, repository};
 /// A folder with the pipeline, and a place for its data.
 fn project() -> Crossing {
     let crossing = Crossing::new();
-    for name in ["pipelines/spider.toml", "pipelines/spider-runs.sql"] {
+    for name in ["pipelines/spider.toml", "pipelines/spider-likeness.sql"] {
         crossing.write(name, std::fs::read(repository().join(name)).unwrap());
     }
     crossing.write("data/.keep", "");

@@ -4,7 +4,9 @@ A request is `{"reset": columns}`, `{"call": name, "arguments": ..., "seconds": 
 The first and the last are only for classes, of which the worker holds one episode's instance at a time.
 """
 
+import asyncio
 import collections.abc
+import contextlib
 import dataclasses
 import enum
 import inspect
@@ -17,15 +19,16 @@ import typing
 from collections.abc import Callable
 from typing import Any
 
-from rollbook_worker import Reply, accepted, awaited, find, load
+from rollbook_worker import LOOP, Reply, accepted, awaited, find, load
 
 Schema = dict[str, Any]
 
 SCALARS: dict[Any, str] = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
+UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
 # These belong to the episode, as in TRL, and the model cannot call them.
 LIFECYCLE = {"reset", "get_reward", "close"}
 SECTION = re.compile(r"(args|arguments|parameters|params|returns?|yields?|raises|examples?)(:|$)", re.IGNORECASE)
-SECRET = re.compile(r"(api|access|private|secret)_?key|secret|password|token$", re.IGNORECASE)
+SECRET = re.compile(r"(api|access|private|secret)_?key|_secret$|password|token$", re.IGNORECASE)
 MAX_ATTRIBUTE_BYTES = 16 << 10
 MAX_DEPTH = 8
 
@@ -48,7 +51,7 @@ def schema_of(hint: Any, depth: int = 0) -> Schema:
     if origin is typing.Annotated:
         notes = [note for note in (getattr(own, "description", own) for own in arguments[1:]) if isinstance(note, str)]
         return schema_of(arguments[0], depth) | ({"description": notes[0]} if notes else {})
-    if origin is typing.Union or origin is getattr(types, "UnionType", typing.Union):
+    if origin in UNIONS:
         options = [schema_of(option, depth + 1) for option in arguments]
         is_plain = all(option.keys() == {"type"} for option in options)
         return {"type": list(dict.fromkeys(option["type"] for option in options))} if is_plain else {"anyOf": options}
@@ -77,7 +80,7 @@ def hints_of(function: Any) -> dict[str, Any]:
     for name, parameter in inspect.signature(function).parameters.items():
         try:
             hint = parameter.annotation
-            hints[name] = eval(hint, scope) if isinstance(hint, str) else hint  # noqa: S307
+            hints[name] = eval(hint, scope) if isinstance(hint, str) else hint
         except (NameError, AttributeError, TypeError, SyntaxError):
             hints[name] = Any
     return hints
@@ -132,10 +135,23 @@ def describe(name: str, function: Any, fallback: Any) -> Schema:
 
 
 def converted(value: Any, hint: Any) -> Any:
-    if isinstance(hint, enum.EnumMeta) and value is not None:
+    """JSON as the enums, dataclasses, sets and tuples that a hint asks for."""
+    origin = typing.get_origin(hint) or hint
+    arguments = [own for own in typing.get_args(hint) if own is not type(None) and own is not ...]
+    if value is None:
+        return None
+    if origin is typing.Annotated or (origin in UNIONS and len(arguments) == 1):
+        return converted(value, arguments[0])
+    if isinstance(hint, enum.EnumMeta):
         return hint(value)
-    if has_fields(hint) and isinstance(value, dict):
-        return hint(**value)
+    if isinstance(value, dict) and has_fields(hint):
+        hints = hints_of(hint)
+        return hint(**{name: converted(own, hints.get(name)) for name, own in value.items()})
+    if isinstance(value, dict) and len(arguments) == 2 and origin not in UNIONS:
+        return {name: converted(own, arguments[1]) for name, own in value.items()}
+    if isinstance(value, list):
+        items = [converted(own, arguments[0]) for own in value] if len(arguments) == 1 else value
+        return origin(items) if origin in (set, frozenset, tuple) else items
     return value
 
 
@@ -174,8 +190,12 @@ def call(function: Any, request: dict[str, Any]) -> Reply:
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     except OutOfTime:
+        # Or an asynchronous call would go on during later ones.
+        for task in asyncio.all_tasks(LOOP):
+            task.cancel()
+            LOOP.run_until_complete(asyncio.wait([task]))
         return {"out_of_time": True}
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit) as error:  # noqa: BLE001
         return {"raised": f"{type(error).__name__}: {error}"[: request["bytes"] + 1]}
     return {"text": text[: request["bytes"] + 1]}
 
@@ -183,10 +203,15 @@ def call(function: Any, request: dict[str, Any]) -> Reply:
 def state_of(instance: Any) -> dict[str, Any]:
     """The public attributes that are plain data, and what `get_reward` gives."""
     attributes = dict(getattr(instance, "__dict__", {}))
+    for name, _ in inspect.getmembers(type(instance), lambda member: isinstance(member, property)):
+        # One that has no value in this episode is left out.
+        with contextlib.suppress(Exception):
+            attributes[name] = getattr(instance, name)
     if hasattr(instance, "get_reward"):
         attributes["reward"] = float(awaited(instance.get_reward()))
     state = {}
-    for name, value in attributes.items():
+    for name, own in attributes.items():
+        value = sorted(own, key=str) if isinstance(own, (set, frozenset)) else own
         try:
             is_small = len(json.dumps(value, allow_nan=False)) <= MAX_ATTRIBUTE_BYTES
         except (TypeError, ValueError, RecursionError):

@@ -37,15 +37,15 @@ pub(crate) struct Opening {
 }
 
 impl Opening {
-    /// The system message is left out, since the same question under another still leaks a held-out task.
+    /// Only the prompt counts, since the same question after other instructions or examples still leaks a held-out task.
     pub(crate) fn content_hash(&self) -> String {
-        let texts = self.history.iter().map(|said| said.content.as_str()).chain([self.prompt.as_str()]);
-        content_hash(&Vec::from_iter(texts).join("\n"))
+        content_hash(&self.prompt)
     }
 
     /// The id of a task that has none.
     pub(crate) fn id(&self) -> String {
-        self.system.as_ref().map_or_else(|| self.content_hash(), |system| content_hash(&(self.content_hash() + system)))
+        let before = self.system.iter().chain(self.history.iter().map(|said| &said.content));
+        content_hash(&Vec::from_iter(before.chain([&self.prompt]).map(String::as_str)).join("\n"))
     }
 }
 

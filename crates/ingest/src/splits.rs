@@ -1,6 +1,6 @@
 //! Gives each task its split, and refuses any overlap between them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use rollbook_core::{Rng, Split, did_you_mean, refuse};
@@ -58,23 +58,23 @@ pub(crate) fn assign(tasks: &mut [PreparedTask], settings: &TaskSettings, seed: 
 
 /// What keeps tasks together in a draw.
 fn unit(task: &PreparedTask) -> String {
-    task.split_value.as_deref().map_or_else(|| task.content_hash.clone(), plain)
+    task.split_value.as_ref().unwrap_or(&task.content_hash).clone()
 }
 
-fn plain(value: &str) -> String {
+pub(crate) fn plain(value: &str) -> String {
     value.trim().to_lowercase()
 }
 
 fn hold_out_values(tasks: &mut [PreparedTask], settings: &TaskSettings) -> Result<()> {
-    let present = BTreeMap::from_iter(tasks.iter().filter_map(|task| Some((unit(task), task.split_value.clone()?))));
+    let present = BTreeSet::from_iter(tasks.iter().filter_map(|task| task.split_value.clone()));
     let mut chosen = HashMap::new();
     for (split, values) in [(Split::Val, &settings.val_values), (Split::Test, &settings.test_values)] {
         for value in values.iter().cloned().map(into_text) {
             let Some(column) = &settings.split_by else {
                 refuse!("tasks.{split}_values needs tasks.split_by, to name their column")
             };
-            if !present.contains_key(&plain(&value)) {
-                let hint = did_you_mean(&value, present.values().map(String::as_str));
+            if !present.contains(&plain(&value)) {
+                let hint = did_you_mean(&value, present.iter().map(String::as_str));
                 refuse!("tasks.{split}_values: no task has `{value}` as its `{column}`{hint}");
             }
             if chosen.insert(plain(&value), split).is_some_and(|earlier| earlier != split) {

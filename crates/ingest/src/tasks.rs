@@ -104,8 +104,8 @@ pub struct PreparedTask {
     pub place: String,
     /// Whether its file gave it an id.
     pub(crate) has_id: bool,
-    /// Its value in the column `split_by`.
-    pub(crate) split_value: Option<String>,
+    /// Its value in the column `split_by`, in lower case.
+    pub split_value: Option<String>,
 }
 
 /// Variables for the templates that are not columns.
@@ -187,6 +187,7 @@ fn task(
     let task_id = id_column.map(|column| text(&input, column)).transpose()?;
     let family = settings.family.as_ref().and_then(|column| text(&input, column).ok());
     let split_value = settings.split_by.as_ref().map(|column| text(&input, column)).transpose()?;
+    let split_value = split_value.as_deref().map(splits::plain);
     let split_column =
         spelling(&input, "split").filter(|own| settings.split_by.as_ref().is_none_or(|by| !same_name(by, own)));
     let split = match (split, split_column) {

@@ -95,13 +95,26 @@ fn unwrapped(mut text: &str) -> &str {
     text
 }
 
-/// Without a currency at either end, or a closing sign for percent or degrees.
+/// Without a currency at either end, or a closing unit in words, percent or degrees.
 fn without_units(text: &str) -> String {
     const CURRENCIES: [char; 3] = ['$', '€', '£'];
+    let in_words =
+        text.strip_suffix('}').and_then(|text| text.split_once(r"\text{")).filter(|(_, words)| is_unit(words));
+    let text = in_words.map_or(text, |(number, _)| number.trim_end().trim_end_matches(r"\,").trim_end_matches('\\'));
     let units = ["%", "°", r"^\circ", r"^{\circ}"];
     let text = units.iter().find_map(|unit| text.strip_suffix(unit)).or(text.strip_suffix(CURRENCIES)).unwrap_or(text);
     let (sign, rest) = text.split_at(usize::from(text.starts_with(['-', '+'])));
     format!("{sign}{}", rest.strip_prefix(CURRENCIES).unwrap_or(rest).trim())
+}
+
+/// Whether the words after a number leave its value alone.
+fn is_unit(words: &str) -> bool {
+    const SCALING: [&str; 12] =
+        ["and", "or", "to", "dozen", "hundred", "thousand", "million", "billion", "trillion", "k", "pi", "squared"];
+    let first = words.split_whitespace().next().unwrap_or_default().to_lowercase();
+    first.starts_with(char::is_alphabetic)
+        && !SCALING.contains(&first.trim_end_matches(['.', 's']))
+        && !words.contains('}')
 }
 
 /// One argument of a LaTeX command, which is in braces or else one digit, and what follows it.
@@ -146,10 +159,10 @@ pub(crate) fn boxed(text: &str) -> Option<&str> {
     None
 }
 
-/// The line that follows the last `####`. Of a number followed by words, it is the number.
+/// The line that follows the last `####`. Of a number followed by its unit, it is the number.
 pub(crate) fn after_hashes(text: &str) -> Option<&str> {
     let line = text.rsplit_once("####")?.1.trim_start().lines().next()?.trim();
-    let unit = line.split_once(' ').filter(|(_, words)| words.trim_start().starts_with(char::is_alphabetic));
+    let unit = line.split_once(' ').filter(|(_, words)| is_unit(words));
     Some(unit.map(|(number, _)| number).filter(|number| read_plain(number).is_some()).unwrap_or(line))
 }
 
@@ -180,6 +193,8 @@ mod tests {
             ("0,375", "375"),
             ("4321,765", "4321765"),
             ("2$7", "27"),
+            (r"2\text{ million}", "2"),
+            (after_hashes("#### 2 million").unwrap(), "2"),
             ("9007199254740993", "9007199254740992"),
             (r"\boxed{1} or \boxed{2}", "2"),
             (r"2\frac{1}{2}", "0.5"),
@@ -200,6 +215,7 @@ mod tests {
             (r"\$9{,}500", "9500"),
             (r"10,\!000", "1e4"),
             ("**64**", "64"),
+            (r"\boxed{18 \text{ dollars}}", "18"),
             (r"45^\circ", "45"),
             (r"12.5\%", "12.5"),
             (r"4 \times 10^{-12}", "4e-12"),

@@ -3,10 +3,13 @@
 A request is one rollout, or for a function that takes a batch, a group of them. A reply has a verdict for each.
 """
 
+import functools
 import inspect
 import math
 import numbers
+import re
 from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +20,8 @@ Function = Callable[..., Any]
 
 # A parameter of such a name gets the expected answer, if the tasks have no such column.
 ANSWER_NAMES = {"answer", "expected", "gold", "ground_truth", "label", "reference", "solution", "target"}
+# What a function raises if it expects text and gets messages, or the reverse.
+WRONG_SHAPE = (TypeError, AttributeError, IndexError)
 
 
 def number(value: Any) -> Any:
@@ -115,6 +120,18 @@ def trl_columns(function: Function, group: list[Rollout]) -> dict[str, list[Any]
     return columns
 
 
+@functools.cache
+def file_text(path: str) -> str:
+    return Path(path).read_text(errors="replace")
+
+
+def reads_messages(function: Function) -> bool:
+    """Whether the file that defines it looks up a message's `content`."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    path = getattr(inspect.getmodule(function), "__file__", None)
+    return path is not None and re.search(r"""(\[|get\()["']content["']""", file_text(path)) is not None
+
+
 def call_trl(function: Function, group: list[Rollout], params: dict[str, Any]) -> list[Reply]:
     logged: list[dict[str, Any]] = [{} for _ in group]
 
@@ -146,23 +163,23 @@ def call_trl(function: Function, group: list[Rollout], params: dict[str, Any]) -
     def call(shape: dict[str, Any]) -> Any:
         return awaited(function(**accepted(function, offered | shape) | params))
 
-    # TRL passes text where the prompts are text. But a training script often turns its file's text into messages.
-    is_text = isinstance(group[0]["row"].get("prompt"), str) and len(group[0]["prompt"]) == 1
+    # TRL passes whichever its prompts are. But a training script often turns its file's text into messages.
+    is_text = not isinstance(group[0]["row"].get("prompt"), list) and not reads_messages(function)
     usual, other = (as_text, as_messages) if is_text else (as_messages, as_text)
     try:
         results = call(usual)
-    except (TypeError, AttributeError) as error:
+    except WRONG_SHAPE as error:
         try:
             results = call(other)
-        except (TypeError, AttributeError):
+        except WRONG_SHAPE:
             raise error from None
     return [verdict(result, only_numbers(own)) for result, own in zip(one_for_each(results, group), logged)]  # noqa: B905
 
 
-def form_of(function: Function) -> str:
+def form_of(function: Function, params: dict[str, Any]) -> str:
     """rollbook's form has one argument of any name, so only the first and those with no default can tell of another."""
     parameters = inspect.signature(function).parameters
-    telling = {*list(parameters)[:1], *required(function)}
+    telling = {*list(parameters)[:1], *required(function)} - set(params)
     takes_only_keywords = all(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
     if telling & {"completions", "prompts", "completion_ids", "environments"} or (parameters and takes_only_keywords):
         return "trl"
@@ -178,7 +195,7 @@ def serve(setup: dict[str, Any]) -> tuple[Reply, Callable[[Any], Reply]]:
         name = "compute_score"
     function = find(module, name)
     params = setup["params"]
-    form = form_of(function)
+    form = form_of(function, params)
     if form == "rollbook":
         inspect.signature(function).bind({}, **params)
     else:

@@ -11,7 +11,7 @@ use crate::{assert_fails, call, environment, task};
 
 const TOOLS: &str = r#"
 from __future__ import annotations
-import dataclasses, os, signal, time
+import asyncio, dataclasses, os, signal, time
 from typing import Literal, Optional
 
 @dataclasses.dataclass
@@ -31,6 +31,13 @@ def google(place: Point, tags: list[str], unit: Literal["km", "mi"] = "km", limi
     """
     print("noise")
     return {"x": place.x, "é": tags}
+
+DONE = []
+
+async def slow(places: Optional[list[Point]], seconds: float):
+    await asyncio.sleep(seconds)
+    DONE.append(places[0].x)
+    return DONE
 
 async def sphinx(text: str):
     """Runs it.
@@ -69,6 +76,10 @@ class Counter:
 
     def run(self, text: str):
         return eval(text)
+
+    @property
+    def seen(self):
+        return {2, 1}
 
     def get_reward(self):
         return self.count / 10
@@ -138,6 +149,16 @@ fn the_model_sees_exceptions_and_limits_and_never_a_dead_worker() {
 
 #[test]
 #[ignore = "needs Python"]
+fn an_asynchronous_call_that_ran_out_of_time_does_not_go_on() {
+    let (_folder, environment) = load(&[("slow", "slow")]);
+    let (environment, task) = (environment.unwrap(), task(1));
+    let mut session = environment.start(&task).unwrap();
+    assert_fails(call(&mut session, "slow", json!({"places": [{"x": 1}], "seconds": 2.2})), "out of time");
+    assert_eq!(call(&mut session, "slow", json!({"places": [{"x": 2}], "seconds": 0.4})).text, "[2]");
+}
+
+#[test]
+#[ignore = "needs Python"]
 fn each_episode_has_its_own_instance_whose_data_is_its_final_state() {
     let (_folder, environment) = load(&[("counter", "Counter")]);
     let environment = environment.unwrap();
@@ -151,7 +172,7 @@ fn each_episode_has_its_own_instance_whose_data_is_its_final_state() {
         assert_eq!(call(&mut second, "add", json!({"by": 1})).text, "3");
         let crash = ToolCall { name: "run".into(), arguments: serde_json::from_value(text("os._exit(1)")).unwrap() };
         assert!(second.call(&crash, Instant::now() + Duration::from_secs(60)).is_err());
-        assert_eq!(first.finish().unwrap().unwrap(), r#"{"count":4,"reward":0.4}"#);
+        assert_eq!(first.finish().unwrap().unwrap(), r#"{"count":4,"seen":[1,2],"reward":0.4}"#);
     }
 }
 

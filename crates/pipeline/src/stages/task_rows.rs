@@ -1,5 +1,7 @@
 //! The part of `prepare` that turns the user's tasks into rows.
 
+use std::collections::HashMap;
+
 use anyhow::Result;
 use rollbook_core::{Record, Task, refuse};
 use rollbook_env::Environment;
@@ -72,12 +74,31 @@ impl Run<'_> {
         if let Some(column) = &settings.tasks.gold_query {
             notes.extend(run_gold_queries(self.environment()?, column, &mut tasks)?);
         }
+        if settings.tasks.split_by.is_some() {
+            self.keep_values_together(&mut tasks)?;
+        }
         tasks.sort_by(|a, b| a.task_id.cmp(&b.task_id));
         let run = &self.pipeline.name;
         let answers = tasks.iter().filter_map(|task| answer_row(run, task)).collect();
         let mut tasks = Vec::from_iter(tasks.into_iter().map(|task| task_row(run, task)));
         self.keep_ancestors_splits(&mut tasks)?;
         Ok(TaskRows { tasks, answers, notes })
+    }
+
+    /// A new task joins those with its value of `split_by` that this run or an ancestor has, wherever the settings would now put it.
+    fn keep_values_together(&self, tasks: &mut [PreparedTask]) -> Result<()> {
+        let mut stored = HashMap::new();
+        for ledger in self.ledger.line() {
+            let rows = self.store.rows::<TaskRow>(&ledger.prepared_files())?;
+            stored.extend(rows.into_iter().filter_map(|row| Some((row.content_hash, row.split?))));
+        }
+        let of_values =
+            tasks.iter().filter_map(|task| Some((task.split_value.clone(), *stored.get(&task.content_hash)?)));
+        let of_values: HashMap<_, _> = of_values.collect();
+        for task in tasks.iter_mut().filter(|task| !stored.contains_key(&task.content_hash)) {
+            task.split = of_values.get(&task.split_value).copied().unwrap_or(task.split);
+        }
+        Ok(())
     }
 }
 
