@@ -48,7 +48,7 @@ fn of_verl() -> Crossing {
             "reward_model": {"style": "rule", "ground_truth": "[1,  2]"},
             "extra_info": {"index": id},
             "rare": (id == 100).then_some(true),
-            "split": ["val", "test"].get(id - 100).unwrap_or(&"train"),
+            "split": (["val", "test"].get(id - 100).unwrap_or(&"train")),
         })
     });
     crossing.write_lines("tasks.jsonl", tasks);

@@ -21,7 +21,7 @@ fn said(role: &str, content: impl Into<Value>) -> Value {
 fn of_verl(before: &[Value]) -> Vec<Value> {
     let row = |number: usize| {
         json!({
-            "prompt": [before, &[said("user", format!("Twice {number}?"))]].concat(),
+            "prompt": ([before, &[said("user", format!("Twice {number}?"))]].concat()),
             "Reward_Model": {"style": "rule", "ground_truth": (2 * number).to_string()},
             "extra_info": {"index": number, "topic": format!("Topic {}", number % 12)},
         })

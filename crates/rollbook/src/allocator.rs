@@ -6,13 +6,13 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// `mi_option_purge_delay` in `mimalloc.h`, which the bindings do not name.
 const PURGE_DELAY: libmimalloc_sys::mi_option_t = 15;
-const A_MINUTE_IN_MS: std::ffi::c_long = 60_000;
+const TEN_MINUTES_IN_MS: std::ffi::c_long = 600_000;
 
-/// Holds freed memory for a minute, which outlasts a step. Call it before any thread starts.
+/// Holds freed memory for ten minutes, which outlasts a step and an evaluation. Call it before any thread starts.
 #[allow(unsafe_code)]
 pub(crate) fn keep_freed_memory() {
     // SAFETY: the option exists, and no other thread is reading it.
-    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, A_MINUTE_IN_MS) }
+    unsafe { libmimalloc_sys::mi_option_set(PURGE_DELAY, TEN_MINUTES_IN_MS) }
 }
 
 /// The most bytes that the process has had in memory so far.
