@@ -131,3 +131,23 @@ fn a_new_task_joins_the_stored_split_of_its_value_whatever_the_settings_now_say(
         serde_json::json!([[0, "val", 4], [1, "test", 4], [2, "train", 4], [3, "train", 4]])
     );
 }
+
+#[test]
+fn an_export_writes_the_tool_prompt_into_its_template_and_fits_only_its_own_base() {
+    let crossing = Crossing::quick();
+    crate::support::write_tiny_chat(&crossing.path("model"), "plain");
+    crossing.edit("model/config.json", |text| text.replace("embeddings\":256", "embeddings\":999"));
+    crossing.stages("prepare sft", "");
+    crossing.ok("export --policy crossing@sft -o adapter");
+    let about: serde_json::Value = crossing.read("adapter/rollbook.json").parse().unwrap();
+    let tools = [serde_json::from_value(about["tools"][0]["function"].clone()).unwrap()];
+    let chat = rollbook_chat::Chat::read(&crossing.path("adapter"), &tools, &Default::default()).unwrap();
+    assert_eq!(chat.tool_prompt().unwrap(), None, "the template must take the tools itself");
+    assert_says(&chat.render(&[], true).unwrap(), &[about["tool_prompt"].as_str().unwrap()]);
+
+    crossing.edit("adapter/adapter_config.json", |text| text.replace("/model\"", "/other\""));
+    assert_says(
+        &crossing.fails("prepare crossing.toml --set name=next --from adapter", 2),
+        &["base_model_name_or_path", "/other"],
+    );
+}

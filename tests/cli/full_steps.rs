@@ -24,7 +24,7 @@ fn a_step_is_filled_with_other_tasks_in_the_same_way_however_it_is_run() {
     crossing.stages(&format!("prepare sft {STEP} {STEP} {STEP} eval diagnose"), &flags);
     assert_eq!(crossing.content(STORE), unbroken);
     assert!(crossing.number("select min(value) from metrics where name = 'training/trained_groups'") >= 3.0);
-    let unmatched = "select count(*) from draws full join rollouts using (group_id, task_id) where coalesce(split, 'train') = 'train' and source is distinct from 'demonstration' and (draws.step is null or rollouts.step is null)";
+    let unmatched = "select count(*) from draws full join rollouts using (group_id, task_id) where coalesce(split, 'train') = 'train' and coalesce(source, '') <> 'demonstration' and (draws.step is null or rollouts.step is null)";
     assert_eq!(crossing.number(unmatched), 0.0);
     assert_eq!(crossing.rows("select step, task_id from draws group by 1, 2 having count(*) > 1"), json!([]));
     crossing.assert_no_key_repeats();

@@ -133,7 +133,7 @@ fn bad_files_are_refused_by_file_place_and_cause() {
         (
             "t.jsonl",
             "{\"prompt\": [{\"role\": \"user\"}], \"expected\": 1}".into(),
-            "t.jsonl, line 1: `prompt` must be text",
+            "t.jsonl, line 1: `prompt`: message 1: it has no `content`",
         ),
         ("t.json", "[".repeat(9999), "t.json"),
         ("t.parquet", CLEAN.into(), "t.parquet"),

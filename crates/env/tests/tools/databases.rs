@@ -10,7 +10,7 @@ fn with_files(tools: Value) -> (tempfile::TempDir, rollbook_env::Environment) {
     let folder = tempfile::tempdir().unwrap();
     for (number, journal) in [(1, "delete"), (2, "wal")] {
         let sql = format!(
-            "pragma journal_mode = {journal}; create table t (n integer references u(m)); insert into t values (null); create table u (m primary key); insert into u values ({number})"
+            "pragma journal_mode = {journal}; create table t (n integer references u(m)); create table u (m primary key); insert into t values (null); insert into u values ({number})"
         );
         Connection::open(folder.path().join(format!("{number}.db"))).unwrap().execute_batch(&sql).unwrap();
     }

@@ -171,3 +171,23 @@ fn an_episode_that_runs_out_of_time_keeps_its_final_state() {
         (StopReason::TimeLimit, Some(r#"{"looks":[{"n":1}]}"#))
     );
 }
+
+#[test]
+fn a_tool_that_ends_the_episode_does_so_only_if_it_succeeds_and_even_in_the_last_turn() {
+    let stage =
+        Stage::with("hermes", json!({"tools": {"query": {"description": "", "run": "sql", "ends_episode": true}}}));
+    let [good, bad] = ["select 1", "select x"].map(|query| {
+        format!("<tool_call>{}</tool_call><|im_end|>", json!({"name": "query", "arguments": {"query": query}}))
+    });
+    for (turns, stop_reason, statuses) in [
+        ([&good, &bad], StopReason::Completed, vec![CallStatus::Ok]),
+        ([&bad, &good], StopReason::Completed, vec![CallStatus::Error, CallStatus::Ok]),
+        ([&bad, &bad], StopReason::TurnLimit, vec![CallStatus::Error; 2]),
+    ] {
+        let episode = stage.say(&turns.map(String::as_str), Budgets { turns: 2, ..ROOMY }, 9999);
+        assert_eq!(
+            (episode.stop_reason, Vec::from_iter(episode.calls.iter().map(|call| call.status))),
+            (stop_reason, statuses)
+        );
+    }
+}
