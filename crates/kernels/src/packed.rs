@@ -78,6 +78,22 @@ pub fn to_bf16(values: &[f32], width: usize) -> Vec<f32> {
     words
 }
 
+/// Both values of each pair, for rows of `depth` pairs.
+pub(crate) fn widen(pairs: &[f32], depth: usize) -> Vec<f32> {
+    let mut values = scratch(2 * pairs.len());
+    in_parts(
+        &mut values,
+        2 * depth,
+        #[inline(always)]
+        |row, values| {
+            for (both, &pair) in values.as_chunks_mut().0.iter_mut().zip(&pairs[row * depth..]) {
+                *both = [half(pair, false), half(pair, true)];
+            }
+        },
+    );
+    values
+}
+
 /// Transposes a square of bf16: from two words of neighbouring lines, to the words of their firsts and of their seconds.
 #[inline(always)]
 pub(crate) fn cross(a: f32, b: f32) -> [f32; 2] {

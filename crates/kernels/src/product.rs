@@ -1,8 +1,10 @@
 //! Matrix products, shared among the cores.
 
+use std::borrow::Cow;
+
 use rayon::prelude::*;
 
-use crate::packed::Packed;
+use crate::packed::{Packed, widen};
 use crate::simd::{Isa, LANES, prefetch, scratch};
 use crate::tile::{Lines, Sums, form, multiply};
 
@@ -59,6 +61,7 @@ fn share_out(sums: &mut [f32], terms: &[(&[f32], &Packed)], is_fresh: bool) {
     let cuts = (12 * rayon::current_num_threads()).div_ceil(blocks.max(1)).min(work.div_ceil(MIN_TASK));
     let task_panels = panels.div_ceil(cuts);
 
+    let lefts = Vec::from_iter(terms.iter().map(|&(words, matrix)| Left::new(words, matrix)));
     let mut tasks = Vec::new();
     for (index, block) in sums.chunks_mut(block_rows * outputs).enumerate() {
         let first_task = tasks.len();
@@ -77,19 +80,30 @@ fn share_out(sums: &mut [f32], terms: &[(&[f32], &Packed)], is_fresh: bool) {
     tasks.into_par_iter().with_max_len(1).for_each(|(first_row, first_panel, mut rows): (_, _, Vec<&mut [f32]>)| {
         for first_line in (0..terms.iter().map(|term| term.1.depth).max().unwrap_or(0)).step_by(LINES_AT_ONCE) {
             for column in (0..rows[0].len()).step_by(width) {
-                for (index, (words, matrix)) in terms.iter().enumerate().filter(|(_, term)| first_line < term.1.depth) {
+                for (index, (_, matrix)) in terms.iter().enumerate().filter(|(_, term)| first_line < term.1.depth) {
                     let sums = Window { rows: &mut rows, column, is_fresh: is_fresh && index == 0 && first_line == 0 };
-                    add_panel(
-                        sums,
-                        &words[first_row * matrix.depth..],
-                        matrix,
-                        first_panel + column / width,
-                        first_line,
-                    );
+                    add_panel(sums, &lefts[index], first_row, matrix, first_panel + column / width, first_line);
                 }
             }
         }
     });
+}
+
+/// The left side of a term, as the inner loop reads it.
+struct Left<'a> {
+    values: Cow<'a, [f32]>,
+    /// The values of a row that go with one line of the matrix.
+    per_line: usize,
+}
+
+impl<'a> Left<'a> {
+    /// With no instruction for pairs of bf16, widening them inside the inner loop would halve its speed.
+    fn new(words: &'a [f32], matrix: &Packed) -> Self {
+        match matrix.is_bf16 && !Isa::best().has_bf16() {
+            true => Self { values: widen(words, matrix.depth).into(), per_line: 2 },
+            false => Self { values: words.into(), per_line: 1 },
+        }
+    }
 }
 
 /// Some lines of a panel. While the first tiles work on them, those that come next are fetched, a cache line at each step.
@@ -113,13 +127,22 @@ impl<'a, const WIDTH: usize> Lines<'a> for Panel<'a, WIDTH> {
 }
 
 /// With the width known, the inner loop has no bounds to check.
-fn add_panel<const WIDTH: usize>(sums: Window<'_, '_>, left: &[f32], matrix: &Packed, panel: usize, first_line: usize) {
+fn add_panel<const WIDTH: usize>(
+    sums: Window<'_, '_>,
+    left: &Left<'_>,
+    first_row: usize,
+    matrix: &Packed,
+    panel: usize,
+    first_line: usize,
+) {
     let (depth, columns) = (matrix.depth, sums.rows[0].len() - sums.column);
     let lines = &matrix.panel(panel).as_chunks::<WIDTH>().0[first_line..depth.min(first_line + LINES_AT_ONCE)];
     let next = lines.as_ptr().wrapping_add(if columns > WIDTH { depth } else { lines.len() }).cast();
     let (shape, right) = ([sums.rows.len(), WIDTH.min(columns), lines.len()], Panel { lines, next, fetched: 0 });
-    let left = |row: usize| &left[row * depth + first_line..];
+    let (values, per_line) = (&*left.values, left.per_line);
+    let left = |row: usize| &values[((first_row + row) * depth + first_line) * per_line..];
     match matrix.is_bf16 {
+        true if per_line == 2 => Isa::best().run(multiply::<{ form::WIDENED }>(sums, shape, left, right)),
         true => Isa::best().run(multiply::<{ form::PAIRS }>(sums, shape, left, right)),
         false => Isa::best().run(multiply::<{ form::ROWS }>(sums, shape, left, right)),
     }

@@ -84,6 +84,15 @@ impl Isa {
         *BEST
     }
 
+    /// Whether one instruction multiplies both halves of a pair of bf16.
+    pub(crate) fn has_bf16(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512Bf16 => true,
+            _ => false,
+        }
+    }
+
     pub(crate) fn run<J: Job>(self, job: J) -> J::Output {
         // SAFETY: an `Isa` is made only by `available`, which found these features.
         match self.0 {
@@ -119,8 +128,7 @@ pub(crate) fn scratch(count: usize) -> Vec<f32> {
         std::arch::asm!("/* {0} */", in(reg) values.as_mut_ptr(), options(nostack, preserves_flags));
         values.set_len(count);
     }
-    // So that the tests show a value which is read before it is written.
-    if cfg!(debug_assertions) {
+    if cfg!(feature = "poison") {
         values.fill(f32::NAN);
     }
     values

@@ -3,6 +3,8 @@
 //! Each sum takes its terms one after another, so that it depends on neither the tiling nor terms that are 0.
 //! Operands are functions from an index to a row, so that attention reads keys where they lie.
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use crate::simd::{Job, LANES, Simd};
 
 /// Rows that can be added to.
@@ -46,6 +48,8 @@ pub(crate) mod form {
     pub(crate) const PAIRS: u8 = 1;
     /// A column of the left matrix.
     pub(crate) const COLUMNS: u8 = 2;
+    /// A row of the left matrix, with two elements for each pair of bf16 in the right one.
+    pub(crate) const WIDENED: u8 = 3;
 }
 
 pub(crate) struct Multiply<const FORM: u8, O, L, R> {
@@ -103,26 +107,42 @@ impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: Lines<'a>> Multi
     fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(&mut self, simd: S, first: usize, column: usize) {
         let (rows, columns, depth) = (self.rows, self.columns, self.depth);
         let indices: [usize; ROWS] = std::array::from_fn(|row| (first + row).min(rows - 1));
-        let (mut sums, mut lefts) = ([[simd.splat(0.0); VECTORS]; ROWS], [&[][..]; ROWS]);
+        let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
+        let mut lefts = [&[][..]; ROWS];
+        let mut widened = [&[][..]; ROWS];
+        let parts = if FORM == form::WIDENED || FORM == form::PAIRS && !S::HAS_BF16 { 2 } else { 1 };
         for row in 0..ROWS {
             if !self.sums.is_fresh() {
                 sums[row] = load(simd, &self.sums.row(indices[row])[column..columns]);
             }
-            if FORM != form::COLUMNS {
-                lefts[row] = &(self.left)(indices[row])[..depth];
+            match FORM {
+                form::COLUMNS => {}
+                form::WIDENED => widened[row] = &(self.left)(indices[row]).as_chunks::<2>().0[..depth],
+                _ => lefts[row] = &(self.left)(indices[row])[..depth],
             }
         }
         let line = self.right.for_tile(column, depth);
         for step in 0..depth {
-            let right: [S::Vector; VECTORS] = load(simd, line(step));
+            let line = line(step);
             let left_column = if FORM == form::COLUMNS { &(self.left)(step)[..rows] } else { &[] };
-            for part in 0..if FORM == form::PAIRS && !S::HAS_BF16 { 2 } else { 1 } {
+            for part in 0..parts {
+                // Sixteen registers cannot hold the line beside its half, so the compiler is made to read it again.
+                if parts == 2 && !S::HAS_32_REGISTERS {
+                    compiler_fence(Ordering::SeqCst);
+                }
+                let right: [S::Vector; VECTORS] = load(simd, line);
                 for row in 0..ROWS {
-                    let left = if FORM == form::COLUMNS { left_column[indices[row]] } else { lefts[row][step] };
-                    let left = simd.splat(left);
+                    let left = simd.splat(match FORM {
+                        form::COLUMNS => left_column[indices[row]],
+                        form::WIDENED => widened[row][step][1 - part],
+                        _ => lefts[row][step],
+                    });
                     for vector in 0..VECTORS {
                         sums[row][vector] = match FORM {
                             form::PAIRS => simd.multiply_add_pairs(left, right[vector], sums[row][vector], part == 0),
+                            form::WIDENED => {
+                                simd.multiply_add(left, simd.half(right[vector], part == 0), sums[row][vector])
+                            }
                             _ => simd.multiply_add(left, right[vector], sums[row][vector]),
                         };
                     }
@@ -175,8 +195,12 @@ mod tests {
     }
 
     fn check<const FORM: u8>(isa: Isa, shape @ [rows, columns, depth]: [usize; 3]) {
-        let is_pairs = FORM == form::PAIRS;
-        let left = if FORM == form::COLUMNS { matrix(depth, rows, false) } else { matrix(rows, depth, is_pairs) };
+        let is_pairs = FORM == form::PAIRS || FORM == form::WIDENED;
+        let left = match FORM {
+            form::COLUMNS => matrix(depth, rows, false),
+            form::WIDENED => matrix(rows, 2 * depth, false),
+            _ => matrix(rows, depth, is_pairs),
+        };
         let (right, mut sums) = (matrix(depth, columns, is_pairs), vec![1.0; rows * (columns + 1)]);
         let placed = Placed(&mut sums, |row| row * (columns + 1));
         isa.run(multiply::<FORM>(placed, shape, |at| &left[at], |at: usize| &right[at][..]));
@@ -184,6 +208,7 @@ mod tests {
             let term = |column: usize, step: usize| match (FORM, right[step][column]) {
                 (form::ROWS, b) => left[row][step] * b,
                 (form::COLUMNS, b) => left[step][row] * b,
+                (form::WIDENED, b) => left[row][2 * step] * half(b, false) + left[row][2 * step + 1] * half(b, true),
                 (_, b) => [false, true].map(|second| half(left[row][step], second) * half(b, second)).iter().sum(),
             };
             let expected = (0..columns).map(|column| 1.0 + (0..depth).map(|step| term(column, step)).sum::<f32>());
@@ -198,6 +223,7 @@ mod tests {
                 check::<{ form::ROWS }>(isa, [rows, columns, 9]);
                 check::<{ form::PAIRS }>(isa, [rows, columns, 9]);
                 check::<{ form::COLUMNS }>(isa, [rows, columns, 9]);
+                check::<{ form::WIDENED }>(isa, [rows, columns, 9]);
             }
         }
     }

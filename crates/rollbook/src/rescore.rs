@@ -15,7 +15,7 @@ use crate::text::printable;
 pub(crate) struct RescoreArgs {
     #[command(flatten)]
     store: StoreArg,
-    /// A .sql, .py or .toml file, or a shipped reward such as strict or dense
+    /// A .sql, .py or .toml file, FILE.py:FUNCTION, a shipped reward such as strict, or a sum such as 'a.sql + 0.5 * b.py'
     #[arg(long, required_unless_present = "evaluation")]
     reward: Option<String>,
     /// An evaluation to run, and to measure agreement with [default: the run's own, or its imported score]
