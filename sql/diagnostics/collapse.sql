@@ -26,7 +26,8 @@ audit as (
 select
     fall['step'] as step,
     'The reward fell from ' || round(fall['before'], 2) || ' to ' || round(fall['after'], 2) || '.' as summary,
-    'Fork from before it with train.max_steps_off_policy = 0, and train.loss = "ppo" with its default bounds.' as advice,
+    'Fork from before it with a lower train.learning_rate or optimizer.beta1. If they are not so already, set '
+        || 'train.max_steps_off_policy = 0, and train.loss = "ppo" with its default bounds.' as advice,
     (select array_agg(first_rollout order by reward, group_id) from graded_groups where is_late) as examples,
     fall['before'] as before,
     fall['after'] as after,

@@ -38,7 +38,7 @@ pub(crate) struct SqlTools {
 enum Source {
     /// Episodes share `seeded` if none can change it, and otherwise each gets a copy of `image`.
     Fixtures {
-        seeded: Mutex<Connection>,
+        seeded: Box<Mutex<Connection>>,
         image: Option<Vec<u8>>,
         final_state: IndexMap<String, String>,
     },
@@ -115,7 +115,7 @@ impl SqlTools {
                 usage(&seeded, &declared, &settings.final_state, settings.task_setup.as_deref())?;
             let image = (!writers.is_empty() || settings.task_setup.is_some())
                 .then(|| seeded.serialize("main").map(|image| image.to_vec()).unwrap_or_default());
-            (Source::Fixtures { seeded: Mutex::new(seeded), image, final_state }, writers, task_columns)
+            (Source::Fixtures { seeded: Box::new(Mutex::new(seeded)), image, final_state }, writers, task_columns)
         };
         let (task_setup, final_state) = (settings.task_setup.clone(), settings.final_state.clone());
         Ok(Self { source, declared, task_setup, final_state, writers, task_columns, hashes })
