@@ -57,7 +57,7 @@ def main() -> None:
     adapter, spider, questions = map(Path, sys.argv[1:])
     about = json.loads((adapter / "rollbook.json").read_text())
     tokenizer = AutoTokenizer.from_pretrained(adapter, padding_side="left")
-    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.bfloat16)
+    model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
     sampling = GenerationConfig.from_pretrained(adapter, pad_token_id=tokenizer.pad_token_id)
     torch.manual_seed(0)
 
