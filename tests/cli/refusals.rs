@@ -69,7 +69,8 @@ fn hub(crossing: &Crossing) -> (String, mpsc::Receiver<String>) {
         let file = std::fs::read(folder.join(request.path.rsplit('/').next().unwrap()));
         let (status, body) = file.map_or((404, Vec::new()), |body| (200, body));
         sender.send(request.path).unwrap();
-        Some(Answer { status, header: format!("x-repo-commit: {}", "a".repeat(40)), body })
+        let cause = if status == 404 { "\r\nx-error-code: EntryNotFound" } else { "" };
+        Some(Answer { status, header: format!("x-repo-commit: {}{cause}", "a".repeat(40)), body })
     });
     (endpoint, requests)
 }
