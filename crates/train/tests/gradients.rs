@@ -5,6 +5,7 @@
 #[path = "../../../tests/support.rs"]
 mod support;
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rollbook_core::{Request, Rng, Sampler, Sampling, Sequence, Target, Turn};
@@ -24,15 +25,22 @@ fn policies() -> impl Iterator<Item = (Model<Native>, Adapter<Cpu>)> {
 }
 
 fn policies_in<K: Kernels>(precision: Precision) -> impl Iterator<Item = (Model<K>, Adapter<K::Backend>)> {
-    tiny_models().into_iter().map(move |folder| {
-        let mut files = ModelFiles::in_folder(&folder).unwrap();
-        files.config.context_length = 1024;
-        let model = Model::read(&files, precision).unwrap();
-        let [config, weights] = ["adapter_config.json", "adapter_model.safetensors"]
-            .map(|name| std::fs::read(folder.join("adapter").join(name)).unwrap());
-        let adapter = Adapter::from_peft(&AdapterFiles { config, weights }, &model.config, &model.device).unwrap();
-        (model, adapter)
-    })
+    tiny_models().into_iter().map(move |folder| policy(&folder, precision))
+}
+
+/// For tests that need only one. Its distributions are wide enough that top-p leaves a choice, and so a gradient.
+fn llama<K: Kernels>() -> (Model<K>, Adapter<K::Backend>) {
+    policy(&repository().join("tests/vectors/tiny/llama"), Precision::F32)
+}
+
+fn policy<K: Kernels>(folder: &Path, precision: Precision) -> (Model<K>, Adapter<K::Backend>) {
+    let mut files = ModelFiles::in_folder(folder).unwrap();
+    files.config.context_length = 1024;
+    let model = Model::read(&files, precision).unwrap();
+    let [config, weights] = ["adapter_config.json", "adapter_model.safetensors"]
+        .map(|name| std::fs::read(folder.join("adapter").join(name)).unwrap());
+    let adapter = Adapter::from_peft(&AdapterFiles { config, weights }, &model.config, &model.device).unwrap();
+    (model, adapter)
 }
 
 fn flat(gradient: &Gradient<Cpu>) -> Vec<f32> {
@@ -105,7 +113,7 @@ fn a_tree_has_the_gradient_of_separate_sequences() {
 /// Summing the advantages on the shared token first would give no gradient at all.
 #[test]
 fn opposite_advantages_on_a_shared_token_are_clipped_each_on_its_own() {
-    let (model, adapter) = policies().next().unwrap();
+    let (model, adapter) = llama::<Native>();
     for (ratio, clipped) in [(1.5, [1, 0]), (0.5, [0, 1])] {
         let mut examples = [1.0, -1.0].map(|advantage| example(vec![7, 8, 9, 10], [3], advantage));
         set_ratios(&model, &adapter, &mut examples, || ratio);
@@ -117,7 +125,7 @@ fn opposite_advantages_on_a_shared_token_are_clipped_each_on_its_own() {
 
 #[test]
 fn one_two_and_seven_micro_batches_give_one_gradient_in_any_order() {
-    let ((model, adapter), mut rng) = (policies().next().unwrap(), Rng::new(1, "micro"));
+    let ((model, adapter), mut rng) = (llama::<Native>(), Rng::new(1, "micro"));
     let mut examples = branching(&mut rng, &[5, 500, 40, 200, 12, 90, 300]);
     set_ratios(&model, &adapter, &mut examples, || 0.6 + 0.8 * rng.uniform());
     examples.push(example(vec![1, 2, 3], [], 1.0));
@@ -149,7 +157,7 @@ fn one_two_and_seven_micro_batches_give_one_gradient_in_any_order() {
 
 #[test]
 fn an_empty_mask_gives_a_zero_gradient() {
-    let (model, adapter) = policies().next().unwrap();
+    let (model, adapter) = llama::<Native>();
     let empty = gradient(&model, &adapter, &[example(vec![1, 2, 3], [], 1.0)], ppo(), 100).unwrap();
     assert!(flat(&empty).iter().all(|&value| value == 0.0));
 }
@@ -157,7 +165,7 @@ fn an_empty_mask_gives_a_zero_gradient() {
 /// Two targets around a tool result must cost what each costs alone, so the tokens between add nothing.
 #[test]
 fn tokens_that_were_not_sampled_carry_no_loss() {
-    let (model, adapter) = policies().next().unwrap();
+    let (model, adapter) = llama::<Native>();
     let both = [example(vec![1, 2, 3, 4, 5, 6, 99, 98], [1, 5], 0.0)];
     let each = [example(vec![1, 2, 50, 51], [1], 0.0), example(vec![1, 2, 3, 4, 5, 6], [5], 0.0)];
     let together = gradient(&model, &adapter, &both, Objective::CrossEntropy, 100).unwrap();
@@ -170,7 +178,7 @@ fn tokens_that_were_not_sampled_carry_no_loss() {
 
 #[test]
 fn ppo_refuses_tokens_without_the_samplers_logprobs() {
-    let (model, adapter) = policies().next().unwrap();
+    let (model, adapter) = llama::<Native>();
     let error = gradient(&model, &adapter, &[example(vec![1, 2], [1], 1.0)], ppo(), 100).err().unwrap();
     assert!(error.to_string().contains("needs the sampler's log-probabilities"));
 }
@@ -242,7 +250,7 @@ fn the_gradient_under_temperature_top_p_and_an_entropy_bonus_is_the_slope_of_the
 }
 
 fn check_slopes<K: Kernels<Backend = Cpu>>() {
-    let (model, adapter) = policies_in::<K>(Precision::F32).next().unwrap();
+    let (model, adapter) = llama::<K>();
     let mut examples =
         play(&mut TreeSampler::new(&model, &adapter), Sampling { temperature: 0.6, top_p: 0.9, top_k: 0 });
     examples.iter_mut().for_each(|example| example.advantages.fill(0.0));
@@ -265,7 +273,7 @@ fn check_slopes<K: Kernels<Backend = Cpu>>() {
 /// Alone, its two sequences have mean ratios of 2 and 1/2, and one of them would be clipped.
 #[test]
 fn gspo_takes_one_ratio_for_a_rollout_whose_history_was_rewritten() {
-    let (model, adapter) = policies().next().unwrap();
+    let (model, adapter) = llama::<Native>();
     let (mut examples, mut ratios) =
         ([vec![1, 2, 3], vec![4, 5, 6]].map(|ids| example(ids, [2], 1.0)), [2.0, 0.5].into_iter());
     set_ratios(&model, &adapter, &mut examples, || ratios.next().unwrap());
