@@ -71,7 +71,8 @@ def real_model():
 
 def logprobs(model, ids):
     tokens = torch.tensor([ids])
-    return model(input_ids=tokens, use_cache=False).logits[0, :-1].log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0]
+    logits = model(input_ids=tokens, use_cache=False).logits[0, :-1].float()
+    return logits.log_softmax(-1).gather(1, tokens[0, 1:, None])[:, 0]
 
 
 @torch.no_grad()
@@ -88,6 +89,9 @@ model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_i
 masks = [[int(rng.random() < 0.5) for _ in ids[1:]] for ids in sequences]
 with torch.no_grad():
     expected = {"input_ids": sequences, "mask": masks, "logprobs": [logprobs(model, ids).tolist() for ids in sequences]}
+    if "model" in question:
+        rounded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+        expected["logprobs_in_bf16"] = [logprobs(rounded, ids).tolist() for ids in sequences]
 expected["greedy"] = greedy(model, sequences[1][:8])
 
 adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=4, lora_alpha=6, target_modules="all-linear"))

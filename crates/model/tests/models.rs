@@ -231,9 +231,14 @@ fn granite_has_the_tokens_logprobs_and_gradients_of_transformers_and_peft() {
 
     check_lora::<Native>(folder.path(), Precision::F32, [1e-3, 1e-3]);
     let rounded = base_logprobs(&load::<Native>(&files, Precision::Bf16), items(&expected["input_ids"]));
-    let gaps = rounded.iter().zip(numbers(&expected["logprobs"])).map(|(&ours, exact)| (f64::from(ours) - exact).abs());
-    let mean = gaps.sum::<f64>() / rounded.len() as f64;
-    assert!((1e-4..0.05).contains(&mean), "bf16 is off by {mean} on average");
+    let mean_gap = |rounded: Vec<f64>| {
+        let gaps = rounded.iter().zip(numbers(&expected["logprobs"])).map(|(rounded, exact)| (rounded - exact).abs());
+        gaps.sum::<f64>() / rounded.len() as f64
+    };
+    let ours = mean_gap(rounded.into_iter().map(f64::from).collect());
+    let theirs = mean_gap(numbers(&expected["logprobs_in_bf16"]));
+    println!("in bf16, rollbook is off by {ours} nats on average, and transformers by {theirs}");
+    assert!((1e-4..theirs).contains(&ours));
 }
 
 #[test]
