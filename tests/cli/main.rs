@@ -19,6 +19,8 @@ mod folder;
 mod forks;
 mod from_logs;
 mod full_steps;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod imports;
 mod judges;
 mod learning;

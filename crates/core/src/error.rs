@@ -26,6 +26,18 @@ impl Display for Gated {
 
 impl std::error::Error for Gated {}
 
+/// A GPU has failed, for this cause. What it computed cannot be trusted, and only a new process can use it again.
+#[derive(Clone, Debug)]
+pub struct DeviceFailed(pub String);
+
+impl Display for DeviceFailed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the GPU failed, and its work was not stored: {}", self.0)
+    }
+}
+
+impl std::error::Error for DeviceFailed {}
+
 /// Returns early with a [`BadInput`] error.
 #[macro_export]
 macro_rules! refuse {

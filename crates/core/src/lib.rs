@@ -16,7 +16,7 @@ mod sequence;
 mod tagged;
 mod task;
 
-pub use error::{BadInput, BlameInput, Gated, did_you_mean};
+pub use error::{BadInput, BlameInput, DeviceFailed, Gated, did_you_mean};
 pub use hash::{Sha256Writer, fingerprint, sha256};
 pub use json::value_at;
 pub use message::{Message, Role, ToolCall, ToolSpec};

@@ -1,8 +1,7 @@
 //! Per-node tables that grow with the sampler's tree.
 
-use burn::prelude::*;
-
 use crate::kernels::{Kernels, Matrix};
+use crate::tensors::zeros;
 
 /// One row per computed node, followed by spare rows.
 pub(crate) struct NodeTable<K: Kernels>(Option<Matrix<K>>);
@@ -20,8 +19,7 @@ impl<K: Kernels> NodeTable<K> {
             Some(table) if start + count <= table.dims()[0] => K::write_rows(table, start, rows),
             Some(table) => {
                 // Growing by half keeps the copying linear in the number of nodes.
-                let larger =
-                    Tensor::zeros([K::bucket(start + count + start / 2), width], (&rows.device(), rows.dtype()));
+                let larger = zeros([K::bucket(start + count + start / 2), width], rows.dtype(), &rows.device());
                 K::write_rows(K::write_rows(larger, 0, table), start, rows)
             }
         };

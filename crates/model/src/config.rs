@@ -122,7 +122,8 @@ impl Config {
         })
     }
 
-    pub(crate) fn attention_heads(&self) -> Heads {
+    #[doc(hidden)]
+    pub fn attention_heads(&self) -> Heads {
         Heads { kv: self.kv_heads, group: self.heads / self.kv_heads, size: self.head_size }
     }
 
@@ -152,22 +153,6 @@ impl Config {
         }
         linears
     }
-}
-
-/// Indexes the linear layers of one transformer layer.
-#[derive(Clone, Copy)]
-pub(crate) enum Projection {
-    Query,
-    Key,
-    Value,
-    Output,
-    Gate,
-    Up,
-    Down,
-}
-
-impl Projection {
-    pub(crate) const COUNT: usize = Self::Down as usize + 1;
 }
 
 /// A linear layer as it is saved.

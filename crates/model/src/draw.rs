@@ -2,24 +2,30 @@
 
 use anyhow::{Result, anyhow, ensure};
 use rayon::prelude::*;
-use rollbook_core::Sampling;
+use rollbook_core::{DeviceFailed, Sampling};
 use rollbook_kernels::{sum, to_odds};
 
-pub(crate) const NOT_FINITE: &str = "the model gave logits that are not finite numbers";
+use crate::kernels::{Kernels, Matrix};
+
+const NOT_FINITE: &str = "the model gave logits that are not finite numbers";
 /// A run of this many tokens is drawn first, and then one of those, since a running sum does not vectorise.
 const RUN: usize = 256;
 
 /// One token to be drawn.
-pub(crate) struct Draw {
+pub struct Draw {
     /// The row of logits.
     pub row: usize,
+    /// How to draw.
     pub sampling: Sampling,
     /// From `[0, 1)`.
     pub uniform: f64,
 }
 
-pub(crate) struct Drawn {
+/// What was drawn.
+pub struct Drawn {
+    /// Its id.
     pub token: u32,
+    /// In the distribution that it was drawn from.
     pub logprob: f32,
     /// The tokens that top-p and top-k left, in rising order; `None` if all were left.
     pub kept_ids: Option<Vec<u32>>,
@@ -27,9 +33,34 @@ pub(crate) struct Drawn {
 
 impl Draw {
     /// Greedy choices report the log-probabilities of temperature 1, since their own are all 0.
-    pub(crate) fn temperature(&self) -> f32 {
+    pub fn temperature(&self) -> f32 {
         if self.sampling.temperature == 0.0 { 1.0 } else { self.sampling.temperature as f32 }
     }
+}
+
+impl Drawn {
+    /// From a device's answer: a token, whose id an f32 holds exactly, and its log-probability.
+    fn from_pair(pair: &[f32]) -> Result<Self> {
+        ensure!(pair[1].is_finite(), NOT_FINITE);
+        Ok(Self { token: pair[0] as u32, logprob: pair[1], kept_ids: None })
+    }
+}
+
+/// `on_device` gives a pair for each draw. The set that top-p or top-k keeps is stored, so for those the logits come back.
+pub fn draw_anywhere<K: Kernels>(
+    logits: Matrix<K>,
+    draws: &[Draw],
+    on_device: impl FnOnce(Matrix<K>) -> Matrix<K>,
+) -> Vec<Result<Drawn>> {
+    let [_, vocabulary] = logits.dims();
+    let drawn = match draws.iter().any(|draw| draw.sampling.truncates()) {
+        true => K::read(vec![logits]).map(|logits| draw_on_host(&logits[0], vocabulary, draws)),
+        false => K::read(vec![on_device(logits)])
+            .map(|pairs| pairs[0].chunks(2).take(draws.len()).map(Drawn::from_pair).collect()),
+    };
+    let cause =
+        |error: &anyhow::Error| error.downcast_ref().map_or(error.to_string(), |DeviceFailed(cause)| cause.clone());
+    drawn.unwrap_or_else(|error| draws.iter().map(|_| Err(DeviceFailed(cause(&error)).into())).collect())
 }
 
 /// Draws of one row under one setting share their work.

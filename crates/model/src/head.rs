@@ -8,15 +8,11 @@
 //! The gradient of the entropy `H` is `−(p (log p + H))·W / T`, which is kept in the same way where a loss needs it.
 
 use anyhow::Result;
-use burn::prelude::*;
-use burn::tensor::IndexingUpdateOp;
+use burn::tensor::DType;
 
 use crate::kernels::{Kernels, Matrix, padded};
-use crate::tensors::{column, indices, to_floats};
+use crate::tensors::zeros;
 use crate::transformer::Model;
-
-/// The most rows whose logits exist at once.
-pub(crate) const CHUNK: usize = 128;
 
 /// What a backward pass can start from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,10 +26,14 @@ pub enum Slopes {
 }
 
 /// The next-token distribution at a node, and the distinct tokens that were drawn from it.
-pub(crate) struct Distribution<'a> {
+pub struct Distribution<'a> {
+    /// The row of its hidden state.
     pub node: usize,
+    /// Above 0.
     pub temperature: f32,
+    /// The tokens that top-p and top-k left; `None` if all were left.
     pub kept_ids: Option<&'a [u32]>,
+    /// At least one.
     pub tokens: Vec<usize>,
 }
 
@@ -50,17 +50,8 @@ pub(crate) struct Head<'a, K: Kernels> {
     hidden_shape: [usize; 2],
 }
 
-fn nodes<K: Kernels>(chunk: &[Distribution<'_>], device: &Device<K::Backend>) -> Tensor<K::Backend, 1, Int> {
-    indices(&padded::<K>(chunk.iter().map(|own| own.node)), device)
-}
-
-/// The gradient of each row's entropy by its tempered logits.
-fn d_entropy<K: Kernels>(residuals: Matrix<K>, chunk: &[Distribution<'_>]) -> Matrix<K> {
-    let ([rows, _], device) = (residuals.dims(), residuals.device());
-    let firsts = indices(&padded::<K>(chunk.iter().map(|own| own.tokens[0])), &device).unsqueeze_dim(1);
-    let probabilities = residuals.scatter(1, firsts, Tensor::ones([rows, 1], &device), IndexingUpdateOp::Add);
-    let terms = probabilities.clone() * probabilities.clone().clamp_min(1e-30).log();
-    probabilities * terms.clone().sum_dim(1) - terms
+fn nodes<K: Kernels>(chunk: &[Distribution<'_>]) -> Vec<usize> {
+    padded::<K>(chunk.iter().map(|own| own.node))
 }
 
 impl<'a, K: Kernels> Head<'a, K> {
@@ -72,22 +63,21 @@ impl<'a, K: Kernels> Head<'a, K> {
     ) -> Result<Self> {
         let [mut logprobs, mut entropies, mut slopes, mut entropy_slopes] = [const { Vec::new() }; 4];
         let transposed = (wanted != Slopes::None).then(|| K::transposed(model.weights.head()));
-        for chunk in distributions.chunks(CHUNK) {
-            let logits = model.logits(&hidden.clone().select(0, nodes::<K>(chunk, &model.device)));
-            let [own_logprobs, own_entropies, residuals] = K::score(logits, chunk);
-            logprobs.push(own_logprobs);
-            entropies.push(own_entropies);
-            let Some(transposed) = &transposed else { continue };
-            let slope = |rows: &Matrix<K>| K::product(None, &[(&K::operand(rows, model.precision), transposed)]);
-            slopes.push(slope(&residuals));
-            if wanted == Slopes::LogprobsAndEntropies {
-                entropy_slopes.push(slope(&d_entropy::<K>(residuals, chunk)));
-            }
+        for chunk in distributions.chunks(K::LOGIT_ROWS) {
+            let logits = model.logits(&K::gather(&hidden, &nodes::<K>(chunk)));
+            let scores = K::score(logits, chunk, wanted, model.precision);
+            let slope = |rows: Option<K::Operand>| Some(K::product(None, &[(&rows?, transposed.as_ref()?)]));
+            logprobs.push(scores.logprobs);
+            entropies.push(scores.entropies);
+            slopes.extend(slope(scores.residuals));
+            entropy_slopes.extend(slope(scores.d_entropies));
         }
-        let mut all = to_floats(Tensor::cat(logprobs, 0))?.into_iter();
+        let columns = K::read([logprobs, entropies].concat())?;
+        let (logprobs, entropies) = columns.split_at(columns.len() / 2);
+        let mut all = logprobs.iter().flatten().copied();
         Ok(Self {
             logprobs: distributions.iter().map(|own| all.by_ref().take(own.tokens.len()).collect()).collect(),
-            entropies: to_floats(Tensor::cat(entropies, 0))?,
+            entropies: entropies.concat(),
             hidden_shape: hidden.dims(),
             distributions,
             slopes,
@@ -97,23 +87,20 @@ impl<'a, K: Kernels> Head<'a, K> {
 
     /// The gradient of the hidden states, from those of [`Self::logprobs`] and [`Self::entropies`].
     pub(crate) fn backward(self, model: &Model<K>, d_logprobs: &[Vec<f32>], d_entropies: &[f32]) -> Matrix<K> {
-        let (device, mut d_hidden) = (&model.device, Tensor::zeros(self.hidden_shape, &model.device));
-        let weights = |values: Vec<f32>| {
-            column::<K::Backend>(
-                (0..K::bucket(values.len())).map(|row| values.get(row).map_or(0.0, |&value| value)),
-                device,
-            )
+        let mut d_hidden = zeros(self.hidden_shape, DType::F32, &model.device);
+        let add = |sums, places: Vec<usize>, rows, mut weights: Vec<f32>| {
+            weights.resize(places.len(), 0.0);
+            K::add_rows(sums, &places, rows, &weights)
         };
-        let chunks = self.distributions.chunks(CHUNK).zip(d_logprobs.chunks(CHUNK));
+        let chunks = self.distributions.chunks(K::LOGIT_ROWS).zip(d_logprobs.chunks(K::LOGIT_ROWS));
         for ((chunk, d_logprobs), slopes) in chunks.zip(self.slopes) {
             let totals = chunk.iter().zip(d_logprobs).map(|(own, d_own)| -d_own.iter().sum::<f32>() / own.temperature);
-            let rows = slopes * weights(totals.collect());
-            d_hidden = d_hidden.select_assign(0, nodes::<K>(chunk, device), rows, IndexingUpdateOp::Add);
+            d_hidden = add(d_hidden, nodes::<K>(chunk), slopes, totals.collect());
         }
-        let chunks = self.distributions.chunks(CHUNK).zip(d_entropies.chunks(CHUNK));
+        let chunks = self.distributions.chunks(K::LOGIT_ROWS).zip(d_entropies.chunks(K::LOGIT_ROWS));
         for ((chunk, d_entropies), slopes) in chunks.zip(self.entropy_slopes) {
-            let rows = slopes * weights(chunk.iter().zip(d_entropies).map(|(own, d)| d / own.temperature).collect());
-            d_hidden = d_hidden.select_assign(0, nodes::<K>(chunk, device), rows, IndexingUpdateOp::Add);
+            let weights = chunk.iter().zip(d_entropies).map(|(own, d_entropy)| d_entropy / own.temperature);
+            d_hidden = add(d_hidden, nodes::<K>(chunk), slopes, weights.collect());
         }
 
         // Each further token of a distribution adds its own row of the head, less that of the first.
@@ -128,7 +115,6 @@ impl<'a, K: Kernels> Head<'a, K> {
         if tokens.is_empty() {
             return d_hidden;
         }
-        let rows = K::select(model.weights.head(), &padded::<K>(tokens)) * weights(scales);
-        d_hidden.select_assign(0, indices(&padded::<K>(places), device), rows, IndexingUpdateOp::Add)
+        add(d_hidden, padded::<K>(places), K::select(model.weights.head(), &padded::<K>(tokens)), scales)
     }
 }

@@ -3,12 +3,14 @@
 //! A [`PrefixTree`] holds each distinct prefix once. [`Model::logprobs`] runs the transformer over
 //! one for training, and [`TreeSampler`] grows one, with a KV cache, for sampling. Both are written in
 //! [`Kernels`], of which there are a [`Native`] set for CPUs and a [`Portable`] one for any burn backend.
+//! `rollbook-gpu` has a third.
 
 mod adapter;
 mod cache;
 mod config;
 mod download;
 mod draw;
+mod factors;
 mod files;
 mod granite;
 mod head;
@@ -18,6 +20,9 @@ mod layer;
 mod memory;
 mod merge;
 mod outside;
+mod policy;
+mod preorder;
+mod projections;
 mod random;
 mod rope;
 mod sampler;
@@ -39,3 +44,14 @@ pub use scored::{Scored, Tempered};
 pub use tensors::{from_safetensors, to_floats, to_safetensors};
 pub use transformer::Model;
 pub use tree::PrefixTree;
+
+/// What only rollbook's other crates need. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::draw::{Draw, Drawn, draw_anywhere};
+    pub use crate::head::Distribution;
+    pub use crate::kernels::{ReadRow, Scores, Shaping};
+    pub use crate::policy::{Policy, Sums};
+    pub use crate::preorder::{Key, Preorder};
+    pub use crate::tensors::read_rows;
+}

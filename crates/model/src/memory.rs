@@ -1,8 +1,8 @@
 //! How much memory a model needs, from its shape alone, and how to spend what is left.
 
-use crate::config::{Config, Projection};
-use crate::head::CHUNK;
+use crate::config::Config;
 use crate::kernels::{Kernels, Precision};
+use crate::projections::{PROJECTIONS, Product};
 
 const F32: usize = 4;
 
@@ -31,6 +31,11 @@ pub struct Footprint {
     /// One token in the sampler's cache, with room for that to grow.
     cached_token: usize,
     tokens: usize,
+    /// How many samplers keep a cache during a training pass.
+    samplers_beside: usize,
+    largest_buffer: usize,
+    /// One token in the largest of the cache's tables, with room for that to grow.
+    widest_cached_row: usize,
 }
 
 impl Config {
@@ -38,20 +43,14 @@ impl Config {
     pub(crate) fn activation_bytes(&self, rank: usize) -> usize {
         let (queries, keys) = (self.heads * self.head_size, self.kv_heads * self.head_size);
         let before_norms = if self.head_norms { queries + keys } else { 0 };
-        F32 * (before_norms
-            + 2 * queries
-            + 2 * keys
-            + self.heads
-            + self.hidden
-            + 2 * self.mlp
-            + Projection::COUNT * rank)
+        F32 * (before_norms + 2 * queries + 2 * keys + self.heads + self.hidden + 2 * self.mlp + PROJECTIONS * rank)
     }
 }
 
 impl Footprint {
     /// `tokens` is the most that go through the model together.
     pub fn new<K: Kernels>(config: &Config, precision: Precision, rank: usize, tokens: usize) -> Self {
-        let Config { layers, hidden, mlp, heads, vocab_size, .. } = *config;
+        let Config { layers, hidden, mlp, vocab_size, .. } = *config;
         let (tokens, linears, table) = (K::bucket(tokens), config.linears(), vocab_size * hidden);
         let frozen = layers * linears.iter().map(|linear| linear.inputs * linear.outputs).sum::<usize>();
         let adapter = layers * rank * linears.iter().map(|linear| linear.inputs + linear.outputs).sum::<usize>();
@@ -59,21 +58,45 @@ impl Footprint {
 
         let inputs = F32 * tokens * hidden * (layers + 4);
         let layer = tokens * (config.activation_bytes(rank) + F32 * (3 * mlp + 4 * hidden));
-        let scores = 4 * F32 * tokens * heads * K::blocking(config.attention_heads()).max_queries;
-        let head = precision.bytes() * table + 4 * F32 * CHUNK * vocab_size;
-        let cached = 2 * layers * config.kv_heads * config.head_size * K::cache_precision(precision).bytes();
+        let attention = K::attention_bytes(config.attention_heads(), tokens);
+        let logits = F32 * K::LOGIT_ROWS * vocab_size;
+        let head = precision.bytes() * table + 4 * logits;
+        let key = config.kv_heads * config.head_size * K::cache_precision(precision).bytes();
+        let widest = config.products(K::JOINS).concat().iter().map(Product::outputs).max().unwrap_or(0);
         Self {
             resident: precision.bytes() * (frozen + tables * table) + 12 * F32 * adapter,
-            pass: inputs + layer + scores + head,
+            pass: inputs + layer + 4 * attention + head,
             activations: layers * tokens * config.activation_bytes(rank),
-            cached_token: (cached + F32 * hidden) * 3 / 2,
+            cached_token: (2 * layers * key + F32 * hidden) * 3 / 2,
             tokens,
+            samplers_beside: 0,
+            largest_buffer: (F32 * tokens * widest).max(attention).max(logits),
+            widest_cached_row: key.max(F32 * hidden) * 3 / 2,
         }
+    }
+
+    /// For a device on which this many samplers keep their caches between one another's passes, and the trainer's.
+    #[doc(hidden)]
+    pub fn beside_samplers(self, samplers_beside: usize) -> Self {
+        Self { samplers_beside, ..self }
+    }
+
+    /// The bytes of the largest buffer in a training pass.
+    #[doc(hidden)]
+    pub fn largest_buffer(&self) -> usize {
+        self.largest_buffer
+    }
+
+    /// How many tokens a cache holds before one of its tables may take more than `bytes`.
+    #[doc(hidden)]
+    pub fn tokens_in_table(&self, bytes: usize) -> usize {
+        (bytes / self.widest_cached_row).max(self.tokens)
     }
 
     /// With less than this, the job cannot run.
     pub fn least(&self) -> usize {
-        self.resident + self.pass.max(self.tokens * self.cached_token)
+        let cache = self.tokens * self.cached_token;
+        self.resident + (self.pass + self.samplers_beside * cache).max(cache)
     }
 
     /// What the longest training pass takes under `budget`.
@@ -83,7 +106,7 @@ impl Footprint {
 
     /// Shares out half of what is spare on a device of `memory` bytes, since an allocator keeps what it has freed.
     pub fn budget(&self, memory: usize, max_activations: usize) -> Budget {
-        let spare = memory.saturating_sub(self.least()) / 2;
+        let spare = memory.saturating_sub(self.least()) / 2 / (self.samplers_beside + 1);
         Budget { activations: spare.min(max_activations), cached_tokens: self.tokens + spare / self.cached_token }
     }
 }

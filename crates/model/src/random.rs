@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use half::bf16;
+use rayon::prelude::*;
 use rollbook_core::{Rng, did_you_mean, refuse};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -23,7 +24,11 @@ const SHAPES: [(&str, &str, bool, [usize; 7]); 5] = [
 ];
 
 /// The `config.json` of a model.
-pub struct Shape(Value);
+pub struct Shape {
+    config: Value,
+    /// The standard deviation of the weights.
+    spread: f32,
+}
 
 impl Shape {
     /// In any letter case.
@@ -32,18 +37,30 @@ impl Shape {
             let names = SHAPES.map(|shape| shape.0);
             refuse!("there is no shape `{name}`; the shapes are {}{}", names.join(", "), did_you_mean(name, names));
         };
+        Ok(Self::new(family, *is_tied, *sizes, 0.02))
+    }
+
+    /// One narrow layer with the attention of `config`, whose MLP is wide enough to need every kind of product.
+    #[doc(hidden)]
+    pub fn sample_of(config: &Config) -> Self {
+        let family = if config.head_norms { "qwen3" } else { "llama" };
+        Self::new(family, true, [500, 32, 4096, 1, config.heads / config.kv_heads, 1, config.head_size], 0.1)
+    }
+
+    fn new(family: &str, is_tied: bool, sizes: [usize; 7], spread: f32) -> Self {
         let [vocabulary, hidden, mlp, layers, heads, kv_heads, head_size] = sizes;
-        Ok(Self(json!({
+        let config = json!({
             "model_type": family, "tie_word_embeddings": is_tied, "vocab_size": vocabulary, "hidden_size": hidden,
             "intermediate_size": mlp, "num_hidden_layers": layers, "num_attention_heads": heads,
             "num_key_value_heads": kv_heads, "head_dim": head_size, "max_position_embeddings": 65_536,
             "rms_norm_eps": 1e-6, "rope_theta": 1e6,
-        })))
+        });
+        Self { config, spread }
     }
 
     /// The same, as the model reads it.
     pub fn config(&self) -> Result<Config> {
-        Config::parse(&self.0)
+        Config::parse(&self.config)
     }
 
     /// Writes the model in bf16, a layer to a shard, as transformers would start it: norms are 1, and the rest has a spread of 0.02.
@@ -69,7 +86,8 @@ impl Shape {
         }
         let mut weight_map = Map::new();
         for (index, tensors) in shards.into_iter().enumerate() {
-            let (file, data) = (format!("model-{index:05}.safetensors"), Vec::from_iter(tensors.iter().map(values)));
+            let file = format!("model-{index:05}.safetensors");
+            let data: Vec<_> = tensors.par_iter().map(|tensor| values(tensor, self.spread)).collect();
             weight_map.extend(tensors.iter().map(|(name, _)| (name.clone(), json!(file))));
             let views = tensors
                 .into_iter()
@@ -78,12 +96,12 @@ impl Shape {
             safetensors::serialize_to_file(views.collect::<Result<Vec<_>>>()?, None, &folder.join(file))?;
         }
         std::fs::write(folder.join(INDEX), json!({"metadata": {}, "weight_map": weight_map}).to_string())?;
-        Ok(std::fs::write(folder.join(CONFIG), self.0.to_string())?)
+        Ok(std::fs::write(folder.join(CONFIG), self.config.to_string())?)
     }
 }
 
-fn values((name, shape): &(String, Vec<usize>)) -> Vec<u8> {
+fn values((name, shape): &(String, Vec<usize>), spread: f32) -> Vec<u8> {
     let mut rng = Rng::new(0, name);
-    let mut value = || if shape.len() == 1 { 1.0 } else { (rng.uniform() as f32 - 0.5) * 0.02 * 12f32.sqrt() };
+    let mut value = || if shape.len() == 1 { 1.0 } else { (rng.uniform() as f32 - 0.5) * spread * 12f32.sqrt() };
     (0..shape.iter().product::<usize>()).flat_map(|_| bf16::from_f32(value()).to_le_bytes()).collect()
 }

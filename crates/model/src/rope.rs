@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use anyhow::Result;
-use burn::prelude::*;
+use rayon::prelude::*;
 use rollbook_core::refuse;
 use serde::Deserialize;
 use serde_json::Value;
@@ -52,12 +52,12 @@ impl Rope {
     }
 
     /// For each of `positions`, the cosines of its angles and then their sines, all times `scale`.
-    pub(crate) fn angles<B: Backend>(&self, positions: &[usize], scale: f32, device: &B::Device) -> Tensor<B, 2> {
-        let rows = positions.iter().flat_map(|&position| {
+    pub(crate) fn angles(&self, positions: &[usize], scale: f32) -> Vec<f32> {
+        let rows = positions.par_iter().with_min_len(256).flat_map_iter(|&position| {
             let angles = self.0.iter().map(move |frequency| position as f32 * frequency);
             angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(move |value| value * scale)
         });
-        Tensor::from_data(TensorData::new(rows.collect(), [positions.len(), 2 * self.0.len()]), device)
+        rows.collect()
     }
 }
 

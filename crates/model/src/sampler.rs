@@ -9,12 +9,9 @@ use crate::adapter::Adapter;
 use crate::cache::NodeTable;
 use crate::draw::{Draw, Drawn};
 use crate::kernels::{Kernels, padded};
-use crate::tensors::indices;
-use crate::transformer::{Model, Pass, Policy};
+use crate::policy::Policy;
+use crate::transformer::{Model, Pass};
 use crate::tree::PrefixTree;
-
-/// The most new nodes in one forward pass, which bounds the memory that long prompts take.
-const MAX_PASS: usize = 1024;
 
 /// Computes each distinct prefix once: across requests, across turns, and for requests that have so
 /// far drawn the same tokens. It holds one policy for life, so its cache cannot outlive the weights,
@@ -59,7 +56,18 @@ impl<K: Kernels> Cache<K> {
 impl<K: Kernels> TreeSampler<K> {
     /// A sampler for `model` under `adapter`, with an empty cache.
     pub fn new(model: &Model<K>, adapter: &Adapter<K::Backend>) -> Self {
-        Self { policy: model.under(adapter), cache: Cache::new(model.config.layers), computed_tokens: 0 }
+        Self::of(model.under(adapter))
+    }
+
+    #[doc(hidden)]
+    pub fn of(policy: Policy<K>) -> Self {
+        Self { cache: Cache::new(policy.model.config.layers), policy, computed_tokens: 0 }
+    }
+
+    /// The prefixes that it need not compute again.
+    #[doc(hidden)]
+    pub fn cached(&self) -> &PrefixTree {
+        &self.cache.tree
     }
 
     fn open<'a>(&mut self, index: usize, request: &'a Request<'a>) -> Result<Stream<'a>> {
@@ -79,7 +87,7 @@ impl<K: Kernels> TreeSampler<K> {
     /// Runs the next nodes that are not yet in the tables through the model.
     fn compute(&mut self) {
         let Cache { tree, computed, layers, hidden } = &mut self.cache;
-        let (start, end) = (*computed, tree.size().min(*computed + MAX_PASS));
+        let (start, end) = (*computed, tree.size().min(*computed + K::SAMPLER_ROWS));
         let pass = Pass::new(self.policy.clone(), tree, start..end);
         hidden.write(
             start,
@@ -101,7 +109,7 @@ impl<K: Kernels> TreeSampler<K> {
         });
         let draws: Vec<_> = draws.collect();
         match self.cache.hidden.rows() {
-            Some(all) => K::draw(model.logits(&all.select(0, indices(&padded::<K>(nodes), &model.device))), &draws),
+            Some(all) => K::draw(model.logits(&K::gather(&all, &padded::<K>(nodes))), &draws),
             None => draws.iter().map(|_| Err(anyhow!("nothing is computed"))).collect(),
         }
     }

@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
+use burn::prelude::*;
 use rollbook_core::Sequence;
 
 use crate::adapter::Adapter;
 use crate::head::{Distribution, Head, Slopes};
 use crate::kernels::{Kernels, Matrix};
+use crate::policy::{Policy, Sums};
 use crate::transformer::{Model, Pass, Tape};
 use crate::tree::PrefixTree;
 
@@ -22,7 +24,7 @@ pub struct Scored<'a, K: Kernels> {
     pub entropies: Vec<f32>,
     /// The nodes that were computed.
     pub computed_tokens: usize,
-    model: &'a Model<K>,
+    policy: Policy<K>,
     /// Each target's distribution, and its place among the tokens of that.
     places: Vec<[usize; 2]>,
     head: Head<'a, K>,
@@ -37,15 +39,22 @@ impl<K: Kernels> Model<K> {
         sequences: &[Tempered<'a>],
         slopes: Slopes,
     ) -> Result<Scored<'a, K>> {
+        self.under(adapter).logprobs(sequences, slopes)
+    }
+}
+
+impl<K: Kernels> Policy<K> {
+    /// As [`Model::logprobs`].
+    pub fn logprobs<'a>(&self, sequences: &[Tempered<'a>], slopes: Slopes) -> Result<Scored<'a, K>> {
         let (mut tree, mut numbers) = (PrefixTree::default(), HashMap::new());
         let (mut distributions, mut places) = (Vec::new(), Vec::new());
         for &(sequence, temperature) in sequences {
-            self.check(&sequence.ids)?;
+            self.model.check(&sequence.ids)?;
             let nodes = tree.insert(sequence.inputs());
             for target in &sequence.targets {
                 let (token, kept_ids) = (sequence.ids[target.position], target.kept_ids.as_deref());
                 let is_possible = |kept: &[u32]| {
-                    kept.contains(&token) && kept.iter().all(|&id| (id as usize) < self.config.vocab_size)
+                    kept.contains(&token) && kept.iter().all(|&id| (id as usize) < self.model.config.vocab_size)
                 };
                 ensure!(kept_ids.is_none_or(is_possible), "token {token} cannot have been drawn from its stored set");
                 let node = nodes[target.position - 1];
@@ -66,19 +75,19 @@ impl<K: Kernels> Model<K> {
         }
         ensure!(!places.is_empty(), "no token carries loss");
 
-        let pass = Pass::new(self.under(adapter), &tree, 0..tree.size());
+        let pass = Pass::new(self.clone(), &tree, 0..tree.size());
         let (hidden, tape) = if slopes == Slopes::None {
             (pass.forward(|_, keys_and_values| keys_and_values), None)
         } else {
             let (hidden, tape) = pass.record();
             (hidden, Some(tape))
         };
-        let head = Head::new(self, hidden, distributions, slopes)?;
+        let head = Head::new(&self.model, hidden, distributions, slopes)?;
         Ok(Scored {
             logprobs: places.iter().map(|&[number, place]| head.logprobs[number][place]).collect(),
             entropies: places.iter().map(|&[number, _]| head.entropies[number]).collect(),
             computed_tokens: tree.size(),
-            model: self,
+            policy: self.clone(),
             places,
             head,
             tape,
@@ -90,11 +99,22 @@ impl<K: Kernels> Scored<'_, K> {
     /// From the gradient of a loss by [`Self::logprobs`] and by [`Self::entropies`], its gradient by each of the
     /// adapter's parameters. The entropies count only if their slopes were asked for.
     pub fn backward(self, d_logprobs: &[f32], d_entropies: &[f32]) -> Result<Vec<Matrix<K>>> {
-        let mut sums: Vec<_> = self.head.logprobs.iter().map(|own| vec![0.0; own.len()]).collect();
-        self.places.iter().zip(d_logprobs).for_each(|(&[number, place], part)| sums[number][place] += part);
-        let mut entropy_sums = vec![0.0; sums.len()];
-        self.places.iter().zip(d_entropies).for_each(|(&[number, _], part)| entropy_sums[number] += part);
+        let policy = self.policy.clone();
+        let mut sums = policy.sums();
+        self.add_gradient(d_logprobs, d_entropies, &mut sums)?;
+        let on_host = policy.gradient(sums)?.into_iter();
+        Ok(on_host.map(|gradient| Tensor::from_data(gradient.into_data(), &policy.model.device)).collect())
+    }
+
+    /// The same, but added to `sums` on the device.
+    #[doc(hidden)]
+    pub fn add_gradient(self, d_logprobs: &[f32], d_entropies: &[f32], sums: &mut Sums<K>) -> Result<()> {
+        let mut of_tokens: Vec<_> = self.head.logprobs.iter().map(|own| vec![0.0; own.len()]).collect();
+        self.places.iter().zip(d_logprobs).for_each(|(&[number, place], part)| of_tokens[number][place] += part);
+        let mut of_entropies = vec![0.0; of_tokens.len()];
+        self.places.iter().zip(d_entropies).for_each(|(&[number, _], part)| of_entropies[number] += part);
         let tape = self.tape.context("no slopes were kept for a backward pass")?;
-        Ok(tape.backward(self.head.backward(self.model, &sums, &entropy_sums)))
+        tape.backward(self.head.backward(&self.policy.model, &of_tokens, &of_entropies), sums);
+        Ok(())
     }
 }

@@ -5,11 +5,14 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use rayon::prelude::*;
+use rollbook_core::DeviceFailed;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::kernels::Precision;
+use crate::kernels::{Precision, ReadRow};
 
 pub(crate) fn indices<B: Backend>(values: &[usize], device: &B::Device) -> Tensor<B, 1, Int> {
     let values: Vec<i32> = values.iter().map(|&value| value as i32).collect();
@@ -24,15 +27,42 @@ pub(crate) fn rounded<B: Backend>(rows: Tensor<B, 2>, precision: Precision) -> T
     rows.cast(if precision == Precision::Bf16 { DType::BF16 } else { DType::F32 })
 }
 
-/// Lays a view out row by row, which is what later operations are quick on.
-pub(crate) fn contiguous<B: Backend>(view: Tensor<B, 2>) -> Tensor<B, 2> {
-    let shape = view.dims();
-    view.flatten::<1>(0, 1).reshape(shape)
+/// burn would pad the rows on a GPU, if it knew of them when it allocates.
+pub(crate) fn matrix<B: Backend>(values: Vec<f32>, shape: [usize; 2], device: &B::Device) -> Tensor<B, 2> {
+    Tensor::<B, 1>::from_data(TensorData::new(values, [shape[0] * shape[1]]), device).reshape(shape)
+}
+
+/// Unpadded, as [`matrix`] is.
+pub(crate) fn zeros<B: Backend>(shape: [usize; 2], format: DType, device: &B::Device) -> Tensor<B, 2> {
+    Tensor::<B, 1>::zeros([shape[0] * shape[1]], (device, format)).reshape(shape)
+}
+
+/// Most models' multipliers are 1, which needs no pass over the rows.
+pub(crate) fn scaled<B: Backend>(rows: Tensor<B, 2>, scale: f32) -> Tensor<B, 2> {
+    if scale == 1.0 { rows } else { rows * scale }
+}
+
+/// A matrix on the host, with zeros after each row up to `pitch`.
+pub fn read_rows([rows, width]: [usize; 2], pitch: usize, read: ReadRow<'_>, precision: Precision) -> TensorData {
+    if precision == Precision::F32 {
+        let mut values = vec![0.0; rows * pitch];
+        values.par_chunks_mut(pitch).enumerate().for_each(|(row, into)| read(row, &mut into[..width]));
+        return TensorData::new(values, [rows, pitch]);
+    }
+    let mut values = vec![bf16::ZERO; rows * pitch];
+    values.par_chunks_mut(pitch).enumerate().for_each_init(
+        || vec![0.0; width],
+        |exact, (row, into)| {
+            read(row, exact);
+            into[..width].convert_from_f32_slice(exact);
+        },
+    );
+    TensorData::new(values, [rows, pitch])
 }
 
 /// A tensor's elements on the host, in row-major order.
 pub fn to_floats<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> Result<Vec<f32>> {
-    let data = tensor.try_into_data().map_err(|error| anyhow!("the device failed: {error}"))?;
+    let data = tensor.try_into_data().map_err(|error| DeviceFailed(error.to_string()))?;
     data.convert::<f32>().into_vec().map_err(|error| anyhow!("cannot read a tensor: {error}"))
 }
 

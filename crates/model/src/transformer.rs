@@ -6,12 +6,13 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use burn::prelude::*;
 
-use crate::adapter::{Adapter, Lora};
-use crate::config::{Config, Projection};
+use crate::config::Config;
 use crate::files::ModelFiles;
-use crate::kernels::{Kernels, Matrix, Precision, padded};
-use crate::layer::{Activations, Factors, Layer};
+use crate::kernels::{Kernels, Matrix, Precision, Shaping, padded};
+use crate::layer::{Activations, Layer};
 use crate::memory::Budget;
+use crate::policy::{Policy, Sums};
+use crate::tensors::{matrix, scaled};
 use crate::tree::PrefixTree;
 use crate::weights::Weights;
 
@@ -26,14 +27,6 @@ pub struct Model<K: Kernels> {
     pub budget: Budget,
     pub(crate) precision: Precision,
     pub(crate) weights: Arc<Weights<K>>,
-}
-
-/// A model under an adapter. Clones share their memory.
-#[derive(Clone)]
-pub(crate) struct Policy<K: Kernels> {
-    pub model: Model<K>,
-    factors: Arc<Vec<Factors<K>>>,
-    lora: Lora,
 }
 
 /// Some nodes on their way through the model, followed by padding.
@@ -55,7 +48,13 @@ pub(crate) struct Tape<K: Kernels> {
 impl<K: Kernels> Model<K> {
     /// Reads the weights, with no limit on the memory that it then uses.
     pub fn read(files: &ModelFiles, precision: Precision) -> Result<Self> {
-        let (config, device) = (files.config.clone(), Default::default());
+        Self::read_onto(files, precision, Default::default())
+    }
+
+    /// The same, on one of several devices.
+    #[doc(hidden)]
+    pub fn read_onto(files: &ModelFiles, precision: Precision, device: Device<K::Backend>) -> Result<Self> {
+        let config = files.config.clone();
         let weights = Arc::new(Weights::read(&files.shards, &config, precision, &device)?);
         Ok(Self { config, device, budget: Budget::UNLIMITED, precision, weights })
     }
@@ -69,23 +68,8 @@ impl<K: Kernels> Model<K> {
         Ok(())
     }
 
-    pub(crate) fn under(&self, adapter: &Adapter<K::Backend>) -> Policy<K> {
-        let scale = adapter.lora.scale();
-        let linears = self.config.linears();
-        let mut projections = Vec::new();
-        for (pair, linear) in adapter.parameters.chunks(2).zip(linears.iter().cycle()) {
-            // The projections of one saved layer share its A.
-            projections.extend(pair[1].clone().chunk(linear.projections, 0).into_iter().map(|b| (pair[0].clone(), b)));
-        }
-        let factors = K::map(projections, |(a, b)| Factors {
-            a: K::freeze(a, self.precision),
-            b: K::freeze(b * scale, self.precision),
-        });
-        Policy { model: self.clone(), factors: Arc::new(factors), lora: adapter.lora }
-    }
-
     fn embed(&self, tokens: &[usize]) -> Matrix<K> {
-        K::select(&self.weights.embedding, tokens) * self.config.scales.embedding
+        scaled(K::select(&self.weights.embedding, tokens), self.config.scales.embedding)
     }
 
     /// `[rows, vocabulary]` from final hidden states.
@@ -96,20 +80,28 @@ impl<K: Kernels> Model<K> {
 
 impl<K: Kernels> Pass<K> {
     pub(crate) fn new(policy: Policy<K>, tree: &PrefixTree, nodes: Range<usize>) -> Self {
-        let (Model { config, device, .. }, rows) = (&policy.model, K::bucket(nodes.len()));
-        let heads = config.attention_heads();
+        let Model { config, device, .. } = &policy.model;
+        let positions = padded::<K>(tree.positions(nodes.clone()));
+        let angles = config.rope.angles(&positions, config.scales.rotation);
         Self {
             tokens: padded::<K>(tree.tokens(nodes.clone())),
-            angles: config.rope.angles(&padded::<K>(tree.positions(nodes.clone())), config.scales.rotation, device),
-            plan: K::plan(tree.blocks(nodes, K::blocking(heads)), rows, heads, device),
+            angles: matrix(angles, [positions.len(), config.head_size], device),
+            plan: K::plan(tree, nodes, config.attention_heads(), device),
             policy,
         }
     }
 
     fn layer(&self, index: usize) -> Layer<'_, K> {
-        let (Policy { model, factors, .. }, angles) = (&self.policy, &self.angles);
-        let (weights, factors) = (&model.weights.layers[index], &factors[index * Projection::COUNT..]);
-        Layer { weights, factors, angles, precision: model.precision, epsilon: model.config.norm_eps }
+        let Policy { model, factors, .. } = &self.policy;
+        let weights = &model.weights.layers[index];
+        let shaping = Shaping {
+            heads: model.config.attention_heads(),
+            norms: weights.head_norms.as_ref(),
+            angles: &self.angles,
+            epsilon: model.config.norm_eps,
+            precision: model.precision,
+        };
+        Layer { weights, factors: &factors[index], shaping }
     }
 
     /// The final hidden states. `extend` takes a layer's index and the nodes' keys and values, and gives those
@@ -143,25 +135,15 @@ impl<K: Kernels> Pass<K> {
 }
 
 impl<K: Kernels> Tape<K> {
-    /// From the gradient of the final hidden states, that of each of the adapter's parameters.
-    pub(crate) fn backward(self, d_hidden: Matrix<K>) -> Vec<Matrix<K>> {
-        let (Self { pass, layers, last_output }, mut gradients) = (self, Vec::new());
-        let Policy { model: Model { config, weights, .. }, lora, .. } = &pass.policy;
+    /// From the gradient of the final hidden states, adds those of the factors to `sums`.
+    pub(crate) fn backward(self, d_hidden: Matrix<K>, Sums(sums): &mut Sums<K>) {
+        let Self { pass, layers, last_output } = self;
+        let Model { config, weights, .. } = &pass.policy.model;
         let mut d_output = K::normalise_backward(d_hidden, &last_output, &weights.norm, config.norm_eps, None);
         for (index, (input, kept)) in layers.into_iter().enumerate().rev() {
-            let (layer, mut found) = (pass.layer(index), Default::default());
+            let layer = pass.layer(index);
             let activations = kept.unwrap_or_else(|| layer.recompute(&input, &pass.plan));
-            d_output = layer.backward(d_output, &input, activations, &pass.plan, &mut found);
-            gradients.push(found);
+            d_output = layer.backward(d_output, &input, activations, &pass.plan, &mut sums[index]);
         }
-        let mut of_projections = gradients.into_iter().rev().flatten().flatten();
-        let mut of_linears = Vec::new();
-        for linear in config.linears().iter().cycle() {
-            let parts = of_projections.by_ref().take(linear.projections);
-            let joined = parts.reduce(|[d_a, d_b], [more_a, more_b]| [d_a + more_a, Tensor::cat(vec![d_b, more_b], 0)]);
-            let Some(joined) = joined else { break };
-            of_linears.push(joined);
-        }
-        K::map(of_linears, |[d_a, d_b]| [d_a, d_b * lora.scale()]).into_flattened()
     }
 }

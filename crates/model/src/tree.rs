@@ -45,7 +45,8 @@ impl PrefixTree {
     }
 
     /// How many nodes [`Self::insert`] would add.
-    pub(crate) fn missing(&self, tokens: &[u32]) -> usize {
+    #[doc(hidden)]
+    pub fn missing(&self, tokens: &[u32]) -> usize {
         let mut parent = None;
         tokens.len()
             - tokens.iter().map_while(|&token| Some(*parent.insert(*self.children.get(&(parent, token))?))).count()
@@ -62,6 +63,10 @@ impl PrefixTree {
 
     pub(crate) fn tokens(&self, nodes: Range<usize>) -> impl Iterator<Item = usize> {
         self.nodes[nodes].iter().map(|node| node.token as usize)
+    }
+
+    pub(crate) fn parent(&self, node: usize) -> Option<usize> {
+        self.nodes[node].parent
     }
 
     /// A node's position is its depth.

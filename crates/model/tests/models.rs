@@ -2,12 +2,14 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod reference;
 #[path = "../../../tests/support.rs"]
 mod support;
 
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use reference::{check_lora, whole};
 use rollbook_chat::Chat;
 use rollbook_core::{Finish, Message, Record, Request, Role, Sampler, Sampling, Sequence, Target, ToolCall, ToolSpec};
 use rollbook_model::{
@@ -40,12 +42,6 @@ fn neutral<K: Kernels>(model: &Model<K>) -> Adapter<K::Backend> {
 
 fn sampler<K: Kernels>(model: &Model<K>) -> TreeSampler<K> {
     TreeSampler::new(model, &neutral(model))
-}
-
-/// Every token but the first is a target.
-fn whole(list: &Value) -> Sequence {
-    let targets = (1..items(list).len()).map(|position| Target { position, ..Target::default() });
-    Sequence { ids: ids(list), targets: targets.collect() }
 }
 
 fn base_logprobs<K: Kernels>(model: &Model<K>, lists: &[Value]) -> Vec<f32> {
@@ -92,40 +88,6 @@ fn reference_greedy_output() {
     for folder in tiny_models() {
         with_both_kernels!(check(&folder));
     }
-}
-
-/// The first tolerance is in nats, and the second is a share of each gradient's largest element.
-fn check_lora<K: Kernels>(folder: &Path, precision: Precision, [nats, share]: [f64; 2]) {
-    let mut model = load::<K>(&ModelFiles::in_folder(folder).unwrap(), precision);
-    let (expected, read) =
-        (read_json(folder.join("expected.json")), |name: &str| std::fs::read(folder.join(name)).unwrap());
-    let files = AdapterFiles {
-        config: read("adapter/adapter_config.json"),
-        weights: read("adapter/adapter_model.safetensors"),
-    };
-    let adapter = Adapter::from_peft(&files, &model.config, &model.device).unwrap();
-    let sequences: Vec<_> = items(&expected["input_ids"]).iter().map(whole).collect();
-    let mask = Vec::from_iter(numbers(&expected["mask"]).into_iter().map(|weight| weight as f32));
-    let differentiate = |model: &Model<K>| {
-        let scored = model
-            .logprobs(
-                &adapter,
-                &Vec::from_iter(sequences.iter().map(|sequence| (sequence, 1.0))),
-                rollbook_model::Slopes::Logprobs,
-            )
-            .unwrap();
-        assert_close(&scored.logprobs, &numbers(&expected["lora"]["logprobs"]), [nats, 0.0], "logprobs");
-        Vec::from_iter(scored.backward(&mask, &[]).unwrap().into_iter().map(|gradient| to_floats(gradient).unwrap()))
-    };
-
-    let (gradients, shapes) = (differentiate(&model), adapter.lora.shapes(&model.config));
-    let wanted = from_safetensors::<Cpu>(&read("adapter_grads.safetensors"), &shapes, &Default::default()).unwrap();
-    assert_eq!(gradients.len(), wanted.len());
-    for ((got, wanted), (name, _)) in gradients.iter().zip(wanted).zip(shapes) {
-        assert_gradient_within(got, &to_floats(wanted).unwrap(), share, &name);
-    }
-    model.budget.activations = 0;
-    assert!(differentiate(&model) == gradients, "computing the layers again changed the gradient");
 }
 
 #[test]
@@ -238,7 +200,7 @@ fn granite_has_the_tokens_logprobs_and_gradients_of_transformers_and_peft() {
     let ours = mean_gap(rounded.into_iter().map(f64::from).collect());
     let theirs = mean_gap(numbers(&expected["logprobs_in_bf16"]));
     println!("in bf16, rollbook is off by {ours} nats on average, and transformers by {theirs}");
-    assert!((1e-4..theirs).contains(&ours));
+    assert!((1e-4..theirs.min(0.08)).contains(&ours));
 }
 
 #[test]

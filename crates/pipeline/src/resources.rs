@@ -12,9 +12,9 @@ use rollbook_env::{Environment, Inputs};
 use rollbook_ingest::read_records;
 use rollbook_model::{Lora, ModelFiles};
 use rollbook_query::Snapshot;
-use rollbook_rollout::{Agent, Server};
+use rollbook_rollout::{Agent, SamplerKind, Server};
 use rollbook_store::rows::TaskRow;
-use rollbook_train::{Checkpoint, Job, Learner, Placement};
+use rollbook_train::{Checkpoint, Hardware, Job, Learner, Placement};
 
 use crate::event::Pins;
 use crate::progress::Progress;
@@ -56,6 +56,14 @@ pub(crate) struct Shared {
     model: Mutex<Option<Box<dyn Learner>>>,
     /// One gateway serves every stage, since its port may be fixed.
     agent: Mutex<Option<Arc<Agent>>>,
+    /// How many stages may be sampling while another works.
+    samplers: usize,
+}
+
+impl Shared {
+    pub(crate) fn among_samplers(samplers: usize) -> Self {
+        Self { samplers, ..Self::default() }
+    }
 }
 
 /// What RL has had the model do.
@@ -231,13 +239,24 @@ impl Run<'_> {
         })
     }
 
+    pub(crate) fn hardware(&self) -> Hardware {
+        let Settings { model, sampler, .. } = self.settings();
+        Hardware {
+            device: model.device,
+            kernels: model.kernels,
+            training: model.devices.clone(),
+            sampling: model.sampling_devices.clone(),
+            samplers_beside: if sampler.kind == SamplerKind::BuiltIn { self.resources.shared.samplers } else { 0 },
+        }
+    }
+
     fn load_learner(&self) -> Result<RefCell<Box<dyn Learner>>> {
         let (files, job) = (self.model_files()?, self.job()?);
         let mut shared = self.resources.shared.model.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(loaded) = &*shared {
             return Ok(RefCell::new(loaded.sibling()));
         }
-        let learner = shared.insert(self.settings().model.device.load(files, job)?).sibling();
+        let learner = shared.insert(self.hardware().load(files, job)?).sibling();
         let Placement { device, precision, bytes } = learner.placement();
         self.progress.note(&format!(
             "model: on {device}, in {precision}; training takes up to about {:.1} GB",

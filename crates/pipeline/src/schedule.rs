@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use chrono::Local;
-use rollbook_core::{BadInput, Gated, refuse};
+use rollbook_core::{BadInput, DeviceFailed, Gated, refuse};
 use rollbook_store::Store;
 
 use crate::cadence::{Cadence, backoff};
@@ -39,7 +39,8 @@ pub fn schedule(
         refuse!("with sampler.sleep, sampling and training take turns on one GPU; use `run`");
     }
     let mut watched = Run::open(pipeline, store.clone(), stop.clone(), progress)?;
-    let shared = &Arc::<Shared>::default();
+    let samplers = cadences.iter().filter(|(stage, _)| matches!(stage, Stage::Rollout | Stage::Eval)).count();
+    let shared = &Arc::new(Shared::among_samplers(samplers));
     // The trainer may finish one more step after an early stop, and so make new work for `eval`.
     loop {
         until_done(read, &mut watched, &cadences, shared)?;
@@ -118,6 +119,7 @@ impl Run<'_> {
             };
             // Only `prepare` reads files again, and it may have met one that was being written.
             if error.is::<Mismatch>()
+                || error.is::<DeviceFailed>()
                 || error.is::<Gated>()
                 || error.is::<BadInput>() && !(stage == Stage::Prepare && has_succeeded)
             {

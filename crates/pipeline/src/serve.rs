@@ -7,7 +7,7 @@ use rollbook_chat::Chat;
 use rollbook_model::Lora;
 use rollbook_rollout::PolicyServer;
 use rollbook_store::Store;
-use rollbook_train::{Checkpoint, Job};
+use rollbook_train::{Checkpoint, Job, check_devices};
 
 use crate::policy::{PolicyChoice, Trained, base_model};
 use crate::progress::Progress;
@@ -46,7 +46,8 @@ impl Serve<'_> {
             None => learner.reset(Lora { rank: model.lora_rank, alpha: model.lora_alpha }, 0),
         }
         announce(&row.policy_version, server.address())?;
-        server.serve(learner.sampler()?.as_mut(), &chat, rollout.sampling(), rollout.budgets(), &|| stop.is_due());
-        Ok(())
+        let is_over = || stop.is_due() || check_devices().is_err();
+        server.serve(learner.sampler()?.as_mut(), &chat, rollout.sampling(), rollout.budgets(), &is_over);
+        check_devices()
     }
 }

@@ -9,7 +9,7 @@ use rollbook_env::EnvironmentSettings;
 use rollbook_ingest::TaskSettings;
 use rollbook_model::Precision;
 use rollbook_rollout::{AgentSettings, Budgets, SamplerSettings};
-use rollbook_train::{Aggregation, Clip, Device, KlEstimator, Loss, Surrogate};
+use rollbook_train::{Aggregation, Clip, Device, KernelSet, KlEstimator, Loss, Surrogate};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -156,6 +156,12 @@ sections! {
         revision: String = "main".into(),
         /// `auto`, `cpu` or `cuda`.
         device: Device = Device::Auto,
+        /// The [GPUs](gpus.md#several-gpus) that train, each with a copy of the model. By default, the first.
+        devices: Vec<usize> = Vec::new(),
+        /// The GPUs that sample. By default, those that train.
+        sampling_devices: Vec<usize> = Vec::new(),
+        /// `tuned`, which are rollbook's own, or `portable`, which are burn's operations and much slower.
+        kernels: KernelSet = KernelSet::Tuned,
         /// `bf16` or `f32`. By default `bf16` on a GPU, and on a CPU for weights that were saved so.
         precision: Option<Precision> = None,
         /// The rank of the adapter on every linear layer.

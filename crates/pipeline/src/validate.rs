@@ -14,6 +14,7 @@ use crate::settings::Settings;
 use crate::stage::Stage;
 
 const MILLION: usize = 1_000_000;
+const MAX_GPUS: usize = 64;
 
 fn whole(key: &str, value: usize, least: usize, most: usize) -> Result<()> {
     if !(least..=most).contains(&value) {
@@ -55,6 +56,13 @@ pub(crate) fn validate(settings: &Settings) -> Result<()> {
     validate_sampler(settings)?;
     if from.policy.is_some() && from.adapter.is_some() {
         refuse!("set from.policy or from.adapter, not both");
+    }
+    for (key, numbers) in [("model.devices", &model.devices), ("model.sampling_devices", &model.sampling_devices)] {
+        whole(&format!("the length of {key}"), numbers.len(), 0, MAX_GPUS)?;
+        if let Some((_, number)) = numbers.iter().enumerate().find(|(index, number)| numbers[..*index].contains(number))
+        {
+            refuse!("{key} names GPU {number} twice");
+        }
     }
     whole("model.lora_rank", model.lora_rank, 1, 1024)?;
     real("model.lora_alpha", model.lora_alpha, positive(1e4))?;

@@ -41,6 +41,9 @@ pub(crate) struct BenchArgs {
     /// Time nothing: check log-probabilities and gradients against burn's own operations on the CPU
     #[arg(long, conflicts_with = "Works")]
     verify: bool,
+    /// Verify on this many tokens. Above 2048, burn's operations run on the device, in f32
+    #[arg(long, value_name = "N", requires = "verify")]
+    tokens: Option<usize>,
     /// Time nothing: write a made-up run into --store, with groups of 8, as in 977x128 for a million rollouts
     #[arg(long, value_name = "STEPSxGROUPS", value_parser = shape, requires = "store", conflicts_with_all = ["Works", "verify"])]
     generate: Option<[usize; 2]>,
@@ -100,6 +103,7 @@ pub(crate) fn run(args: BenchArgs, progress: &dyn Progress, out: &mut impl Write
         repeats,
         format,
         verify,
+        tokens,
         generate,
         store,
         jsonl,
@@ -121,7 +125,7 @@ pub(crate) fn run(args: BenchArgs, progress: &dyn Progress, out: &mut impl Write
     let subject = pipeline.map(Subject::Pipeline).or(model.map(Subject::Model)).unwrap_or(Subject::Shape(shape));
     let mut bench = Bench::new(&subject, &set, progress)?;
     if verify {
-        return print_gaps(&bench, format, out);
+        return print_gaps(&bench, tokens, format, out);
     }
     let mut rows = Vec::new();
     for work in works.list() {
@@ -160,8 +164,8 @@ fn print_table(rows: &[(Timing, usize)], repeats: u16, out: &mut impl Write) -> 
     Ok(())
 }
 
-fn print_gaps(bench: &Bench<'_>, format: ReportFormat, out: &mut impl Write) -> Result<()> {
-    let (placement, gaps) = bench.verify()?;
+fn print_gaps(bench: &Bench<'_>, tokens: Option<usize>, format: ReportFormat, out: &mut impl Write) -> Result<()> {
+    let (placement, gaps) = tokens.map_or_else(|| bench.verify(), |tokens| bench.verify_on(tokens))?;
     match format {
         ReportFormat::Table => {
             writeln!(out, "On {}, in {}.\n\n       gap  tolerance", placement.device, placement.precision)?;

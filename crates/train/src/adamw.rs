@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use burn::prelude::*;
-use rollbook_model::{Kernels, from_safetensors, to_floats, to_safetensors};
+use rollbook_model::{Kernels, Native, from_safetensors, to_floats, to_safetensors};
 
 const EPSILON: f64 = 1e-8;
 
@@ -54,13 +54,13 @@ impl<B: Backend> AdamW<B> {
 
     /// Moves `parameters` against `gradients`, and returns the gradient's norm before clipping.
     /// A gradient that is not finite changes nothing.
-    pub(crate) fn step<K: Kernels>(
+    pub(crate) fn step(
         &mut self,
         parameters: &mut [Tensor<B, 2>],
         gradients: Vec<Tensor<B, 2>>,
         settings: AdamWSettings,
     ) -> Result<f64> {
-        let squares = K::map(gradients.clone(), |gradient| (gradient.clone() * gradient).sum());
+        let squares = Native::map(gradients.clone(), |gradient| (gradient.clone() * gradient).sum());
         let norm = to_floats(Tensor::cat(squares, 0))?.into_iter().map(f64::from).sum::<f64>().sqrt();
         ensure!(norm.is_finite(), "the gradient is not finite; lower the learning rate");
         let scale = (settings.max_grad_norm / (norm + 1e-6)).min(1.0);
@@ -69,7 +69,7 @@ impl<B: Backend> AdamW<B> {
         let AdamWSettings { learning_rate, betas: [beta1, beta2], weight_decay, .. } = settings;
         let [unbias1, unbias2] = [beta1, beta2].map(|beta| (1.0 - beta.powf(self.updates as f64)).recip());
         let each = parameters.iter_mut().zip(gradients).zip(self.moments.as_chunks_mut().0);
-        K::map(each.collect(), |((parameter, gradient), [mean, square])| {
+        Native::map(each.collect(), |((parameter, gradient), [mean, square])| {
             let gradient = gradient * scale;
             *mean = mean.clone() * beta1 + gradient.clone() * (1.0 - beta1);
             *square = square.clone() * beta2 + gradient.clone() * gradient * (1.0 - beta2);
@@ -83,7 +83,7 @@ impl<B: Backend> AdamW<B> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use rollbook_model::{Cpu, Native};
+    use rollbook_model::Cpu;
 
     const SETTINGS: AdamWSettings =
         AdamWSettings { learning_rate: 0.1, betas: [0.9, 0.95], weight_decay: 0.5, max_grad_norm: 1.0 };
@@ -97,11 +97,11 @@ mod tests {
         let mut parameters = row([1.0, -2.0]);
         let mut optimizer = AdamW::new(&parameters);
         // Clipped to [0.6, 0.8]. A first update moves each element by the learning rate.
-        assert_eq!(optimizer.step::<Native>(&mut parameters, row([3.0, 4.0]), SETTINGS).unwrap(), 5.0);
+        assert_eq!(optimizer.step(&mut parameters, row([3.0, 4.0]), SETTINGS).unwrap(), 5.0);
 
         let (shapes, device) = (vec![("w".to_owned(), [1, 2])], Default::default());
         let mut optimizer = AdamW::read(&optimizer.write(shapes.clone(), &device).unwrap(), shapes, &device).unwrap();
-        optimizer.step::<Native>(&mut parameters, row([-0.5, 0.0]), SETTINGS).unwrap();
+        optimizer.step(&mut parameters, row([-0.5, 0.0]), SETTINGS).unwrap();
 
         let second = |start: f32, g1: f32, g2: f32| {
             let (mean, square) = ((0.09 * g1 + 0.1 * g2) / 0.19, (0.0475 * g1 * g1 + 0.05 * g2 * g2) / 0.0975);
@@ -115,7 +115,7 @@ mod tests {
     fn a_broken_gradient_changes_nothing() {
         let mut parameters = row([1.0, -2.0]);
         let mut optimizer = AdamW::new(&parameters);
-        assert!(optimizer.step::<Native>(&mut parameters, row([f32::NAN, 1.0]), SETTINGS).is_err());
+        assert!(optimizer.step(&mut parameters, row([f32::NAN, 1.0]), SETTINGS).is_err());
         assert_eq!((optimizer.updates, to_floats(parameters.remove(0)).unwrap()), (0, vec![1.0, -2.0]));
     }
 }

@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use anyhow::Result;
 use burn::prelude::*;
-use rollbook_model::{Adapter, Kernels, Model, Scored, Slopes};
+use rollbook_model::internal::Policy;
+use rollbook_model::{Adapter, Cpu, Kernels, Model, Native, Scored, Slopes};
 
 use crate::example::{Example, Measured};
 use crate::objective::{Objective, Whole};
+use crate::replica::{Replica, in_parallel};
 
 /// The gradient of a batch's loss.
 pub struct Gradient<B: Backend> {
@@ -30,9 +32,31 @@ pub fn gradient<K: Kernels>(
     objective: Objective,
     token_budget: usize,
 ) -> Result<Gradient<K::Backend>> {
+    let Gradient { tensors, measured, computed_tokens, micro_batches } =
+        gradient_on(&[Replica::on_cpu(model.clone())], adapter, examples, objective, token_budget)?;
+    let tensors = tensors.into_iter().map(|tensor| Tensor::from_data(tensor.into_data(), &model.device)).collect();
+    Ok(Gradient { tensors, measured, computed_tokens, micro_batches })
+}
+
+/// One replica's part of a gradient.
+struct Share {
+    tensors: Vec<Tensor<Cpu, 2>>,
+    /// With each example's index.
+    measured: Vec<(usize, Measured)>,
+    computed_tokens: usize,
+}
+
+/// Each replica sums its own micro-batches in order, and the host sums the replicas in order, so timing changes no result.
+pub(crate) fn gradient_on<K: Kernels>(
+    replicas: &[Replica<K>],
+    adapter: &Adapter<impl Backend>,
+    examples: &[Example],
+    objective: Objective,
+    token_budget: usize,
+) -> Result<Gradient<Cpu>> {
     let mut whole = Whole::new(objective, examples);
     let branches = Vec::from_iter(examples.iter().filter(|example| whole.needs_drift(example)));
-    for (example, logprobs) in branches.iter().zip(logprobs(model, adapter, &branches, token_budget)?) {
+    for (example, logprobs) in branches.iter().zip(logprobs(replicas, adapter, &branches, token_budget)?) {
         *whole.drifts.entry(example.rollout).or_default() += whole.drift(example, &logprobs)?;
     }
     let slopes = match objective {
@@ -40,60 +64,98 @@ pub fn gradient<K: Kernels>(
         _ => Slopes::Logprobs,
     };
 
+    let passes = passes(&Vec::from_iter(examples), token_budget, replicas.len());
+    let shares = deal(replicas, adapter, &passes, |policy, passes| {
+        let (mut sums, mut measured, mut computed_tokens) = (policy.sums(), Vec::new(), 0);
+        for &indices in passes {
+            let members = Vec::from_iter(indices.iter().map(|&index| &examples[index]));
+            let scored = score(policy, &members, slopes)?;
+            let part = whole.part(&members, &scored.logprobs, &scored.entropies)?;
+            measured.extend(indices.iter().copied().zip(part.measured));
+            computed_tokens += scored.computed_tokens;
+            scored.add_gradient(&part.d_logprobs, &part.d_entropies, &mut sums)?;
+        }
+        Ok(Share { tensors: policy.gradient(sums)?, measured, computed_tokens })
+    })?;
+
     let mut total = Gradient {
-        tensors: adapter.parameters.iter().map(Tensor::zeros_like).collect(),
+        tensors: adapter.parameters.iter().map(|own| Tensor::zeros(own.dims(), &Default::default())).collect(),
         measured: vec![Measured::default(); examples.len()],
         computed_tokens: 0,
-        micro_batches: 0,
+        micro_batches: passes.len(),
     };
-    for indices in passes(&Vec::from_iter(examples), token_budget) {
-        let members = Vec::from_iter(indices.iter().map(|&index| &examples[index]));
-        let scored = score(model, adapter, &members, slopes)?;
-        let part = whole.part(&members, &scored.logprobs, &scored.entropies)?;
-        indices.into_iter().zip(part.measured).for_each(|(index, measured)| total.measured[index] = measured);
-        total.computed_tokens += scored.computed_tokens;
-        total.micro_batches += 1;
-        let sums =
-            std::mem::take(&mut total.tensors).into_iter().zip(scored.backward(&part.d_logprobs, &part.d_entropies)?);
-        total.tensors = K::map(sums.collect(), |(sum, part)| sum + part);
+    for share in shares {
+        share.measured.into_iter().for_each(|(index, measured)| total.measured[index] = measured);
+        total.computed_tokens += share.computed_tokens;
+        let sums = std::mem::take(&mut total.tensors).into_iter().zip(share.tensors);
+        total.tensors = Native::map(sums.collect(), |(sum, part)| sum + part);
     }
     Ok(total)
 }
 
 /// The log-probabilities of each example's targets, with no gradient.
 pub(crate) fn logprobs<K: Kernels>(
-    model: &Model<K>,
-    adapter: &Adapter<K::Backend>,
+    replicas: &[Replica<K>],
+    adapter: &Adapter<impl Backend>,
     examples: &[&Example],
     token_budget: usize,
 ) -> Result<Vec<Vec<f32>>> {
-    let mut found = vec![Vec::new(); examples.len()];
-    for indices in passes(examples, token_budget) {
-        let members = Vec::from_iter(indices.iter().map(|&index| examples[index]));
-        let mut all = score(model, adapter, &members, Slopes::None)?.logprobs.into_iter();
-        for index in indices {
-            found[index] = all.by_ref().take(examples[index].sequence.targets.len()).collect();
+    let shares = deal(replicas, adapter, &passes(examples, token_budget, replicas.len()), |policy, passes| {
+        let mut found = Vec::new();
+        for &indices in passes {
+            let members = Vec::from_iter(indices.iter().map(|&index| examples[index]));
+            let mut all = score(policy, &members, Slopes::None)?.logprobs.into_iter();
+            for &index in indices {
+                found.push((index, all.by_ref().take(examples[index].sequence.targets.len()).collect()));
+            }
         }
-    }
+        Ok(found)
+    })?;
+    let mut found = vec![Vec::new(); examples.len()];
+    shares.into_iter().flatten().for_each(|(index, logprobs)| found[index] = logprobs);
     Ok(found)
 }
 
-fn score<'a, K: Kernels>(
-    model: &'a Model<K>,
-    adapter: &Adapter<K::Backend>,
-    examples: &[&'a Example],
-    slopes: Slopes,
-) -> Result<Scored<'a, K>> {
-    model.logprobs(adapter, &Vec::from_iter(examples.iter().map(|own| (&own.sequence, own.temperature))), slopes)
+/// Deals the passes to the replicas in turn, and gives the result of each replica that got any.
+fn deal<K: Kernels, T: Send>(
+    replicas: &[Replica<K>],
+    adapter: &Adapter<impl Backend>,
+    passes: &[Vec<usize>],
+    work: impl Fn(&Policy<K>, &[&Vec<usize>]) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let results = in_parallel(replicas.iter().take(passes.len()).zip(0..).collect(), |(replica, first)| {
+        let own = Vec::from_iter(passes.iter().skip(first).step_by(replicas.len()));
+        replica.run(|| work(&replica.model.under(adapter), &own))
+    });
+    results.into_iter().collect()
+}
+
+fn score<'a, K: Kernels>(policy: &Policy<K>, examples: &[&'a Example], slopes: Slopes) -> Result<Scored<'a, K>> {
+    policy.logprobs(&Vec::from_iter(examples.iter().map(|own| (&own.sequence, own.temperature))), slopes)
 }
 
 /// The indices of the examples in each pass through the model.
-fn passes(examples: &[&Example], token_budget: usize) -> Vec<Vec<usize>> {
+fn passes(examples: &[&Example], token_budget: usize, replicas: usize) -> Vec<Vec<usize>> {
     // Sorting puts sequences that share a prefix side by side, and so in the same tree.
     let mut order = Vec::from_iter((0..examples.len()).filter(|&index| !examples[index].sequence.targets.is_empty()));
     order.sort_by_key(|&index| examples[index].sequence.inputs());
     let inputs = Vec::from_iter(order.iter().map(|&index| examples[index].sequence.inputs()));
-    micro_batches(&inputs, token_budget).into_iter().map(|range| order[range].to_vec()).collect()
+    let ranges = micro_batches(&inputs, even_budget(&inputs, token_budget, replicas));
+    ranges.into_iter().map(|range| order[range].to_vec()).collect()
+}
+
+/// The least budget that needs no further round of passes, so that no replica waits long for another.
+fn even_budget(sorted: &[&[u32]], budget: usize, replicas: usize) -> usize {
+    if replicas == 1 {
+        return budget;
+    }
+    let most_passes = micro_batches(sorted, budget).len().next_multiple_of(replicas);
+    let (mut too_small, mut enough) = (0, budget);
+    while enough - too_small > 1 {
+        let middle = too_small.midpoint(enough);
+        *(if micro_batches(sorted, middle).len() <= most_passes { &mut enough } else { &mut too_small }) = middle;
+    }
+    enough
 }
 
 /// Cuts sorted sequences into runs whose prefix trees have at most `budget` nodes. A sequence that is
@@ -118,11 +180,49 @@ fn micro_batches(sorted: &[&[u32]], budget: usize) -> Vec<Range<usize>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use rollbook_core::{Sequence, Target};
+    use rollbook_model::{Lora, ModelFiles, Precision, Shape, to_floats};
 
     #[test]
     fn the_budget_counts_shared_tokens_once() {
         let sorted: [&[u32]; 4] = [&[1, 2, 3, 4], &[1, 2, 3, 5], &[1, 2, 6, 7], &[8; 9]];
         assert_eq!(micro_batches(&sorted, 7), [0..3, 3..4]);
         assert_eq!(micro_batches(&sorted, 6), [0..2, 2..3, 3..4]);
+    }
+
+    #[test]
+    fn several_replicas_give_the_gradient_of_one_and_the_same_every_time() {
+        let folder = tempfile::tempdir().unwrap();
+        Shape::named("tiny").unwrap().write(folder.path()).unwrap();
+        let model = Model::<Native>::read(&ModelFiles::in_folder(folder.path()).unwrap(), Precision::F32).unwrap();
+        let adapter = Adapter::<Cpu>::new(&model.config, Lora { rank: 4, alpha: 8.0 }, 0, &model.device);
+        let examples = Vec::from_iter((0..7).map(|rollout| {
+            let ids = [vec![5; 10], vec![rollout as u32; 3 + rollout]].concat();
+            let targets = (9..ids.len()).map(|position| Target { position, ..Target::default() }).collect();
+            Example::new(Sequence { ids, targets }, 1.0, rollout, 1.0)
+        }));
+        let on = |replicas: usize| {
+            let replicas = vec![Replica::on_cpu(model.clone()); replicas];
+            let found = gradient_on(&replicas, &adapter, &examples, Objective::CrossEntropy, 1000).unwrap();
+            let logprobs = found.measured.into_iter().flat_map(|measured| measured.logprobs);
+            let values = found.tensors.into_iter().flat_map(|tensor| to_floats(tensor).unwrap());
+            (found.micro_batches, [Vec::from_iter(logprobs), values.collect()])
+        };
+        let (one, three) = (on(1), on(3));
+        assert_eq!([one.0, three.0], [1, 3]);
+        for (one, three) in one.1.iter().zip(&three.1) {
+            let largest = one.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
+            assert!(largest > 0.0 && one.len() == three.len());
+            assert!(one.iter().zip(three).all(|(one, three)| (one - three).abs() < 1e-5 * largest));
+        }
+        assert_eq!(on(3), three);
+    }
+
+    #[test]
+    fn a_batch_that_fits_one_pass_is_still_shared_among_replicas() {
+        let sorted: [&[u32]; 6] = [&[1; 9], &[2; 9], &[3; 9], &[4; 9], &[5; 9], &[6; 9]];
+        let cut = |budget, replicas| micro_batches(&sorted, even_budget(&sorted, budget, replicas));
+        assert_eq!(cut(usize::MAX, 2), [0..3, 3..6]);
+        assert_eq!(cut(45, 3), [0..2, 2..4, 4..6]);
     }
 }

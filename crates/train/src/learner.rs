@@ -1,15 +1,16 @@
 //! A model with its current adapter and optimizer.
 
-use anyhow::{Context, Result, anyhow};
-use burn::prelude::Backend;
+use anyhow::{Context, Result};
 use rollbook_core::Sampler;
-use rollbook_model::{Adapter, AdapterFiles, Kernels, Lora, Model, TreeSampler, to_floats};
+use rollbook_model::{Adapter, AdapterFiles, Config, Cpu, Kernels, Lora, to_floats};
 
 use crate::adamw::{AdamW, AdamWSettings};
 use crate::device::Placement;
 use crate::example::{Example, Measured};
-use crate::gradient::{gradient, logprobs};
+use crate::gradient::{gradient_on, logprobs};
 use crate::objective::Objective;
+use crate::replica::Replica;
+use crate::samplers::Samplers;
 
 /// The state of a policy, as it is stored.
 #[derive(Clone, Debug, PartialEq)]
@@ -80,36 +81,35 @@ pub trait Learner: Send {
     ) -> Result<Update>;
 }
 
-type State<B> = (Adapter<B>, AdamW<B>);
+/// The policy and its optimizer stay on the host, so a checkpoint never depends on a GPU, and all replicas have one.
+type State = (Adapter<Cpu>, AdamW<Cpu>);
 
 pub(crate) struct BurnLearner<K: Kernels> {
-    model: Model<K>,
+    trainers: Vec<Replica<K>>,
+    samplers: Vec<Replica<K>>,
     placement: Placement,
     /// `None` until a policy is chosen.
-    state: Option<State<K::Backend>>,
+    state: Option<State>,
 }
 
 impl<K: Kernels> BurnLearner<K> {
-    pub(crate) fn new(model: Model<K>, placement: Placement) -> Self {
-        Self { model, placement, state: None }
+    /// Each list has at least one replica, and they may have some in common.
+    pub(crate) fn new(trainers: Vec<Replica<K>>, samplers: Vec<Replica<K>>, placement: Placement) -> Self {
+        Self { trainers, samplers, placement, state: None }
     }
 
-    /// Sampling and training fill different pools of a GPU's memory, and burn frees neither by itself. An inference
-    /// server may want it too.
-    fn release_memory(&self) -> Result<()> {
-        K::Backend::sync(&self.model.device).map_err(|error| anyhow!("the device failed: {error}"))?;
-        K::Backend::memory_cleanup(&self.model.device);
-        Ok(())
+    fn config(&self) -> &Config {
+        &self.trainers[0].model.config
     }
 
-    fn state(&self) -> Result<&State<K::Backend>> {
+    fn state(&self) -> Result<&State> {
         self.state.as_ref().context("no policy has been chosen")
     }
 }
 
 impl<K: Kernels> Learner for BurnLearner<K> {
     fn sibling(&self) -> Box<dyn Learner> {
-        Box::new(Self::new(self.model.clone(), self.placement.clone()))
+        Box::new(Self::new(self.trainers.clone(), self.samplers.clone(), self.placement.clone()))
     }
 
     fn placement(&self) -> &Placement {
@@ -117,13 +117,13 @@ impl<K: Kernels> Learner for BurnLearner<K> {
     }
 
     fn reset(&mut self, lora: Lora, seed: u64) {
-        let adapter = Adapter::new(&self.model.config, lora, seed, &self.model.device);
+        let adapter = Adapter::new(self.config(), lora, seed, &Default::default());
         let optimizer = AdamW::new(&adapter.parameters);
         self.state = Some((adapter, optimizer));
     }
 
     fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let Model { config, device, .. } = &self.model;
+        let (config, device) = (self.config(), &Default::default());
         let adapter = Adapter::from_peft(&checkpoint.adapter, config, device)?;
         let optimizer = match &checkpoint.optimizer {
             Some(bytes) => AdamW::read(bytes, adapter.lora.shapes(config), device).context("optimizer.safetensors")?,
@@ -134,7 +134,7 @@ impl<K: Kernels> Learner for BurnLearner<K> {
     }
 
     fn checkpoint(&self, base_model: &str, revision: Option<&str>) -> Result<Checkpoint> {
-        let Model { config, device, .. } = &self.model;
+        let (config, device) = (self.config(), &Default::default());
         let (adapter, optimizer) = self.state()?;
         Ok(Checkpoint {
             adapter: adapter.to_peft(config, base_model, revision)?,
@@ -143,22 +143,22 @@ impl<K: Kernels> Learner for BurnLearner<K> {
     }
 
     fn sampler(&self) -> Result<Box<dyn Sampler>> {
-        self.release_memory()?;
-        Ok(Box::new(TreeSampler::new(&self.model, &self.state()?.0)))
+        Ok(Box::new(Samplers::new(&self.samplers, &self.state()?.0)?))
     }
 
     fn logprobs(&self, under: Under<'_>, examples: &[&Example], token_budget: usize) -> Result<Vec<Vec<f32>>> {
-        let (Model { config, device, .. }, (current, _)) = (&self.model, self.state()?);
+        let (config, device) = (self.config(), &Default::default());
+        let (current, _) = self.state()?;
         let adapter = match under {
             Under::Current => current,
             Under::Stored(Some(files)) => &Adapter::from_peft(files, config, device)?,
             Under::Stored(None) => &Adapter::new(config, current.lora, 0, device),
         };
-        logprobs(&self.model, adapter, examples, token_budget)
+        logprobs(&self.trainers, adapter, examples, token_budget)
     }
 
     fn differentiate(&self, examples: &[Example]) -> Result<[Vec<f32>; 2]> {
-        let found = gradient(&self.model, &self.state()?.0, examples, Objective::CrossEntropy, usize::MAX)?;
+        let found = gradient_on(&self.trainers, &self.state()?.0, examples, Objective::CrossEntropy, usize::MAX)?;
         let tensors = found.tensors.into_iter().map(to_floats).collect::<Result<Vec<_>>>()?;
         Ok([found.measured.into_iter().flat_map(|measured| measured.logprobs).collect(), tensors.concat()])
     }
@@ -174,11 +174,11 @@ impl<K: Kernels> Learner for BurnLearner<K> {
         token_budget: usize,
         settings: AdamWSettings,
     ) -> Result<Update> {
-        self.release_memory()?;
+        self.trainers.iter().try_for_each(Replica::release_memory)?;
         let (adapter, optimizer) = self.state.as_mut().context("there is no adapter to train")?;
-        let gradient = gradient(&self.model, adapter, examples, objective, token_budget)?;
-        let grad_norm = optimizer.step::<K>(&mut adapter.parameters, gradient.tensors, settings)?;
-        self.release_memory()?;
+        let gradient = gradient_on(&self.trainers, adapter, examples, objective, token_budget)?;
+        let grad_norm = optimizer.step(&mut adapter.parameters, gradient.tensors, settings)?;
+        self.trainers.iter().try_for_each(Replica::release_memory)?;
         Ok(Update { measured: gradient.measured, grad_norm, computed_tokens: gradient.computed_tokens })
     }
 }

@@ -3,16 +3,22 @@
 mod adamw;
 mod device;
 mod example;
+#[cfg_attr(not(feature = "cuda"), path = "no_gpu.rs")]
+mod gpu;
 mod gradient;
 mod learner;
 mod loss;
 mod objective;
+mod replica;
+mod samplers;
 mod schedule;
 mod verify;
 
 pub use adamw::AdamWSettings;
-pub use device::{Device, Job, Placement};
+pub use device::{Device, Hardware, Job, KernelSet, Placement};
 pub use example::{Example, Measured};
+#[doc(hidden)]
+pub use gpu::check_devices;
 pub use gradient::{Gradient, gradient};
 pub use learner::{Checkpoint, Learner, Under, Update};
 pub use loss::{Clip, KlEstimator, Surrogate};

@@ -3,25 +3,27 @@
 //! Autodiff would keep every intermediate result of every layer. With the backward passes written out, a
 //! layer keeps a few, or only its input.
 
-// The trait is public so that the trainer can be generic over it; nothing outside implements or calls it.
-#![allow(private_interfaces)]
-
 mod native;
 mod portable;
 mod portable_attention;
 mod portable_draw;
+mod separate;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use anyhow::Result;
 use burn::prelude::*;
-use rollbook_kernels::{Block, Heads};
+use burn::tensor::IndexingUpdateOp;
+use rollbook_kernels::Heads;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::draw::{Draw, Drawn};
-use crate::head::Distribution;
-use crate::tree::Blocking;
+use crate::head::{Distribution, Slopes};
+use crate::tensors::{column, indices, to_floats};
+use crate::tree::PrefixTree;
 pub use native::Native;
 pub use portable::Portable;
 
@@ -54,9 +56,37 @@ impl std::fmt::Display for Precision {
 }
 
 /// Fills one row of a matrix, given its index.
-pub(crate) type ReadRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
+pub type ReadRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
-/// One implementation of the transformer's operations.
+/// What happens to heads between their projection and attention.
+pub struct Shaping<'a, K: Kernels> {
+    /// Their number and size.
+    pub heads: Heads,
+    /// The weights of the norms of queries and of keys, where the model has those.
+    pub norms: Option<&'a [Matrix<K>; 2]>,
+    /// For each row, half a head of cosines, and then their sines.
+    pub angles: &'a Matrix<K>,
+    /// Of the norms.
+    pub epsilon: f32,
+    /// The model's.
+    pub precision: Precision,
+}
+
+/// What is kept of a row of logits for each distribution.
+pub struct Scores<K: Kernels> {
+    /// A column, with one for each of each distribution's tokens.
+    pub logprobs: Matrix<K>,
+    /// A column, with one for each distribution.
+    pub entropies: Matrix<K>,
+    /// For slopes: the probabilities, less 1 at each row's first token.
+    pub residuals: Option<K::Operand>,
+    /// For the entropies' slopes: their gradient by the tempered logits.
+    pub d_entropies: Option<K::Operand>,
+}
+
+/// One implementation of the transformer's operations. Only rollbook's own crates implement it or call its methods.
+///
+/// A matrix that only these methods read may be rounded, and wider than its values.
 pub trait Kernels: Clone + Send + Sync + 'static {
     /// Holds the tensors.
     type Backend: Backend;
@@ -67,8 +97,15 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     /// Which keys each query attends to.
     type Plan: Send + Sync;
 
-    /// How to cut the tree for attention.
-    fn blocking(heads: Heads) -> Blocking;
+    /// Whether the linear layers that read one input are one matrix. A list of their outputs then has one member.
+    const JOINS: bool = false;
+    /// The most rows whose logits exist at once.
+    const LOGIT_ROWS: usize = 128;
+    /// The most new nodes in one pass of the sampler, which bounds the memory that long prompts take.
+    const SAMPLER_ROWS: usize = 1024;
+
+    /// The size of the buffers that attention works in, of which it has up to four.
+    fn attention_bytes(heads: Heads, rows: usize) -> usize;
 
     /// How many rows to compute in place of `rows`, so that a device meets few shapes.
     fn bucket(rows: usize) -> usize;
@@ -80,8 +117,10 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     fn load(shape: [usize; 2], read: ReadRow<'_>, precision: Precision, device: &Device<Self::Backend>)
     -> Self::Frozen;
 
-    /// Takes a matrix that is already there.
-    fn freeze(matrix: Matrix<Self>, precision: Precision) -> Self::Frozen;
+    /// The elements of each matrix, on the host.
+    fn read(matrices: Vec<Matrix<Self>>) -> Result<Vec<Vec<f32>>> {
+        Self::map(matrices, to_floats).into_iter().collect()
+    }
 
     /// For the backward pass.
     fn transposed(matrix: &Self::Frozen) -> Self::Frozen;
@@ -89,19 +128,36 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     /// Some of its rows.
     fn select(matrix: &Self::Frozen, rows: &[usize]) -> Matrix<Self>;
 
+    /// The same, of a matrix that is not frozen.
+    fn gather(matrix: &Matrix<Self>, rows: &[usize]) -> Matrix<Self> {
+        matrix.clone().select(0, indices(rows, &matrix.device()))
+    }
+
+    /// Adds each of `rows`, times its weight, to its place in `table`. Places may repeat.
+    fn add_rows(table: Matrix<Self>, places: &[usize], rows: Matrix<Self>, weights: &[f32]) -> Matrix<Self> {
+        let device = table.device();
+        let weighted = rows * column(weights.iter().copied(), &device);
+        table.select_assign(0, indices(places, &device), weighted, IndexingUpdateOp::Add)
+    }
+
     /// Rounds `rows` once for all the products that they are the left side of.
     fn operand(rows: &Matrix<Self>, precision: Precision) -> Self::Operand;
 
     /// `onto + Σ rows · matrixᵀ` over one or more terms.
     fn product(onto: Option<Matrix<Self>>, terms: &[(&Self::Operand, &Self::Frozen)]) -> Matrix<Self>;
 
-    /// `narrowᵀ · wide`.
-    fn outer(narrow: &Matrix<Self>, wide: &Self::Operand) -> Matrix<Self>;
+    /// `rows · matrixᵀ`, for [`Self::operand`] and [`Self::outer`] alone.
+    fn narrow_product(rows: &Self::Operand, matrix: &Self::Frozen) -> Matrix<Self> {
+        Self::product(None, &[(rows, matrix)])
+    }
 
-    /// RMS normalisation of each run of values that is as wide as `weight`.
+    /// `onto + narrowᵀ · wide`.
+    fn outer(onto: Option<Matrix<Self>>, narrow: &Matrix<Self>, wide: &Self::Operand) -> Matrix<Self>;
+
+    /// RMS normalisation of each row. A set that keeps projections separate also takes rows of several heads.
     fn normalise(input: &Matrix<Self>, weight: &Matrix<Self>, epsilon: f32) -> Matrix<Self>;
 
-    /// The same, of whole rows and for products.
+    /// The same, for products.
     fn normalised_operand(
         input: &Matrix<Self>,
         weight: &Matrix<Self>,
@@ -118,32 +174,40 @@ pub trait Kernels: Clone + Send + Sync + 'static {
         beside: Option<&Matrix<Self>>,
     ) -> Matrix<Self>;
 
-    /// Rotates each head. A row of `angles` has half a head of cosines, and then their sines.
-    fn rotate(rows: Matrix<Self>, angles: &Matrix<Self>, is_backward: bool) -> Matrix<Self>;
+    /// From the projections: queries, keys and values as attention reads them, and what the backward pass needs.
+    fn shape_heads(projected: Vec<Matrix<Self>>, shaping: &Shaping<'_, Self>)
+    -> ([Matrix<Self>; 3], Vec<Matrix<Self>>);
+
+    /// The gradients of the projections.
+    fn shape_heads_backward(
+        gradients: [Matrix<Self>; 3],
+        kept: &[Matrix<Self>],
+        shaping: &Shaping<'_, Self>,
+    ) -> Vec<Self::Operand>;
 
     /// `silu(gate) · up`.
-    fn swiglu(gate_and_up: &[Matrix<Self>; 2], precision: Precision) -> Self::Operand;
+    fn swiglu(gate_and_up: &[Matrix<Self>], precision: Precision) -> Self::Operand;
 
     /// The gradients of `gate` and `up`.
     fn swiglu_backward(
         gradient: &Matrix<Self>,
-        gate_and_up: [Matrix<Self>; 2],
+        gate_and_up: &[Matrix<Self>],
         precision: Precision,
-    ) -> [Self::Operand; 2];
+    ) -> Vec<Self::Operand>;
 
     /// The format that keys and values are kept in, in a model of `precision`.
     fn cache_precision(precision: Precision) -> Precision;
 
-    /// Overwrites the rows of `table` from `start` on.
+    /// Overwrites the rows of `table` from `start` on. Like [`Self::add_rows`], it may change its clones too.
     fn write_rows(table: Matrix<Self>, start: usize, rows: Matrix<Self>) -> Matrix<Self>;
 
-    /// The blocks cover the first of `rows` queries, and the rest are padding.
-    fn plan(blocks: Vec<Block>, rows: usize, heads: Heads, device: &Device<Self::Backend>) -> Self::Plan;
+    /// The queries are `nodes`, and then padding. A key's row is its node.
+    fn plan(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, device: &Device<Self::Backend>) -> Self::Plan;
 
     /// From queries, keys and values: the output, and the log of each query head's sum of exponentials.
     fn attend(plan: &Self::Plan, inputs: &[Matrix<Self>; 3]) -> [Matrix<Self>; 2];
 
-    /// The gradients of queries, keys and values.
+    /// The gradients of queries, keys and values, if the plan is of a whole tree.
     fn attend_backward(
         plan: &Self::Plan,
         gradient: &Matrix<Self>,
@@ -151,9 +215,13 @@ pub trait Kernels: Clone + Send + Sync + 'static {
         attended: &[Matrix<Self>; 2],
     ) -> [Matrix<Self>; 3];
 
-    /// From a row of logits for each distribution, and then padding: the log-probability of each of their tokens
-    /// and the entropy of each row, as columns; and the probabilities, less 1 at each row's first token.
-    fn score(logits: Matrix<Self>, distributions: &[Distribution<'_>]) -> [Matrix<Self>; 3];
+    /// `logits` has a row for each distribution, and then padding.
+    fn score(
+        logits: Matrix<Self>,
+        distributions: &[Distribution<'_>],
+        slopes: Slopes,
+        precision: Precision,
+    ) -> Scores<Self>;
 
     /// One token for each of `draws`.
     fn draw(logits: Matrix<Self>, draws: &[Draw]) -> Vec<Result<Drawn>>;

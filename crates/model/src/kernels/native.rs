@@ -1,16 +1,19 @@
 //! The kernels of `rollbook-kernels`, on the tensors of burn's CPU backend.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::TensorPrimitive;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
-use rollbook_kernels::{self as cpu, Attention, Block, Heads, Packed, Softmax};
+use rollbook_kernels::{self as cpu, Attention, Heads, Packed, Softmax};
 
-use super::{Cpu, Kernels, Precision, ReadRow};
+use super::separate::{self, Separate};
+use super::{Cpu, Kernels, Precision, ReadRow, Scores, Shaping};
 use crate::draw::{Draw, Drawn, draw_on_host};
-use crate::head::Distribution;
-use crate::tree::Blocking;
+use crate::head::{Distribution, Slopes};
+use crate::tree::{Blocking, PrefixTree};
 
 type Matrix = Tensor<Cpu, 2>;
 
@@ -77,9 +80,8 @@ impl Kernels for Native {
     type Operand = Words;
     type Plan = Attention;
 
-    /// A block's heads fill four vectors at most.
-    fn blocking(heads: Heads) -> Blocking {
-        Blocking { max_queries: (64 / heads.group).max(1), max_waste: 1.3, max_pairs: usize::MAX }
+    fn attention_bytes(heads: Heads, rows: usize) -> usize {
+        separate::attention_bytes::<Self>(heads, rows)
     }
 
     fn bucket(rows: usize) -> usize {
@@ -92,12 +94,6 @@ impl Kernels for Native {
 
     fn load(shape: [usize; 2], read: ReadRow<'_>, precision: Precision, _: &Device<Cpu>) -> Packed {
         Packed::new(shape, precision == Precision::Bf16, read)
-    }
-
-    fn freeze(matrix: Matrix, precision: Precision) -> Packed {
-        let (shape @ [_, width], values) = (matrix.dims(), dense(&matrix));
-        let read = |row: usize, into: &mut [f32]| into.copy_from_slice(&values[row * width..][..width]);
-        Self::load(shape, &read, precision, &matrix.device())
     }
 
     fn transposed(matrix: &Packed) -> Packed {
@@ -126,9 +122,9 @@ impl Kernels for Native {
         }
     }
 
-    fn outer(narrow: &Matrix, Words { words, shape, is_bf16 }: &Words) -> Matrix {
+    fn outer(onto: Option<Matrix>, narrow: &Matrix, Words { words, shape, is_bf16 }: &Words) -> Matrix {
         let [_, rank] = narrow.dims();
-        matrix(cpu::outer(&dense(narrow), words, [rank, shape[1]], *is_bf16), rank)
+        onto.into_iter().fold(matrix(cpu::outer(&dense(narrow), words, [rank, shape[1]], *is_bf16), rank), Tensor::add)
     }
 
     fn normalise(input: &Matrix, weight: &Matrix, epsilon: f32) -> Matrix {
@@ -152,20 +148,26 @@ impl Kernels for Native {
         in_place(gradient, |gradient| cpu::normalise_backward(gradient, &input, &weight, epsilon, beside.as_deref()))
     }
 
-    fn rotate(rows: Matrix, angles: &Matrix, is_backward: bool) -> Matrix {
-        let ([_, width], [_, head_size]) = (rows.dims(), angles.dims());
-        in_place(rows, |values| cpu::rotate(values, width, &dense(angles), head_size, is_backward))
+    fn shape_heads(projected: Vec<Matrix>, shaping: &Shaping<'_, Self>) -> ([Matrix; 3], Vec<Matrix>) {
+        separate::shape_heads(projected, shaping)
     }
 
-    fn swiglu([gate, up]: &[Matrix; 2], precision: Precision) -> Words {
+    fn shape_heads_backward(gradients: [Matrix; 3], kept: &[Matrix], shaping: &Shaping<'_, Self>) -> Vec<Words> {
+        separate::shape_heads_backward(gradients, kept, shaping)
+    }
+
+    fn swiglu(gate_and_up: &[Matrix], precision: Precision) -> Words {
+        let (gate, up) = (&gate_and_up[0], &gate_and_up[1]);
         let [words] =
             Words::like(gate, precision, |is_bf16| [cpu::swiglu([&dense(gate), &dense(up)], gate.dims()[1], is_bf16)]);
         words
     }
 
-    fn swiglu_backward(gradient: &Matrix, gate_and_up: [Matrix; 2], precision: Precision) -> [Words; 2] {
-        let ([gate, up], [_, width]) = (gate_and_up.each_ref().map(dense), gradient.dims());
+    fn swiglu_backward(gradient: &Matrix, gate_and_up: &[Matrix], precision: Precision) -> Vec<Words> {
+        let (gate, up) = (dense(&gate_and_up[0]), dense(&gate_and_up[1]));
+        let [_, width] = gradient.dims();
         Words::like(gradient, precision, |is_bf16| cpu::swiglu_backward(&dense(gradient), [&gate, &up], width, is_bf16))
+            .into()
     }
 
     fn cache_precision(_: Precision) -> Precision {
@@ -178,8 +180,8 @@ impl Kernels for Native {
         in_place(table, |table| table[start * width..][..rows.len()].copy_from_slice(&rows))
     }
 
-    fn plan(blocks: Vec<Block>, _: usize, heads: Heads, _: &Device<Cpu>) -> Attention {
-        Attention::new(blocks, heads)
+    fn plan(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, _: &Device<Cpu>) -> Attention {
+        Attention::new(tree.blocks(nodes, Self::blocking(heads)), heads)
     }
 
     fn attend(plan: &Attention, inputs: &[Matrix; 3]) -> [Matrix; 2] {
@@ -198,7 +200,27 @@ impl Kernels for Native {
         gradients.map(|values| matrix(values, gradient.dims()[0]))
     }
 
-    fn score(logits: Matrix, distributions: &[Distribution<'_>]) -> [Matrix; 3] {
+    fn score(logits: Matrix, distributions: &[Distribution<'_>], slopes: Slopes, precision: Precision) -> Scores<Self> {
+        separate::score(logits, distributions, slopes, precision)
+    }
+
+    fn draw(logits: Matrix, draws: &[Draw]) -> Vec<Result<Drawn>> {
+        draw_on_host(&dense(&logits), logits.dims()[1], draws)
+    }
+}
+
+impl Separate for Native {
+    /// A block's heads fill four vectors at most.
+    fn blocking(heads: Heads) -> Blocking {
+        Blocking { max_queries: (64 / heads.group).max(1), max_waste: 1.3, max_pairs: usize::MAX }
+    }
+
+    fn rotate(rows: Matrix, angles: &Matrix, is_backward: bool) -> Matrix {
+        let ([_, width], [_, head_size]) = (rows.dims(), angles.dims());
+        in_place(rows, |values| cpu::rotate(values, width, &dense(angles), head_size, is_backward))
+    }
+
+    fn softmax(logits: Matrix, distributions: &[Distribution<'_>]) -> [Matrix; 3] {
         let ([rows, vocabulary], mut scored) = (logits.dims(), (Vec::new(), Vec::new()));
         let residuals = in_place(logits, |logits| {
             scored = logits.par_chunks_mut(vocabulary).zip(distributions).map(|(row, own)| score_row(row, own)).unzip();
@@ -206,10 +228,6 @@ impl Kernels for Native {
         let (logprobs, entropies): (Vec<Vec<f32>>, _) = scored;
         let count = logprobs.iter().map(Vec::len).sum();
         [matrix(logprobs.concat(), count), matrix(entropies, rows), residuals]
-    }
-
-    fn draw(logits: Matrix, draws: &[Draw]) -> Vec<Result<Drawn>> {
-        draw_on_host(&dense(&logits), logits.dims()[1], draws)
     }
 }
 

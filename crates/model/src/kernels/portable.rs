@@ -1,23 +1,21 @@
-//! The kernels in burn's own operations. They run on a GPU, and the CPU's kernels are checked against them.
-//!
-//! None but `draw` reads from the device, so that a pass is queued without waiting, and its steps can be fused.
+//! The kernels in burn's own operations, which the other sets are checked against.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::activation::sigmoid;
 use burn::tensor::{DType, IndexingUpdateOp};
-use half::bf16;
-use rayon::prelude::*;
-use rollbook_kernels::{Block, Heads};
+use rollbook_kernels::Heads;
 
 use super::portable_attention::Plan;
-use super::{Kernels, Precision, ReadRow, portable_draw};
-use crate::draw::{Draw, Drawn};
-use crate::head::Distribution;
-use crate::tensors::{column, indices, rounded};
-use crate::tree::Blocking;
+use super::separate::{self, Separate};
+use super::{Kernels, Precision, ReadRow, Scores, Shaping, portable_draw};
+use crate::draw::{Draw, Drawn, draw_anywhere};
+use crate::head::{Distribution, Slopes};
+use crate::tensors::{column, indices, read_rows, rounded};
+use crate::tree::{Blocking, PrefixTree};
 
 /// Above this many rows, buckets grow by this step and no longer double.
 const STEP: usize = 1024;
@@ -33,6 +31,17 @@ fn runs<B: Backend>(rows: Tensor<B, 2>, weight: &Tensor<B, 2>) -> Tensor<B, 2> {
     rows.reshape([-1, weight.dims()[1] as i64])
 }
 
+/// As `select`, whose kernel on a GPU reads past the end of `places` when another dimension is longer.
+pub(super) fn pick<B: Backend, const D: usize>(
+    from: Tensor<B, D>,
+    dim: usize,
+    places: Tensor<B, 1, Int>,
+) -> Tensor<B, D> {
+    let (mut shape, mut along) = (from.dims(), [1; D]);
+    [shape[dim], along[dim]] = [places.dims()[0]; 2];
+    from.gather(dim, places.reshape(along).expand(shape))
+}
+
 fn inverse_rms<B: Backend>(rows: &Tensor<B, 2>, epsilon: f32) -> Tensor<B, 2> {
     ((rows.clone() * rows.clone()).mean_dim(1) + epsilon).sqrt().recip()
 }
@@ -43,9 +52,8 @@ impl<B: Backend> Kernels for Portable<B> {
     type Operand = Tensor<B, 2>;
     type Plan = Plan<B>;
 
-    /// On a GPU, a masked score costs far less than a further launch.
-    fn blocking(_: Heads) -> Blocking {
-        Blocking { max_queries: STEP, max_waste: f64::INFINITY, max_pairs: STEP * 8192 }
+    fn attention_bytes(heads: Heads, rows: usize) -> usize {
+        separate::attention_bytes::<Self>(heads, rows)
     }
 
     fn bucket(rows: usize) -> usize {
@@ -56,27 +64,10 @@ impl<B: Backend> Kernels for Portable<B> {
         items.into_iter().map(compute).collect()
     }
 
-    fn load(
-        shape @ [rows, width]: [usize; 2],
-        read: ReadRow<'_>,
-        precision: Precision,
-        device: &B::Device,
-    ) -> Self::Frozen {
-        let values = (0..rows).into_par_iter().flat_map_iter(|row| {
-            let mut values = vec![0.0; width];
-            read(row, &mut values);
-            values
-        });
-        let data = match precision {
-            Precision::F32 => TensorData::new(values.collect(), shape),
-            Precision::Bf16 => TensorData::new(values.map(bf16::from_f32).collect(), shape),
-        };
+    fn load(shape: [usize; 2], read: ReadRow<'_>, precision: Precision, device: &B::Device) -> Self::Frozen {
+        let data = read_rows(shape, shape[1], read, precision);
         let format = data.dtype;
         Tensor::from_data(data, (device, format))
-    }
-
-    fn freeze(matrix: Tensor<B, 2>, precision: Precision) -> Tensor<B, 2> {
-        rounded(matrix, precision)
     }
 
     fn transposed(matrix: &Tensor<B, 2>) -> Tensor<B, 2> {
@@ -84,7 +75,11 @@ impl<B: Backend> Kernels for Portable<B> {
     }
 
     fn select(matrix: &Tensor<B, 2>, rows: &[usize]) -> Tensor<B, 2> {
-        matrix.clone().select(0, indices(rows, &matrix.device())).cast(DType::F32)
+        Self::gather(matrix, rows).cast(DType::F32)
+    }
+
+    fn gather(matrix: &Tensor<B, 2>, rows: &[usize]) -> Tensor<B, 2> {
+        pick(matrix.clone(), 0, indices(rows, &matrix.device()))
     }
 
     fn operand(rows: &Tensor<B, 2>, precision: Precision) -> Tensor<B, 2> {
@@ -97,8 +92,9 @@ impl<B: Backend> Kernels for Portable<B> {
         onto.into_iter().fold(sum, Tensor::add)
     }
 
-    fn outer(narrow: &Tensor<B, 2>, wide: &Tensor<B, 2>) -> Tensor<B, 2> {
-        narrow.clone().cast(wide.dtype()).transpose().matmul(wide.clone()).cast(DType::F32)
+    fn outer(onto: Option<Tensor<B, 2>>, narrow: &Tensor<B, 2>, wide: &Tensor<B, 2>) -> Tensor<B, 2> {
+        let product = narrow.clone().cast(wide.dtype()).transpose().matmul(wide.clone()).cast(DType::F32);
+        onto.into_iter().fold(product, Tensor::add)
     }
 
     fn normalise(input: &Tensor<B, 2>, weight: &Tensor<B, 2>, epsilon: f32) -> Tensor<B, 2> {
@@ -130,29 +126,37 @@ impl<B: Backend> Kernels for Portable<B> {
         beside.into_iter().cloned().fold((gradient - unit * along).reshape(input.dims()), Tensor::add)
     }
 
-    fn rotate(rows: Tensor<B, 2>, angles: &Tensor<B, 2>, is_backward: bool) -> Tensor<B, 2> {
-        let ([count, width], [_, size]) = (rows.dims(), angles.dims());
-        let halves = |all: Tensor<B, 3>| [0, size / 2].map(|start| all.clone().narrow(2, start, size / 2));
-        let [first, second] = halves(rows.reshape([count, width / size, size]));
-        let [cos, sin] = halves(angles.clone().unsqueeze_dim(1));
-        let sin = if is_backward { sin.neg() } else { sin };
-        let rotated = vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin];
-        Tensor::cat(rotated, 2).reshape([count, width])
+    fn shape_heads(
+        projected: Vec<Tensor<B, 2>>,
+        shaping: &Shaping<'_, Self>,
+    ) -> ([Tensor<B, 2>; 3], Vec<Tensor<B, 2>>) {
+        separate::shape_heads(projected, shaping)
     }
 
-    fn swiglu([gate, up]: &[Tensor<B, 2>; 2], precision: Precision) -> Tensor<B, 2> {
+    fn shape_heads_backward(
+        gradients: [Tensor<B, 2>; 3],
+        kept: &[Tensor<B, 2>],
+        shaping: &Shaping<'_, Self>,
+    ) -> Vec<Tensor<B, 2>> {
+        separate::shape_heads_backward(gradients, kept, shaping)
+    }
+
+    fn swiglu(gate_and_up: &[Tensor<B, 2>], precision: Precision) -> Tensor<B, 2> {
+        let (gate, up) = (&gate_and_up[0], &gate_and_up[1]);
         rounded(gate.clone() * sigmoid(gate.clone()) * up.clone(), precision)
     }
 
     fn swiglu_backward(
         gradient: &Tensor<B, 2>,
-        [gate, up]: [Tensor<B, 2>; 2],
+        gate_and_up: &[Tensor<B, 2>],
         precision: Precision,
-    ) -> [Tensor<B, 2>; 2] {
+    ) -> Vec<Tensor<B, 2>> {
+        let (gate, up) = (gate_and_up[0].clone(), gate_and_up[1].clone());
         let open = sigmoid(gate.clone());
         let passed = gradient.clone() * open.clone();
         [passed.clone() * up * (gate.clone() * (open.neg() + 1.0) + 1.0), passed * gate]
             .map(|rows| rounded(rows, precision))
+            .into()
     }
 
     fn cache_precision(precision: Precision) -> Precision {
@@ -164,8 +168,9 @@ impl<B: Backend> Kernels for Portable<B> {
         table.slice_assign([start..start + count, 0..width], rows)
     }
 
-    fn plan(blocks: Vec<Block>, rows: usize, heads: Heads, device: &B::Device) -> Plan<B> {
-        Plan::new(blocks, rows, heads, device)
+    fn plan(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, device: &B::Device) -> Plan<B> {
+        let rows = Self::bucket(nodes.len());
+        Plan::new(tree.blocks(nodes, Self::blocking(heads)), rows, heads, device)
     }
 
     fn attend(plan: &Plan<B>, inputs: &[Tensor<B, 2>; 3]) -> [Tensor<B, 2>; 2] {
@@ -181,7 +186,37 @@ impl<B: Backend> Kernels for Portable<B> {
         plan.backward(gradient, inputs, attended)
     }
 
-    fn score(mut logits: Tensor<B, 2>, distributions: &[Distribution<'_>]) -> [Tensor<B, 2>; 3] {
+    fn score(
+        logits: Tensor<B, 2>,
+        distributions: &[Distribution<'_>],
+        slopes: Slopes,
+        precision: Precision,
+    ) -> Scores<Self> {
+        separate::score(logits, distributions, slopes, precision)
+    }
+
+    fn draw(logits: Tensor<B, 2>, draws: &[Draw]) -> Vec<Result<Drawn>> {
+        draw_anywhere::<Self>(logits, draws, |logits| portable_draw::pairs(logits, draws))
+    }
+}
+
+impl<B: Backend> Separate for Portable<B> {
+    /// On a GPU, a masked score costs far less than a further launch.
+    fn blocking(_: Heads) -> Blocking {
+        Blocking { max_queries: STEP, max_waste: f64::INFINITY, max_pairs: STEP * 8192 }
+    }
+
+    fn rotate(rows: Tensor<B, 2>, angles: &Tensor<B, 2>, is_backward: bool) -> Tensor<B, 2> {
+        let ([count, width], [_, size]) = (rows.dims(), angles.dims());
+        let halves = |all: Tensor<B, 3>| [0, size / 2].map(|start| all.clone().narrow(2, start, size / 2));
+        let [first, second] = halves(rows.reshape([count, width / size, size]));
+        let [cos, sin] = halves(angles.clone().unsqueeze_dim(1));
+        let sin = if is_backward { sin.neg() } else { sin };
+        let rotated = vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin];
+        Tensor::cat(rotated, 2).reshape([count, width])
+    }
+
+    fn softmax(mut logits: Tensor<B, 2>, distributions: &[Distribution<'_>]) -> [Tensor<B, 2>; 3] {
         let ([rows, vocabulary], device) = (logits.dims(), logits.device());
         let of_rows = || (0..rows).map(|row| &distributions[row.min(distributions.len() - 1)]);
         if distributions.iter().any(|own| own.kept_ids.is_some()) {
@@ -205,9 +240,5 @@ impl<B: Backend> Kernels for Portable<B> {
         let firsts = indices(&Vec::from_iter(of_rows().map(|own| own.tokens[0])), &device).unsqueeze_dim(1);
         let residuals = probabilities.scatter(1, firsts, Tensor::full([rows, 1], -1.0, &device), IndexingUpdateOp::Add);
         [picked, entropies.narrow(0, 0, distributions.len()), residuals]
-    }
-
-    fn draw(logits: Tensor<B, 2>, draws: &[Draw]) -> Vec<Result<Drawn>> {
-        portable_draw::draw(logits, draws)
     }
 }

@@ -7,7 +7,7 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use rollbook_kernels::{Block, Heads};
 
-use super::portable::MASKED;
+use super::portable::{MASKED, pick};
 use super::{Kernels, Portable, padded};
 use crate::tensors::indices;
 
@@ -89,7 +89,7 @@ impl<B: Backend> Plan<B> {
                 let of_keys: Tensor<B, 2> =
                     weights.transpose().matmul(rows.cast(format)).cast(DType::F32).swap_dims(0, 1).flatten(1, 2);
                 let nothing = Tensor::zeros([1, of_keys.dims()[1]], &of_keys.device());
-                Tensor::cat(vec![of_keys, nothing], 0).select(0, block.places.clone())
+                pick(Tensor::cat(vec![of_keys, nothing], 0), 0, block.places.clone())
             };
             d_v = d_v + spread(weights.cast(format), gradient);
             d_k = d_k + spread(d_scores.clone(), q);
@@ -127,9 +127,7 @@ impl<B: Backend> Plan<B> {
 
     /// The block's keys or values as `[KV heads, keys, head size]`.
     fn of_keys(&self, block: &PlannedBlock<B>, all: &Tensor<B, 2>) -> Tensor<B, 3> {
-        all.clone()
-            .reshape([all.dims()[0], self.heads.kv, self.heads.size])
-            .swap_dims(0, 1)
-            .select(1, block.keys.clone())
+        let by_head = all.clone().reshape([all.dims()[0], self.heads.kv, self.heads.size]).swap_dims(0, 1);
+        pick(by_head, 1, block.keys.clone())
     }
 }

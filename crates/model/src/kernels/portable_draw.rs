@@ -1,36 +1,21 @@
 //! Draws tokens on the device, so that two numbers come back for each, and not a row of logits.
 
-use anyhow::{Result, anyhow, ensure};
 use burn::prelude::*;
 
+use super::portable::pick;
 use super::{Portable, padded};
-use crate::draw::{Draw, Drawn, NOT_FINITE, draw_on_host};
-use crate::tensors::{column, indices, to_floats};
+use crate::draw::Draw;
+use crate::tensors::{column, indices};
 
 /// burn's running sum on a GPU is quadratic, so a run of tokens is drawn first, and then one of those.
 const RUN: usize = 256;
 
-pub(super) fn draw<B: Backend>(logits: Tensor<B, 2>, draws: &[Draw]) -> Vec<Result<Drawn>> {
-    let vocabulary = logits.dims()[1];
-    // The set that top-p or top-k keeps is stored, and so must come back. burn sorts on the host anyway.
-    let drawn = match draws.iter().any(|draw| draw.sampling.truncates()) {
-        true => to_floats(logits).map(|logits| draw_on_host(&logits, vocabulary, draws)),
-        false => to_floats(on_device(logits, draws)).map(|pairs| pairs.chunks(2).take(draws.len()).map(read).collect()),
-    };
-    drawn.unwrap_or_else(|error| draws.iter().map(|_| Err(anyhow!("{error:#}"))).collect())
-}
-
-fn read(pair: &[f32]) -> Result<Drawn> {
-    ensure!(pair[1].is_finite(), NOT_FINITE);
-    Ok(Drawn { token: pair[0] as u32, logprob: pair[1], kept_ids: None })
-}
-
-/// A row of token and log-probability for each draw. An f32 holds any token's id exactly.
-fn on_device<B: Backend>(logits: Tensor<B, 2>, draws: &[Draw]) -> Tensor<B, 2> {
+/// A row of token and log-probability for each draw.
+pub(super) fn pairs<B: Backend>(logits: Tensor<B, 2>, draws: &[Draw]) -> Tensor<B, 2> {
     let ([_, vocabulary], device) = (logits.dims(), logits.device());
     let draws: Vec<_> = padded::<Portable<B>>(0..draws.len()).into_iter().map(|index| &draws[index]).collect();
     let (count, runs) = (draws.len(), vocabulary.div_ceil(RUN));
-    let logits = logits.select(0, indices(&Vec::from_iter(draws.iter().map(|draw| draw.row)), &device));
+    let logits = pick(logits, 0, indices(&Vec::from_iter(draws.iter().map(|draw| draw.row)), &device));
     let temperatures = column(draws.iter().map(|draw| draw.temperature()), &device);
     let odds = ((logits.clone() - logits.clone().max_dim(1)) / temperatures).exp();
     let odds = Tensor::zeros([count, runs * RUN], &device).slice_assign([0..count, 0..vocabulary], odds);

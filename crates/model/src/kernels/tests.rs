@@ -3,9 +3,8 @@
 use half::bf16;
 use rollbook_core::{Rng, Sampling};
 
+use super::separate::Separate;
 use super::*;
-use crate::tensors::to_floats;
-use crate::tree::PrefixTree;
 
 type Plain = Portable<Cpu>;
 type Rows = Tensor<Cpu, 2>;
@@ -28,6 +27,12 @@ fn random(shape @ [rows, width]: [usize; 2], seed: u64) -> Rows {
     Tensor::from_data(TensorData::new(values, shape), &Default::default())
 }
 
+fn freeze<K: Kernels<Backend = Cpu>>(matrix: Rows, precision: Precision) -> K::Frozen {
+    let (shape @ [_, width], values) = (matrix.dims(), to_floats(matrix).unwrap());
+    let read = |row: usize, into: &mut [f32]| into.copy_from_slice(&values[row * width..][..width]);
+    K::load(shape, &read, precision, &Default::default())
+}
+
 #[track_caller]
 fn assert_same<const N: usize>((ours, plain): ([Rows; N], [Rows; N])) {
     for (ours, plain) in ours.into_iter().zip(plain) {
@@ -43,13 +48,13 @@ fn products_agree_in_both_precisions_and_both_directions() {
     for [rows, outputs, inputs] in [[1, 1, 1], [5, 3, 7], [13, 70, 33], [150, 129, 1601], [300, 1601, 48]] {
         let (x, d_y, weight) = (random([rows, inputs], 0), random([rows, outputs], 1), random([outputs, inputs], 2));
         for precision in [Precision::F32, Precision::Bf16] {
-            let packed = Native::freeze(weight.clone(), precision);
+            let packed = freeze::<Native>(weight.clone(), precision);
             let [forward, backward] = [&x, &d_y].map(|rows| Native::operand(rows, precision));
             let ours = [
                 Native::product(Some(d_y.clone()), &[(&forward, &packed), (&forward, &packed)]),
                 Native::product(None, &[(&backward, &packed.transposed())]),
                 Native::select(&packed, &[outputs - 1, 0]),
-                Native::outer(&x, &backward),
+                Native::outer(None, &x, &backward),
             ];
             // burn would round the sums to bf16 too, so it is given rounded values in f32.
             let [x, left, weight] = [&x, &d_y, &weight].map(|rows| {
@@ -61,7 +66,7 @@ fn products_agree_in_both_precisions_and_both_directions() {
                 Plain::product(Some(d_y.clone()), &[(&x, &weight), (&x, &weight)]),
                 Plain::product(None, &[(&left, &Plain::transposed(&weight))]),
                 Plain::select(&weight, &[outputs - 1, 0]),
-                Plain::outer(&x, &left),
+                Plain::outer(None, &x, &left),
             ];
             assert_same((ours, plain));
         }
@@ -83,8 +88,8 @@ fn the_kernels_on_rows_agree() {
         ]));
         assert_same(both!(|K| {
             let (inputs, identity) =
-                ([x.clone() * 40.0, up.clone()], K::freeze(Tensor::eye(width, &x.device()), Precision::F32));
-            let [d_gate, d_up] = K::swiglu_backward(&gradient, inputs.clone(), Precision::F32);
+                ([x.clone() * 40.0, up.clone()], freeze::<K>(Tensor::eye(width, &x.device()), Precision::F32));
+            let [d_gate, d_up] = K::swiglu_backward(&gradient, &inputs, Precision::F32).try_into().ok().unwrap();
             let normed = K::normalised_operand(&x, &random([1, width], 6), 0.1, Precision::F32);
             [K::swiglu(&inputs, Precision::F32), d_gate, d_up, normed]
                 .map(|rows| K::product(None, &[(&rows, &identity)]))
@@ -95,11 +100,12 @@ fn the_kernels_on_rows_agree() {
 #[test]
 fn rows_that_are_written_in_bf16_are_the_rounded_rows_of_f32() {
     let [x, up, gradient] = [0, 1, 2].map(|seed| random([700, 115], seed));
-    let through =
-        |rows, precision| Native::product(None, &[(&rows, &Native::freeze(Tensor::eye(115, &x.device()), precision))]);
+    let through = |rows, precision| {
+        Native::product(None, &[(&rows, &freeze::<Native>(Tensor::eye(115, &x.device()), precision))])
+    };
     let [exact, rounded] = [Precision::F32, Precision::Bf16].map(|precision| {
         let inputs = [x.clone(), up.clone()];
-        let [d_gate, d_up] = Native::swiglu_backward(&gradient, inputs.clone(), precision);
+        let [d_gate, d_up] = Native::swiglu_backward(&gradient, &inputs, precision).try_into().ok().unwrap();
         let normed = Native::normalised_operand(&x, &random([1, 115], 6), 0.1, precision);
         [Native::swiglu(&inputs, precision), d_gate, d_up, normed].map(|rows| through(rows, precision))
     });
@@ -122,7 +128,7 @@ fn attention_agrees_on_a_tree_that_needs_several_blocks_of_either_size() {
             let rows = K::bucket(tree.size());
             let pad =
                 |real: &Rows| K::write_rows(Tensor::zeros([rows, real.dims()[1]], &real.device()), 0, real.clone());
-            let plan = K::plan(tree.blocks(0..tree.size(), K::blocking(heads)), rows, heads, &q.device());
+            let plan = K::plan(&tree, 0..tree.size(), heads, &q.device());
             let inputs = [&q, &k, &v].map(pad);
             let attended = K::attend(&plan, &inputs);
             let ([d_q, d_k, d_v], [output, log_totals]) =
@@ -145,7 +151,7 @@ fn scoring_agrees_under_temperature_and_truncation() {
         distribution(0.6, Some(&[2, 9, 1100]), &[9, 2]),
         distribution(1.3, None, &[1100, 0, 7]),
     ];
-    assert_same(both!(|K| K::score(random([3, 1101], 0), &distributions)));
+    assert_same(both!(|K| K::softmax(random([3, 1101], 0), &distributions)));
 }
 
 #[test]

@@ -11,9 +11,10 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
+use rollbook_core::refuse;
 use rollbook_model::Lora;
 use rollbook_store::Store;
-use rollbook_train::{Gap, Job, Loss, Objective, Placement, verify};
+use rollbook_train::{Gap, Job, Loss, Objective, Placement};
 use serde::Serialize;
 
 use crate::file::Pipeline;
@@ -68,7 +69,7 @@ pub struct Timing {
     pub store_share: Option<f64>,
     /// What the longest training pass was expected to take.
     pub estimated_bytes: usize,
-    /// In use on the GPU afterwards.
+    /// The most that was in use on one GPU.
     pub gpu_bytes: Option<usize>,
 }
 
@@ -96,7 +97,17 @@ impl<'a> Bench<'a> {
 
     /// How far the device is from burn's own operations on the CPU, in f32.
     pub fn verify(&self) -> Result<(Placement, [Gap; 3])> {
-        verify(self.run.settings().model.device, self.run.model_files()?, self.run.job()?)
+        self.verify_on(256)
+    }
+
+    /// The same, on this many tokens. Above 2,048 the reference runs on the device too.
+    pub fn verify_on(&self, tokens: usize) -> Result<(Placement, [Gap; 3])> {
+        let files = self.run.model_files()?;
+        let most = files.config.context_length.max(256);
+        if !(256..=most).contains(&tokens) {
+            refuse!("this model can be verified on 256 to {most} tokens, and not on {tokens}");
+        }
+        self.run.hardware().verify(files, Job { tokens, ..self.run.job()? })
     }
 
     /// Does `work` once to warm up, and then `repeats` times.
@@ -125,7 +136,7 @@ impl<'a> Bench<'a> {
             let (settings, files) = (run.settings(), run.model_files()?);
             let (workload, budget) = (work.load(&files.config)?, settings.optimizer.micro_batch_tokens);
             let mut learner =
-                settings.model.device.load(files, Job { tokens: workload.longest_pass(budget), ..run.job()? })?;
+                run.hardware().load(files, Job { tokens: workload.longest_pass(budget), ..run.job()? })?;
             learner.reset(Lora { rank: settings.model.lora_rank, alpha: settings.model.lora_alpha }, settings.seed);
             let objective = Objective::Rl(Loss { kl: None, ..settings.loss() });
             let adamw = run.adamw(settings.train.learning_rate);

@@ -7,6 +7,7 @@ use rollbook_core::{Episode, Replay, Rng, Split, StopReason};
 use rollbook_rollout::{Harness, Policy, SamplerKind, Start};
 use rollbook_store::rows::{RolloutRow, Source};
 use rollbook_store::{Draft, EpisodeRows};
+use rollbook_train::check_devices;
 
 use super::rollout::Plan;
 use super::tally;
@@ -73,6 +74,7 @@ impl Run<'_> {
         let (started, mut sampler) = (Instant::now(), learner.sampler()?);
         let (episodes, mut effort) =
             (harness.play(Policy::Local(sampler.as_mut()), starts), self.resources.effort.borrow_mut());
+        check_devices()?;
         effort.seconds += started.elapsed().as_secs_f64();
         effort.computed_tokens += sampler.computed_tokens();
         for turn in episodes.iter().flat_map(|episode| &episode.turns) {

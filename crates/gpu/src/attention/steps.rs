@@ -1,0 +1,227 @@
+//! The steps that attention's kernels are made of. A block's second coordinate is its key-value head.
+
+use cubecl::prelude::*;
+
+use super::{KEPT, STEP, padded_size};
+use crate::reduce::warp;
+use crate::tiles::{Eight, Fragment, Pair, Sums, Tile, Two, carried, fragment, multiply, own_column, stash, zeros};
+
+#[derive(CubeLaunch, CubeType)]
+pub struct Listing {
+    /// For each place: the key's row, and the place after the last query that sees it.
+    pub keys: Array<u32>,
+    /// For each node that has queries: their row, and its place.
+    pub queries: Array<u32>,
+    /// For each tile of keys: the latest of those ends, and the earliest.
+    pub tiles: Array<u32>,
+    pub query_count: usize,
+    /// Of the scores.
+    pub scale: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub size: usize,
+    pub group: usize,
+}
+
+impl Layout {
+    pub(super) fn tile(self) -> Tile {
+        Tile::new(STEP, padded_size(self.size))
+    }
+
+    /// The fragments across a head.
+    pub(super) fn fragments(self) -> usize {
+        padded_size(self.size) / 16
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rows {
+    Queries,
+    Keys,
+}
+
+/// The last queries see the most, so the first blocks take them.
+#[cube]
+pub fn first_kept_query(listing: &Listing) -> usize {
+    ((listing.query_count - 1) / KEPT - CUBE_POS_X as usize) * KEPT
+}
+
+/// Queries past the last stand for the last.
+#[cube]
+pub fn query_place(listing: &Listing, query: usize, #[comptime] layout: Layout) -> usize {
+    listing.queries[2 * (min(query, listing.query_count - 1) / layout.group) + 1] as usize
+}
+
+#[cube]
+pub fn key_end(listing: &Listing, place: usize) -> usize {
+    listing.keys[2 * place + 1] as usize
+}
+
+/// `index` is a query's number, or a key's place.
+#[cube]
+pub fn slot(listing: &Listing, index: usize, #[comptime] rows: Rows, #[comptime] layout: Layout) -> usize {
+    let kv_heads = CUBE_COUNT_Y as usize;
+    if comptime![rows == Rows::Keys] {
+        listing.keys[2 * index] as usize * kv_heads + CUBE_POS_Y as usize
+    } else {
+        let query = min(index, listing.query_count - 1);
+        let row = listing.queries[2 * (query / layout.group)] as usize;
+        (row * kv_heads + CUBE_POS_Y as usize) * layout.group + query % layout.group
+    }
+}
+
+/// The first tile of keys, from `first` on in steps of `stride`, that a query at or after `place` sees.
+#[cube]
+pub fn next_tile(listing: &Listing, first: usize, stride: usize, end: usize, place: usize) -> usize {
+    let mut tile = first;
+    while tile < end && listing.tiles[2 * min(tile, end - 1)] as usize <= place {
+        tile += stride;
+    }
+    tile
+}
+
+/// Whether the queries from `first_place` to `last_place` see all of a tile.
+#[cube]
+pub fn is_all_seen(listing: &Listing, tile: usize, first_place: usize, last_place: usize) -> bool {
+    (tile + 1) * STEP <= first_place + 1 && last_place < listing.tiles[2 * tile + 1] as usize
+}
+
+/// Puts `hidden` wherever the queries at `places` do not see the tile's key.
+#[cube]
+pub fn mask(listing: &Listing, tile: usize, places: &Array<usize>, scores: &mut Sums, hidden: f32) {
+    #[unroll]
+    for piece in 0..STEP / 8 {
+        let pairs = scores.index_mut(piece);
+        #[unroll]
+        for column in 0..2usize {
+            let key = tile * STEP + piece * 8 + own_column() + column;
+            let end = key_end(listing, key);
+            #[unroll]
+            for half in 0..2usize {
+                let mut pair = pairs[half];
+                pair[column] = select(key <= places[half] && places[half] < end, pair[column], hidden);
+                pairs[half] = pair;
+            }
+        }
+    }
+}
+
+#[cube]
+pub fn carrier(#[comptime] layout: Layout) -> Array<Eight> {
+    Array::<Eight>::new(comptime![layout.tile().share()])
+}
+
+/// Starts the tile from `first` on towards shared memory.
+#[cube]
+pub fn fetch(
+    source: &Array<Eight>,
+    listing: &Listing,
+    first: usize,
+    held: &mut Array<Eight>,
+    #[comptime] rows: Rows,
+    #[comptime] layout: Layout,
+) {
+    let tile = comptime![layout.tile()];
+    #[unroll]
+    for turn in 0..comptime![tile.share()] {
+        let (row, vector) = carried(turn, tile);
+        held[turn] = source[slot(listing, first + row, rows, layout) * tile.vectors + vector];
+    }
+}
+
+/// Brings the rows that a block keeps into shared memory, as two tiles.
+#[cube]
+pub fn bring(
+    source: &Array<Eight>,
+    listing: &Listing,
+    first: usize,
+    shared: &mut SharedMemory<Eight>,
+    start: usize,
+    #[comptime] rows: Rows,
+    #[comptime] layout: Layout,
+) {
+    let tile = comptime![layout.tile()];
+    let mut held = carrier(layout);
+    #[unroll]
+    for part in 0..KEPT / STEP {
+        fetch(source, listing, first + part * STEP, &mut held, rows, layout);
+        stash(&held, shared, start + part * comptime![tile.size()], tile);
+    }
+}
+
+/// A warp's own rows of what was brought.
+#[cube]
+pub fn own_fragments(shared: &SharedMemory<Eight>, start: usize, #[comptime] layout: Layout) -> Sequence<Fragment> {
+    let mut fragments = Sequence::<Fragment>::new();
+    #[unroll]
+    for inner in 0..comptime![layout.fragments()] {
+        fragments.push(fragment(shared, start, warp() * 16, inner * 16, comptime![layout.tile()], false));
+    }
+    fragments
+}
+
+/// The products of a warp's own rows with each row of a tile.
+#[cube]
+pub fn overlaps(
+    own: &Sequence<Fragment>,
+    shared: &SharedMemory<Eight>,
+    start: usize,
+    #[comptime] layout: Layout,
+) -> Sums {
+    let mut sums = zeros(STEP / 8);
+    #[unroll]
+    for inner in 0..comptime![layout.fragments()] {
+        #[unroll]
+        for across in 0..STEP / 16 {
+            let other = fragment(shared, start, across * 16, inner * 16, comptime![layout.tile()], false);
+            multiply(own.index(inner), &other, &mut sums, across * 2);
+        }
+    }
+    sums
+}
+
+/// Adds a tile's rows to `sums`, under `weights` as [`overlaps`] lays them out.
+#[cube]
+pub fn add_weighted(
+    weights: &Sums,
+    shared: &SharedMemory<Eight>,
+    start: usize,
+    sums: &mut Sums,
+    #[comptime] layout: Layout,
+) {
+    #[unroll]
+    for inner in 0..STEP / 16 {
+        let mut rounded = Array::<Two>::new(4usize);
+        #[unroll]
+        for index in 0..4usize {
+            rounded[index] = Two::cast_from(weights.index(inner * 2 + index / 2)[index % 2]);
+        }
+        #[unroll]
+        for across in 0..comptime![layout.fragments()] {
+            let rows = fragment(shared, start, across * 16, inner * 16, comptime![layout.tile()], true);
+            multiply(&rounded, &rows, sums, across * 2);
+        }
+    }
+}
+
+/// Writes a lane's share of one head, times `factor`, from the value `start` on.
+#[cube]
+pub fn store<O: Float>(
+    sums: &Sums,
+    half: usize,
+    factor: f32,
+    output: &mut Array<Vector<O, Const<2>>>,
+    start: usize,
+    #[comptime] layout: Layout,
+) {
+    #[unroll]
+    for piece in 0..comptime![2 * layout.fragments()] {
+        let column = piece * 8 + own_column();
+        if column < layout.size {
+            output[(start + column) / 2] =
+                Vector::<O, Const<2>>::cast_from(sums.index(piece)[half] * Pair::new(factor));
+        }
+    }
+}

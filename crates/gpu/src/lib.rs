@@ -1,0 +1,31 @@
+//! The transformer's arithmetic on an NVIDIA GPU: the [`Tuned`] kernels, and a [`Gpu`] whose failures are never lost.
+//!
+//! Only rollbook's other crates use it, and it may change in any release.
+
+// Kernels are launched without CubeCL's bounds checks. Each takes its sizes from the shapes of its buffers, and the
+// tests run them on an emulated GPU that checks every access.
+#![allow(unsafe_code)]
+// A kernel's buffers are its arguments, and CubeCL has no iterators.
+#![allow(clippy::too_many_arguments, clippy::needless_range_loop)]
+// `#[cube]` makes public items.
+#![allow(unreachable_pub)]
+
+mod attention;
+mod buffer;
+mod device;
+mod failure;
+mod heads;
+mod logits;
+mod norms;
+mod product;
+mod reduce;
+mod rows;
+mod tiles;
+mod toolkit;
+mod tuned;
+
+pub use burn_cuda::{Cuda, CudaDevice};
+pub use device::{Gpu, Memory};
+pub use failure::check;
+pub use toolkit::{Lack, find};
+pub use tuned::Tuned;
