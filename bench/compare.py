@@ -1,6 +1,6 @@
 """Times rollbook and then its peer on each work, one process at a time, and prints the table of docs/performance.md.
 
-`cpu` downloads SmolLM2. `gpu` uses random weights of Qwen3-0.6B's shape and no network, and checks the arithmetic first.
+It runs on the CPU, and downloads SmolLM2. gpu.py is for a GPU.
 """
 
 import argparse
@@ -35,41 +35,31 @@ def show(work: str, peer: str, ours: Json, theirs: Json) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device", choices=["cpu", "gpu"])
     parser.add_argument("--rollbook", default="rollbook", help="the binary")
     parser.add_argument("--store", default="rollbook-store", help=f"holds the refund desk up to step {MID_RUN_STEP}")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
-    device = "cpu" if args.device == "cpu" else "cuda"
-    subject = [PIPELINE] if device == "cpu" else ["--shape", "qwen3-0.6b"]
-    bench = [args.rollbook, "bench", *subject, "--device", device, "--format", "json"]
-    peer = [sys.executable, HERE / "peers.py", "--device", device, "--repeats", args.repeats]
+    bench = [args.rollbook, "bench", PIPELINE, "--device", "cpu", "--format", "json"]
+    peer = [sys.executable, HERE / "peers.py", "--repeats", args.repeats]
     print(json.dumps(ask(*bench, "--verify")), file=sys.stderr)
     print("| Work | Tokens (computed) | Beside | rollbook, s | Peer, s | Ratio |\n|---|--:|---|--:|--:|--:|")
 
-    if device == "cuda":
-        peer += ["--model", "qwen3-0.6b"]
-        works: list[tuple[str, object]] = [("train", "1x16384"), ("decode", "32x64")]
-    else:
-        works = [("batch", BATCH), ("train", "4x256"), ("train", "1x2048"), ("decode", "32x64")]
+    works: list[tuple[str, object]] = [("batch", BATCH), ("train", "4x256"), ("train", "1x2048"), ("decode", "32x64")]
     for work, size in works:
         [ours] = ask(*bench, "--repeats", args.repeats, f"--{work}", size)
         show(ours["work"], "transformers" if work == "decode" else "PyTorch + PEFT", ours, ask(*peer, work, size))
 
-    if device == "cpu":
-        with tempfile.TemporaryDirectory() as folder:
-            adapter, every_group = Path(folder, "adapter"), Path(folder, "every_group.sql")
-            policy = f"refund-desk@{MID_RUN_STEP}"
-            subprocess.run(
-                [args.rollbook, "export", "--store", args.store, "--policy", policy, "-o", adapter], check=True
-            )
-            # TRL trains on dead groups too.
-            every_group.write_text("select rollout_id, null::text as excluded_reason from rollouts")
-            flags = ["--repeats", args.repeats, "--from", adapter, "--set", f"train.filter={every_group}"]
-            [ours] = ask(*bench, *flags, "--step")
-        context, sampled = ours["rollout_tokens"] - ours["sampled_tokens"], ours["sampled_tokens"]
-        show("step", "TRL", ours, ask(*peer, "step", f"{context // ROLLOUTS}x{sampled // ROLLOUTS}"))
-        print(f"\nParquet, SQL, checkpoints and commits take {ours['store_share']:.1%} of that step.")
+    with tempfile.TemporaryDirectory() as folder:
+        adapter, every_group = Path(folder, "adapter"), Path(folder, "every_group.sql")
+        policy = f"refund-desk@{MID_RUN_STEP}"
+        subprocess.run([args.rollbook, "export", "--store", args.store, "--policy", policy, "-o", adapter], check=True)
+        # TRL trains on dead groups too.
+        every_group.write_text("select rollout_id, null::text as excluded_reason from rollouts")
+        flags = ["--repeats", args.repeats, "--from", adapter, "--set", f"train.filter={every_group}"]
+        [ours] = ask(*bench, *flags, "--step")
+    context, sampled = ours["rollout_tokens"] - ours["sampled_tokens"], ours["sampled_tokens"]
+    show("step", "TRL", ours, ask(*peer, "step", f"{context // ROLLOUTS}x{sampled // ROLLOUTS}"))
+    print(f"\nParquet, SQL, checkpoints and commits take {ours['store_share']:.1%} of that step.")
 
 
 if __name__ == "__main__":

@@ -21,26 +21,25 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Traine
 PROMPT = 8  # As in `rollbook bench --decode`.
 GROUPS = GROUP_SIZE = 8
 LORA = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.0, target_modules="all-linear", task_type="CAUSAL_LM")
-QWEN3_06B = {
-    "vocab_size": 151936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
+SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
+SIZES += ["num_key_value_heads", "head_dim", "tie_word_embeddings"]
+# As in `rollbook bench --shape`.
+SHAPES = {
+    "tiny": dict(zip(SIZES, [1000, 48, 80, 2, 4, 2, 16, False], strict=True)),
+    "qwen3-0.6b": dict(zip(SIZES, [151936, 1024, 3072, 28, 16, 8, 128, True], strict=True)),
+    "qwen3-8b": dict(zip(SIZES, [151936, 4096, 12288, 36, 32, 8, 128, False], strict=True)),
 }
 
 Json = dict[str, Any]
 
 
 def load(args: argparse.Namespace) -> Any:
-    if args.model == "qwen3-0.6b":
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3", **QWEN3_06B), dtype=torch.bfloat16)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
-    return model.to(args.device)
+    if args.model not in SHAPES:
+        return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(args.device)
+    # Drawing billions of weights on the CPU would take minutes.
+    with torch.device(args.device):
+        config = AutoConfig.for_model("qwen3", **SHAPES[args.model])
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
 def median_seconds(args: argparse.Namespace, work: Callable[[], object]) -> float:
@@ -175,7 +174,7 @@ def main() -> None:
     parser.add_argument("work", choices=["train", "batch", "decode", "step"])
     parser.add_argument("size", help="a file for `batch`, CONTEXTxSAMPLED for `step`, and otherwise SEQUENCESxTOKENS")
     parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or qwen3-0.6b, with random weights"
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"or random weights: {', '.join(SHAPES)}"
     )
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=5)

@@ -110,8 +110,9 @@ fn a_failed_allocation_or_launch_exits_with_1_and_stores_nothing() {
         let (events, _) = Events::of(&twin, &mut twin.command(&words));
         let [allocations, launches] = [" allocate ", " launch "].map(|kind| events.count(kind));
         let before = crossing.content(STORE);
-        let points =
-            [1, allocations / 2, allocations * 3 / 4, allocations].map(|point| ("ALLOCATION", point, "out of memory"));
+        // The last few allocations depend on whether the GPU's thread has yet let go of an earlier buffer.
+        let points = [1, allocations / 2, allocations * 7 / 10, allocations * 17 / 20]
+            .map(|point| ("ALLOCATION", point, "out of memory"));
         for (kind, point, cause) in points.into_iter().chain([("LAUNCH", launches - 2, "OUT_OF_RESOURCES")]) {
             let (_, said) =
                 finish(crossing.command(&words).env(format!("EMULATED_GPU_FAIL_{kind}"), point.to_string()), 1);
@@ -177,7 +178,7 @@ fn what_is_missing_is_named_and_compiled_kernels_are_kept() {
 
 #[test]
 #[ignore = "needs .ci/with-emulated-gpu"]
-fn a_decoded_token_takes_16_launches_for_each_layer_and_about_one_wait() {
+fn a_decoded_token_takes_15_launches_for_each_layer_and_about_one_wait() {
     let folder = Folder::new();
     let [short, long] = [10, 30].map(|tokens| {
         let bench = format!("bench --shape tiny --device cuda --repeats 1 --decode 3x{tokens}");
@@ -185,7 +186,7 @@ fn a_decoded_token_takes_16_launches_for_each_layer_and_about_one_wait() {
     });
     // The work is done twice. Beside its two layers a token has seven launches, and the cache grows now and then.
     let for_each_token = |kind| (long.count(kind) - short.count(kind)) as f64 / 40.0;
-    assert!((39.0..41.0).contains(&for_each_token(" launch ")), "{}", for_each_token(" launch "));
+    assert!((37.0..39.0).contains(&for_each_token(" launch ")), "{}", for_each_token(" launch "));
     assert!((1.0..1.25).contains(&for_each_token(" wait")), "{}", for_each_token(" wait"));
 }
 
@@ -200,12 +201,11 @@ fn memory_grows_linearly_with_length_within_the_plan_and_what_cannot_fit_is_refu
         command.env("EMULATED_GPU_BLOCKS", "0");
         command
     };
-    let (printed, _) = finish(&mut bench("--train 1x4096 --train 1x8192 --train 1x16384"), 0);
-    let rows: Vec<Value> = serde_json::from_str(&printed).unwrap();
-    let bytes = |row: usize, key: &str| rows[row][key].as_f64().unwrap();
+    let printed = [4096, 8192, 16_384].map(|tokens| finish(&mut bench(&format!("--train 1x{tokens}")), 0).0);
+    let bytes = |row: usize, key: &str| serde_json::from_str::<Value>(&printed[row]).unwrap()[0][key].as_f64().unwrap();
     let growth = (bytes(2, "gpu_bytes") - bytes(1, "gpu_bytes")) / (bytes(1, "gpu_bytes") - bytes(0, "gpu_bytes"));
-    assert!((1.8..2.1).contains(&growth), "{printed}");
-    assert!((0..3).all(|row| bytes(row, "gpu_bytes") < bytes(row, "estimated_bytes")), "{printed}");
+    assert!((1.8..2.1).contains(&growth), "{printed:?}");
+    assert!((0..3).all(|row| bytes(row, "gpu_bytes") < bytes(row, "estimated_bytes")), "{printed:?}");
 
     let said = finish(bench("--train 1x16384").env("EMULATED_GPU_MEMORY", "4000000000"), 2).1;
     assert_says(&said, &["need about", "GPU 0 has 4.0 GB"]);

@@ -8,7 +8,8 @@ use half::bf16;
 use crate::buffer::{Buffer, VECTOR, grid, threads};
 use crate::reduce::{thread, warp};
 use crate::tiles::{
-    ENOUGH_BLOCKS, Eight, Fragment, Sums, THREADS, Tile, carried, fragment, multiply, own_column, own_row, stash, zeros,
+    ENOUGH_BLOCKS, Eight, Fragment, Role, Sums, THREADS, Tile, Words, carried, fragment, multiply, origin, own_column,
+    own_row, stash, zeros,
 };
 
 /// Long sums are split among blocks, into parts of at least this many terms.
@@ -35,7 +36,7 @@ impl Side<'_> {
 
 #[derive(CubeLaunch, CubeType)]
 pub struct Source {
-    values: Array<Eight>,
+    values: Array<Words>,
     rows: usize,
     vectors: usize,
 }
@@ -68,13 +69,13 @@ impl Tiling {
     }
 }
 
-/// Outside the matrix, a tile is zero.
+/// Outside the matrix, a tile is zero. Most tiles are inside, and skip the tests for that.
 #[cube]
 fn fetch(
     source: &Source,
     outer: usize,
     step: usize,
-    held: &mut Array<Eight>,
+    held: &mut Array<Words>,
     #[comptime] tiling: Tiling,
     #[comptime] is_transposed: bool,
 ) {
@@ -82,14 +83,22 @@ fn fetch(
     let inner = step * tiling.depth;
     let first_row = if is_transposed { inner } else { outer };
     let first_column = if is_transposed { outer } else { inner };
-    #[unroll]
-    for turn in 0..comptime![tile.share()] {
-        let (row_in_tile, vector_in_tile) = carried(turn, tile);
-        let row = first_row + row_in_tile;
-        let vector = first_column / VECTOR + vector_in_tile;
-        held[turn] = Eight::cast_from(0.0f32);
-        if row < source.rows && vector < source.vectors {
-            held[turn] = source.values[row * source.vectors + vector];
+    let (row_in_tile, vector_in_tile) = carried(tile);
+    let vector = first_column / VECTOR + vector_in_tile;
+    let first = (first_row + row_in_tile) * source.vectors + vector;
+    if first_row + tile.rows <= source.rows && first_column / VECTOR + tile.vectors <= source.vectors {
+        #[unroll]
+        for turn in 0..comptime![tile.turns()] {
+            held[turn] = source.values[first + comptime![turn * tile.turn_rows()] * source.vectors];
+        }
+    } else {
+        #[unroll]
+        for turn in 0..comptime![tile.turns()] {
+            let down = comptime![turn * tile.turn_rows()];
+            held[turn] = Words::new(0);
+            if first_row + row_in_tile + down < source.rows && vector < source.vectors {
+                held[turn] = source.values[first + down * source.vectors];
+            }
         }
     }
 }
@@ -109,8 +118,8 @@ fn accumulate(
     let left_tile = comptime![tiling.tile(tiling.is_left_transposed)];
     let right_tile = comptime![tiling.tile(tiling.is_right_transposed)];
     let fragments = comptime![tiling.side / 32];
-    let mut held_left = Array::<Eight>::new(comptime![left_tile.share()]);
-    let mut held_right = Array::<Eight>::new(comptime![right_tile.share()]);
+    let mut held_left = Array::<Words>::new(comptime![left_tile.turns()]);
+    let mut held_right = Array::<Words>::new(comptime![right_tile.turns()]);
     fetch(left, first_row, first_step, &mut held_left, tiling, tiling.is_left_transposed);
     fetch(right, first_column, first_step, &mut held_right, tiling, tiling.is_right_transposed);
     for step in first_step..end_step {
@@ -123,18 +132,20 @@ fn accumulate(
             fetch(left, first_row, step + 1, &mut held_left, tiling, tiling.is_left_transposed);
             fetch(right, first_column, step + 1, &mut held_right, tiling, tiling.is_right_transposed);
         }
+        let left_origin =
+            origin(left_start, warp() / 2 * fragments * 16, Role::Left, left_tile, tiling.is_left_transposed);
+        let right_origin =
+            origin(right_start, warp() % 2 * fragments * 16, Role::Right, right_tile, tiling.is_right_transposed);
         #[unroll]
         for inner in 0..comptime![tiling.depth / 16] {
             let mut lefts = Sequence::<Fragment>::new();
             #[unroll]
             for down in 0..fragments {
-                let outer = (warp() / 2 * fragments + down) * 16;
-                lefts.push(fragment(shared, left_start, outer, inner * 16, left_tile, tiling.is_left_transposed));
+                lefts.push(fragment(shared, left_origin, down, inner, left_tile, tiling.is_left_transposed));
             }
             #[unroll]
             for across in 0..fragments {
-                let outer = (warp() % 2 * fragments + across) * 16;
-                let right = fragment(shared, right_start, outer, inner * 16, right_tile, tiling.is_right_transposed);
+                let right = fragment(shared, right_origin, across, inner, right_tile, tiling.is_right_transposed);
                 #[unroll]
                 for down in 0..fragments {
                     multiply(lefts.index(down), &right, sums, (down * fragments + across) * 2);

@@ -19,6 +19,8 @@ pub(crate) const THREADS: usize = 128;
 pub(crate) const ENOUGH_BLOCKS: usize = 264;
 
 pub(crate) type Eight = Vector<bf16, Const<8>>;
+/// The same bits. Carried as bf16, each value would be unpacked as it arrives, and so waited for.
+pub(crate) type Words = Vector<u32, Const<4>>;
 pub(crate) type Two = Vector<bf16, Const<2>>;
 pub(crate) type Pair = Vector<f32, Const<2>>;
 /// One side of a product of 16 × 16 values, spread over a warp.
@@ -46,45 +48,82 @@ impl Tile {
         self.rows * self.pitch()
     }
 
-    /// The vectors that each thread carries.
-    pub(crate) fn share(self) -> usize {
-        (self.rows * self.vectors).div_ceil(THREADS)
+    fn threads_in_row(self) -> usize {
+        self.vectors.next_power_of_two()
+    }
+
+    /// The rows that a block carries in one turn.
+    pub(crate) fn turn_rows(self) -> usize {
+        (THREADS / self.threads_in_row()).min(self.rows)
+    }
+
+    pub(crate) fn turns(self) -> usize {
+        self.rows / self.turn_rows()
     }
 }
 
-/// The row and the vector that a thread carries in its `turn`. If the threads outnumber what is left, some repeat others.
+/// The row and the vector that a thread carries in its first turn. Where threads outnumber vectors, some repeat others.
 #[cube]
-pub fn carried(turn: usize, #[comptime] tile: Tile) -> (usize, usize) {
-    let index = (turn * THREADS + thread()) % comptime![tile.rows * tile.vectors];
-    (index / tile.vectors, index % tile.vectors)
+pub fn carried(#[comptime] tile: Tile) -> (usize, usize) {
+    let in_row = comptime![tile.threads_in_row()];
+    (thread() / in_row % comptime![tile.turn_rows()], min(thread() % in_row, tile.vectors - 1))
 }
 
 #[cube]
-pub fn stash(held: &Array<Eight>, shared: &mut SharedMemory<Eight>, start: usize, #[comptime] tile: Tile) {
+pub fn stash(held: &Array<Words>, shared: &mut SharedMemory<Eight>, start: usize, #[comptime] tile: Tile) {
+    let (row, vector) = carried(tile);
+    let first = start + row * comptime![tile.pitch()] + vector;
     #[unroll]
-    for turn in 0..comptime![tile.share()] {
-        let (row, vector) = carried(turn, tile);
-        shared[start + row * comptime![tile.pitch()] + vector] = held[turn];
+    for turn in 0..comptime![tile.turns()] {
+        shared[first + comptime![turn * tile.turn_rows() * tile.pitch()]] = Eight::reinterpret(held[turn]);
     }
 }
 
-/// 16 rows or columns of a product from `outer` on, and 16 terms of its sums from `inner` on. The terms run along
-/// the tile's rows, or if it is transposed, down its columns.
+/// The side of a product that a fragment is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Left,
+    Right,
+}
+
+/// Where a lane reads the fragment that starts at the product's row or column `outer`. The terms of the product's sums run
+/// along the tile's rows, or if it is transposed, down its columns.
+#[cube]
+pub fn origin(
+    start: usize,
+    outer: usize,
+    #[comptime] role: Role,
+    #[comptime] tile: Tile,
+    #[comptime] is_transposed: bool,
+) -> usize {
+    let pitch = comptime![tile.pitch()];
+    // Each eight lanes name a quarter of the fragment, in the order in which the tensor cores take that side's registers.
+    let outer_half = lane() / comptime![if role == Role::Left { 8usize } else { 16usize }] % 2;
+    let inner_half = lane() / comptime![if role == Role::Left { 16usize } else { 8usize }] % 2;
+    if is_transposed {
+        start + (inner_half * 8 + lane() % 8) * pitch + outer / VECTOR + outer_half
+    } else {
+        start + (outer + outer_half * 8 + lane() % 8) * pitch + inner_half
+    }
+}
+
+/// The fragment that is `outer` fragments of rows or columns, and `inner` of terms, past an [`origin`]. As those are
+/// constants, they cost no instruction.
 #[cube]
 pub fn fragment(
     shared: &SharedMemory<Eight>,
-    start: usize,
-    outer: usize,
-    inner: usize,
+    origin: usize,
+    #[comptime] outer: usize,
+    #[comptime] inner: usize,
     #[comptime] tile: Tile,
     #[comptime] is_transposed: bool,
 ) -> Fragment {
-    let pitch = comptime![tile.pitch()];
-    let place = if is_transposed {
-        start + (inner + lane() % 8 + lane() / 16 * 8) * pitch + outer / VECTOR + lane() / 8 % 2
-    } else {
-        start + (outer + lane() % 16) * pitch + inner / VECTOR + lane() / 16
-    };
+    let place = origin
+        + comptime![if is_transposed {
+            16 * inner * tile.pitch() + 2 * outer
+        } else {
+            16 * outer * tile.pitch() + 2 * inner
+        }];
     let instruction = MmaDefinition::<bf16, bf16, f32>::new(16usize, 8usize, 16usize);
     instruction.load_matrix::<Eight, Const<2>>(&shared.slice(place, place + 1), MatrixIdent::A, 4usize, is_transposed)
 }
@@ -109,8 +148,8 @@ pub fn multiply(left: &Fragment, right: &Fragment, sums: &mut Sums, #[comptime] 
     #[unroll]
     for half in 0..2usize {
         let mut columns = Array::<Two>::new(2usize);
-        columns[0] = right[half];
-        columns[1] = right[half + 2];
+        columns[0] = right[2 * half];
+        columns[1] = right[2 * half + 1];
         instruction.execute_inplace(left, &columns, sums.index_mut(first + half));
     }
 }

@@ -10,8 +10,13 @@ pub(crate) type Function = Box<dyn Fn([&Lanes; 4]) -> Lanes + Send + Sync>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Type {
-    Integer { bits: usize, is_signed: bool },
+    Integer {
+        bits: usize,
+        is_signed: bool,
+    },
     F32,
+    /// It is only moved, converted and compared, with the precision of f32.
+    F64,
     Tf32,
     Bf16,
     Bf16Pair,
@@ -21,6 +26,7 @@ impl Type {
     pub(crate) fn named(word: &str) -> Option<Self> {
         Some(match word {
             "f32" => Self::F32,
+            "f64" => Self::F64,
             "tf32" => Self::Tf32,
             "bf16" => Self::Bf16,
             "bf16x2" => Self::Bf16Pair,
@@ -36,6 +42,7 @@ impl Type {
         match self {
             Self::Integer { bits, .. } => bits,
             Self::Bf16 => 16,
+            Self::F64 => 64,
             _ => 32,
         }
     }
@@ -59,6 +66,7 @@ impl Type {
     pub(crate) fn float(self, value: u64) -> f32 {
         f32::from_bits(match self {
             Self::Bf16 | Self::Bf16Pair => (value as u32) << 16,
+            Self::F64 => (f64::from_bits(value) as f32).to_bits(),
             Self::Tf32 => value as u32 & !0x1fff,
             _ => value as u32,
         })
@@ -66,6 +74,9 @@ impl Type {
 
     /// Rounds to the nearest.
     pub(crate) fn encode(self, value: f32) -> u64 {
+        if self == Self::F64 {
+            return f64::from(value).to_bits();
+        }
         let bits = value.to_bits();
         u64::from(match self {
             Self::Bf16 | Self::Bf16Pair if value.is_nan() => 0x7fff,
@@ -96,6 +107,7 @@ pub(crate) fn function(opcode: &Opcode<'_>, sources: usize) -> Option<Function> 
         }
         "cvt" => convert(opcode, kind, *types.get(1)?)?,
         "setp" if sources == 2 => compare(opcode.0[1], kind)?,
+        _ if kind == Type::F64 => return None,
         _ if matches!(kind, Type::Integer { .. }) => of_integers(opcode, kind)?,
         _ => of_floats(opcode, kind)?,
     })
@@ -126,7 +138,20 @@ fn compare(relation: &str, kind: Type) -> Option<Function> {
     })
 }
 
+fn rounded_down(exact: f64) -> f32 {
+    let nearest = exact as f32;
+    if f64::from(nearest) > exact { nearest.next_down() } else { nearest }
+}
+
 fn convert(opcode: &Opcode<'_>, to: Type, from: Type) -> Option<Function> {
+    if let (Type::F32, Type::Integer { .. }, mode @ ("rm" | "rp" | "rz")) = (to, from, opcode.0[1]) {
+        let round: fn(f64) -> f32 = match mode {
+            "rm" => rounded_down,
+            "rp" => |exact| -rounded_down(-exact),
+            _ => |exact| rounded_down(exact.abs()).copysign(exact as f32),
+        };
+        return Some(each(move |[a, ..]| to.encode(round(from.integer(a) as f64))));
+    }
     let round: fn(f32) -> f32 = match opcode.0[1] {
         "rni" => f32::round_ties_even,
         "rzi" => f32::trunc,
@@ -204,10 +229,7 @@ fn of_floats(opcode: &Opcode<'_>, kind: Type) -> Option<Function> {
     let exact = |a: f32, b: f32, c: f32| f64::from(a) * f64::from(b) + f64::from(c);
     Some(match opcode.0[..] {
         // `expf` finds its exponent by rounding down.
-        ["fma", "rm", ..] => apply(kind, move |a, b, c| {
-            let nearest = exact(a, b, c) as f32;
-            if f64::from(nearest) > exact(a, b, c) { nearest.next_down() } else { nearest }
-        }),
+        ["fma", "rm", ..] => apply(kind, move |a, b, c| rounded_down(exact(a, b, c))),
         _ if ["rm", "rp", "rz", "sat"].iter().any(|word| opcode.has(word)) => return None,
         ["fma", ..] => apply(kind, move |a, b, c| exact(a, b, c) as f32),
         ["add", ..] => apply(kind, |a, b, _| a + b),

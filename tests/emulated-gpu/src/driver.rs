@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use crate::block::{Launch, run};
 use crate::module::Kernel;
-use crate::settings::{LARGEST_UPLOAD, SETTINGS, block_limit, log};
+use crate::settings::{LARGEST_UPLOAD, REAL_WEIGHTS, SETTINGS, block_limit, log};
 use crate::{Result, memory};
 
 type Status = i32;
@@ -85,9 +85,12 @@ fn copy(is_upload: bool, [from, to]: [(usize, usize); 2], width: usize, height: 
         for row in 0..height {
             let (source, target) = ((from.0 + row * from.1) as *const u8, (to.0 + row * to.1) as *mut u8);
             // SAFETY: the device's side was checked, and the host's is the caller's promise.
-            match is_upload || block_limit().is_none() {
-                true => unsafe { target.copy_from(source, width) },
-                false => unsafe { target.write_bytes(0, width) },
+            match block_limit() {
+                None => unsafe { target.copy_from(source, width) },
+                Some(_) if !is_upload => unsafe { target.write_bytes(0, width) },
+                // Weights would fill the host's memory, and decide nothing that is counted.
+                Some(_) if width * height >= REAL_WEIGHTS => {}
+                Some(_) => unsafe { target.copy_from(source, width) },
             }
         }
     }))
@@ -192,7 +195,11 @@ export! {
         if MUST_FAIL_AGAIN.get() { OUT_OF_MEMORY } else { allocate(place, bytes) }
     }
     fn cuMemAlloc_v2(place: *mut usize, bytes: usize) {
-        if MUST_FAIL_AGAIN.take() { OUT_OF_MEMORY } else { allocate(place, bytes) }
+        if !MUST_FAIL_AGAIN.take() {
+            return allocate(place, bytes);
+        }
+        log(device(), format_args!("refuse {bytes}"));
+        OUT_OF_MEMORY
     }
     fn cuMemFreeAsync(start: usize, _: usize) { status(memory::free(start)) }
     fn cuMemFree_v2(start: usize) { status(memory::free(start)) }

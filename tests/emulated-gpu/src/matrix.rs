@@ -3,6 +3,7 @@
 use crate::arithmetic::Type;
 use crate::instruction::{Opcode, Operand};
 use crate::memory::{Access, Space, Spaces};
+use crate::settings::block_limit;
 use crate::{Lanes, Result, WARP};
 
 pub(crate) enum MatrixOperation {
@@ -57,7 +58,10 @@ impl MatrixOperation {
     }
 
     pub(crate) fn execute(&self, operands: &[Operand], registers: &mut [Lanes], spaces: &mut Spaces) -> Result<()> {
+        // Where launches are only counted, nothing matters but global memory.
+        let may_be_global = matches!(self, Self::Transfer { space: None | Some(Space::Global), .. });
         match *self {
+            _ if block_limit().is_some() && !may_be_global => {}
             Self::LoadRows { is_transposed } => return load_rows(is_transposed, operands, registers, spaces),
             Self::Multiply => multiply(operands, registers),
             Self::MultiplyOpaque { shape, kind } => multiply_opaque(shape, kind, operands, registers),

@@ -47,7 +47,7 @@ pub(crate) static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
 });
 
 /// No upload is this large in the check of a small model that comes first, and which must run whole.
-const REAL_WEIGHTS: usize = 4 << 20;
+pub(crate) const REAL_WEIGHTS: usize = 4 << 20;
 
 pub(crate) static LARGEST_UPLOAD: AtomicUsize = AtomicUsize::new(0);
 

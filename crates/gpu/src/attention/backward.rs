@@ -12,17 +12,17 @@ use super::steps::{
 use super::{KEPT, Plan, STEP, padded_size};
 use crate::buffer::{Buffer, grid, threads};
 use crate::reduce::{LOWEST, Reduction, WARP, across_lanes, lane, quick_exp, warp};
-use crate::tiles::{Eight, Pair, THREADS, own_column, own_row, stash, zeros};
+use crate::tiles::{Eight, Pair, THREADS, Words, own_column, own_row, stash, zeros};
 
 const WARPS: usize = THREADS / WARP;
 
 #[derive(CubeLaunch, CubeType)]
 pub struct Inputs {
-    queries: Array<Eight>,
-    keys: Array<Eight>,
-    values: Array<Eight>,
+    queries: Array<Words>,
+    keys: Array<Words>,
+    values: Array<Words>,
     /// Laid out as the queries are.
-    d_output: Array<Eight>,
+    d_output: Array<Words>,
     /// For each query: the log of its total, and the mean under its weights of their gradients.
     summaries: Array<Pair>,
 }
@@ -100,10 +100,11 @@ fn attention_query_gradient(
     let mut held_values = carrier(layout);
     let end = last_place / STEP + 1;
     let mut tile = next_tile(listing, 0, 1, end, first_place);
-    let mut start = 0usize;
+    let mut step = 0usize;
     fetch(&inputs.keys, listing, tile * STEP, &mut held_keys, Rows::Keys, layout);
     fetch(&inputs.values, listing, tile * STEP, &mut held_values, Rows::Keys, layout);
     while tile < end {
+        let start = step % 2 * 2 * size;
         stash(&held_keys, &mut shared, start, shape);
         stash(&held_values, &mut shared, start + size, shape);
         sync_cube();
@@ -134,7 +135,7 @@ fn attention_query_gradient(
             }
         }
         add_weighted(&d_scores, &shared, start, &mut sums, layout);
-        start = 2 * size - start;
+        step += 1;
         tile = following;
     }
 
@@ -174,10 +175,11 @@ fn attention_key_gradient(
     let mut held_d_output = carrier(layout);
     let tile = first / STEP;
     let end = max(listing.tiles[2 * tile], listing.tiles[2 * tile + 2]) as usize * layout.group;
-    let mut start = 0usize;
+    let mut step = 0usize;
     fetch(&inputs.queries, listing, first * layout.group, &mut held_queries, Rows::Queries, layout);
     fetch(&inputs.d_output, listing, first * layout.group, &mut held_d_output, Rows::Queries, layout);
     for first_query in range_stepped(first * layout.group, end, STEP) {
+        let start = step % 2 * 2 * size;
         stash(&held_queries, &mut shared, start, shape);
         stash(&held_d_output, &mut shared, start + size, shape);
         sync_cube();
@@ -211,7 +213,7 @@ fn attention_key_gradient(
         }
         add_weighted(&weights, &shared, start + size, &mut value_sums, layout);
         add_weighted(&d_scores, &shared, start, &mut key_sums, layout);
-        start = 2 * size - start;
+        step += 1;
     }
 
     #[unroll]

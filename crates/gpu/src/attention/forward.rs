@@ -11,7 +11,7 @@ use super::steps::{
 use super::{KEPT, Plan, STEP};
 use crate::buffer::{Buffer, grid, threads};
 use crate::reduce::{LOWEST, Reduction, across_lanes, quick_exp, thread, warp};
-use crate::tiles::{ENOUGH_BLOCKS, Eight, Pair, Sums, THREADS, own_column, own_row, stash, zeros};
+use crate::tiles::{ENOUGH_BLOCKS, Eight, Pair, Sums, THREADS, Words, own_column, own_row, stash, zeros};
 
 /// A part of the keys has at least this many.
 const MIN_SPLIT: usize = 256;
@@ -63,9 +63,9 @@ fn weigh(
 #[cube(launch_unchecked)]
 fn attention_forward<O: Float>(
     listing: &Listing,
-    queries: &Array<Eight>,
-    keys: &Array<Eight>,
-    values: &Array<Eight>,
+    queries: &Array<Words>,
+    keys: &Array<Words>,
+    values: &Array<Words>,
     output: &mut Array<Vector<O, Const<2>>>,
     log_totals: &mut Array<f32>,
     pitch: usize,
@@ -98,10 +98,11 @@ fn attention_forward<O: Float>(
     let parts = CUBE_COUNT_Z as usize;
     let end = last_place / STEP + 1;
     let mut tile = next_tile(listing, part, parts, end, first_place);
-    let mut start = 0usize;
+    let mut step = 0usize;
     fetch(keys, listing, min(tile, end - 1) * STEP, &mut held_keys, Rows::Keys, layout);
     fetch(values, listing, min(tile, end - 1) * STEP, &mut held_values, Rows::Keys, layout);
     while tile < end {
+        let start = step % 2 * 2 * size;
         stash(&held_keys, &mut shared, start, shape);
         stash(&held_values, &mut shared, start + size, shape);
         sync_cube();
@@ -116,7 +117,7 @@ fn attention_forward<O: Float>(
         }
         weigh(&mut scores, listing.scale, &mut largest, &mut totals, &mut sums, layout);
         add_weighted(&scores, &shared, start + size, &mut sums, layout);
-        start = 2 * size - start;
+        step += 1;
         tile = following;
     }
 

@@ -4,7 +4,9 @@ use cubecl::prelude::*;
 
 use super::{KEPT, STEP, padded_size};
 use crate::reduce::warp;
-use crate::tiles::{Eight, Fragment, Pair, Sums, Tile, Two, carried, fragment, multiply, own_column, stash, zeros};
+use crate::tiles::{
+    Eight, Fragment, Pair, Role, Sums, Tile, Two, Words, carried, fragment, multiply, origin, own_column, stash, zeros,
+};
 
 #[derive(CubeLaunch, CubeType)]
 pub struct Listing {
@@ -109,32 +111,33 @@ pub fn mask(listing: &Listing, tile: usize, places: &Array<usize>, scores: &mut 
 }
 
 #[cube]
-pub fn carrier(#[comptime] layout: Layout) -> Array<Eight> {
-    Array::<Eight>::new(comptime![layout.tile().share()])
+pub fn carrier(#[comptime] layout: Layout) -> Array<Words> {
+    Array::<Words>::new(comptime![layout.tile().turns()])
 }
 
 /// Starts the tile from `first` on towards shared memory.
 #[cube]
 pub fn fetch(
-    source: &Array<Eight>,
+    source: &Array<Words>,
     listing: &Listing,
     first: usize,
-    held: &mut Array<Eight>,
+    held: &mut Array<Words>,
     #[comptime] rows: Rows,
     #[comptime] layout: Layout,
 ) {
     let tile = comptime![layout.tile()];
+    let (row, vector) = carried(tile);
     #[unroll]
-    for turn in 0..comptime![tile.share()] {
-        let (row, vector) = carried(turn, tile);
-        held[turn] = source[slot(listing, first + row, rows, layout) * tile.vectors + vector];
+    for turn in 0..comptime![tile.turns()] {
+        let index = first + row + comptime![turn * tile.turn_rows()];
+        held[turn] = source[slot(listing, index, rows, layout) * tile.vectors + vector];
     }
 }
 
 /// Brings the rows that a block keeps into shared memory, as two tiles.
 #[cube]
 pub fn bring(
-    source: &Array<Eight>,
+    source: &Array<Words>,
     listing: &Listing,
     first: usize,
     shared: &mut SharedMemory<Eight>,
@@ -154,10 +157,12 @@ pub fn bring(
 /// A warp's own rows of what was brought.
 #[cube]
 pub fn own_fragments(shared: &SharedMemory<Eight>, start: usize, #[comptime] layout: Layout) -> Sequence<Fragment> {
+    let tile = comptime![layout.tile()];
+    let origin = origin(start, warp() * 16, Role::Left, tile, false);
     let mut fragments = Sequence::<Fragment>::new();
     #[unroll]
     for inner in 0..comptime![layout.fragments()] {
-        fragments.push(fragment(shared, start, warp() * 16, inner * 16, comptime![layout.tile()], false));
+        fragments.push(fragment(shared, origin, 0usize, inner, tile, false));
     }
     fragments
 }
@@ -170,12 +175,14 @@ pub fn overlaps(
     start: usize,
     #[comptime] layout: Layout,
 ) -> Sums {
+    let tile = comptime![layout.tile()];
+    let origin = origin(start, 0, Role::Right, tile, false);
     let mut sums = zeros(STEP / 8);
     #[unroll]
     for inner in 0..comptime![layout.fragments()] {
         #[unroll]
         for across in 0..STEP / 16 {
-            let other = fragment(shared, start, across * 16, inner * 16, comptime![layout.tile()], false);
+            let other = fragment(shared, origin, across, inner, tile, false);
             multiply(own.index(inner), &other, &mut sums, across * 2);
         }
     }
@@ -191,6 +198,8 @@ pub fn add_weighted(
     sums: &mut Sums,
     #[comptime] layout: Layout,
 ) {
+    let tile = comptime![layout.tile()];
+    let origin = origin(start, 0, Role::Right, tile, true);
     #[unroll]
     for inner in 0..STEP / 16 {
         let mut rounded = Array::<Two>::new(4usize);
@@ -200,7 +209,7 @@ pub fn add_weighted(
         }
         #[unroll]
         for across in 0..comptime![layout.fragments()] {
-            let rows = fragment(shared, start, across * 16, inner * 16, comptime![layout.tile()], true);
+            let rows = fragment(shared, origin, across, inner, tile, true);
             multiply(&rounded, &rows, sums, across * 2);
         }
     }
