@@ -1,8 +1,4 @@
 //! Each tuned kernel against burn's own operations on the CPU, on branching trees and on sizes that fit no tile.
-//!
-//! They need a GPU, or `.ci/with-emulated-gpu`.
-
-#![allow(clippy::unwrap_used)]
 
 use burn::prelude::*;
 use half::bf16;

@@ -1,14 +1,9 @@
-//! The tiny reference models on a GPU, or under `.ci/with-emulated-gpu`, against transformers and PEFT.
-
-#![allow(clippy::unwrap_used)]
-
-#[path = "../../model/tests/reference/mod.rs"]
-mod reference;
-#[path = "../../../tests/support.rs"]
-mod support;
+//! The tiny reference models against transformers and PEFT.
 
 use rollbook_gpu::{Gpu, Tuned};
 use rollbook_model::Precision;
+
+use crate::{reference, support};
 
 /// Unlike the CPU's kernels, these round queries and attention's weights too. transformers in bf16 is up to 0.17 nats off here.
 #[test]
