@@ -62,12 +62,16 @@ def show_counts(rollbook: str, scratch: Path) -> None:
         for layers in (1, 2)
     ]
     print("| Kernels | Work | Launches | Waits | Loaded, GB | Stored, GB |\n|---|---|--:|--:|--:|--:|")
-    for kernels in ("portable", "tuned"):
+    # The blocks of a portable launch are all alike. In tuned attention, later ones do more.
+    for kernels, blocks in (("tuned", 8), ("portable", 1)):
         choice = f"--set=model.kernels={kernels}"
-        one, two = (count(rollbook, model, choice, f"--train=1x{TOKENS}", blocks=4) for model in by_layers)
+        one, two = (count(rollbook, model, choice, f"--train=1x{TOKENS}", blocks=blocks) for model in by_layers)
         layer = {kind: (two[kind] - one[kind]) / 2 for kind in two}
         moved = f"{layer['loaded'] / 1e9:.0f} | {layer['stored'] / 1e9:.1f}"
-        print(f"| {kernels} | training, for each layer | {layer['launch']:.0f} | {layer['wait']:.1f} | {moved} |", flush=True)
+        print(
+            f"| {kernels} | training, for each layer | {layer['launch']:.0f} | {layer['wait']:.1f} | {moved} |",
+            flush=True,
+        )
         tokens = []
         for model in by_layers:
             short, long = (count(rollbook, model, choice, f"--decode=32x{length}", blocks=0) for length in (16, 48))

@@ -109,7 +109,13 @@ fn a_failed_allocation_or_launch_exits_with_1_and_stores_nothing() {
         let words = format!("{stages} crossing.toml --set rollout.max_concurrency=12");
         let (events, _) = Events::of(&twin, &mut twin.command(&words));
         let [allocations, launches] = [" allocate ", " launch "].map(|kind| events.count(kind));
-        let before = crossing.content(STORE);
+        // A step's tasks are drawn and committed before any GPU is used.
+        let stored = || {
+            let mut content = crossing.content(STORE);
+            content.retain(|path, _| !path.starts_with("tables/draws/"));
+            content
+        };
+        let before = stored();
         // The last few allocations depend on whether the GPU's thread has yet let go of an earlier buffer.
         let points = [1, allocations / 2, allocations * 7 / 10, allocations * 17 / 20]
             .map(|point| ("ALLOCATION", point, "out of memory"));
@@ -117,10 +123,7 @@ fn a_failed_allocation_or_launch_exits_with_1_and_stores_nothing() {
             let (_, said) =
                 finish(crossing.command(&words).env(format!("EMULATED_GPU_FAIL_{kind}"), point.to_string()), 1);
             assert_says(&said, &["the GPU failed", cause]);
-            assert!(
-                !said.contains("panicked") && crossing.content(STORE) == before,
-                "{stages}, {kind} {point}: {said}"
-            );
+            assert!(!said.contains("panicked") && stored() == before, "{stages}, {kind} {point}: {said}");
         }
         crossing.ok(&words);
     }
