@@ -7,6 +7,7 @@ mod json;
 mod message;
 mod openai;
 mod policy;
+mod progress;
 mod random;
 mod rollout;
 mod sampling;
@@ -15,12 +16,15 @@ mod sections;
 mod sequence;
 mod tagged;
 mod task;
+#[doc(hidden)]
+pub mod toml_text;
 
 pub use error::{BadInput, BlameInput, DeviceFailed, Gated, did_you_mean};
 pub use hash::{Sha256Writer, fingerprint, sha256};
 pub use json::value_at;
 pub use message::{Message, Role, ToolCall, ToolSpec};
 pub use policy::{Phase, staleness};
+pub use progress::Progress;
 pub use random::Rng;
 pub use rollout::{Call, CallStatus, Episode, Replay, StopReason, Turn};
 pub use sampling::{Completion, Finish, Request, Sampler, Sampling};

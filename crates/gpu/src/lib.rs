@@ -6,7 +6,7 @@
 // tests run them on an emulated GPU that checks every access.
 #![allow(unsafe_code)]
 // A kernel's buffers are its arguments, and CubeCL has no iterators.
-#![allow(clippy::too_many_arguments, clippy::needless_range_loop)]
+#![allow(clippy::too_many_arguments, clippy::needless_range_loop, clippy::explicit_counter_loop)]
 // `#[cube]` makes public items.
 #![allow(unreachable_pub)]
 

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, Sha256Writer, refuse};
+use rollbook_core::{BlameInput, Progress, Sha256Writer, refuse};
 use serde::Deserialize;
 
 use crate::config::Config;
@@ -63,6 +63,27 @@ impl ModelFiles {
     pub fn from_hub(name: &str, revision: &str, on_download: OnDownload<'_>) -> Result<Self> {
         let snapshot = Snapshot::find(Hub::from_environment()?, name, revision)?;
         Self::gather(&snapshot.folder, snapshot.commit.clone(), &|file| snapshot.fetch(file, on_download))
+    }
+
+    /// As [`Self::from_hub`], with each download shown to `progress`.
+    #[doc(hidden)]
+    pub fn download(name: &str, revision: &str, progress: &dyn Progress) -> Result<Self> {
+        Self::from_hub(name, revision, &|file, done, total| {
+            progress.advance(&format!("download {file} (MiB)"), done.div_ceil(1 << 20), total.div_ceil(1 << 20));
+        })
+    }
+
+    /// The very weights that the policy `policy_version` was trained on. `name` is a folder or a model on the hub.
+    #[doc(hidden)]
+    pub fn pinned(name: &str, revision: &str, policy_version: &str, progress: &dyn Progress) -> Result<Self> {
+        if !revision.starts_with("sha256:") {
+            return Self::download(name, revision, progress);
+        }
+        let files = Self::in_folder(Path::new(name))?;
+        if files.revision != revision {
+            refuse!("the model in {name} has changed since {policy_version} was trained on it");
+        }
+        Ok(files)
     }
 
     /// The configuration comes first, so that an unsupported model is refused before its weights are fetched.

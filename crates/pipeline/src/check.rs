@@ -7,15 +7,13 @@ mod tools;
 mod variants;
 
 use anyhow::Result;
+use rollbook_audit::Finding;
 use rollbook_core::{Episode, Split};
+use rollbook_journal::{Looker, Lot, Point, Round, Stage};
 use rollbook_store::EpisodeRows;
 use rollbook_store::rows::{RolloutRow, Severity};
 
-use crate::diagnosis::Finding;
-use crate::event::Looker;
-use crate::round::{Lot, Point, Round};
 use crate::run::Run;
-use crate::stage::Stage;
 
 type Rollouts = Vec<(RolloutRow, Episode)>;
 
@@ -52,7 +50,8 @@ impl Run<'_> {
             findings.extend(self.baseline_checks(lot, &baseline)?);
             findings.push(self.probe_reward(&baseline)?);
         }
-        self.ledger.keep_findings(Looker::Check, self.ledger.trained_steps(), &findings, &[])?;
+        let step = self.ledger.trained_steps();
+        rollbook_audit::keep_findings(&mut self.ledger, Looker::Check, step, &findings, &[])?;
         Ok(findings)
     }
 

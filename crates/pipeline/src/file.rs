@@ -3,16 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rollbook_core::{BadInput, BlameInput, Record, did_you_mean, refuse};
+use rollbook_core::{BlameInput, refuse};
 use rollbook_ingest::SopBench;
+use rollbook_journal::PolicyChoice;
 use rollbook_query::{Script, ScriptKind};
+use rollbook_settings::{RewardChoice, Settings, parse, validate};
 use rollbook_store::is_url;
-use toml::{Table, Value};
 
-use crate::policy::PolicyChoice;
 use crate::scripts::Scripts;
-use crate::settings::{RewardChoice, Settings};
-use crate::validate::validate;
 
 /// The store that is used when nothing names one, in the working folder.
 pub const DEFAULT_STORE: &str = "rollbook-store";
@@ -106,63 +104,6 @@ fn adopt_sop_bench(Settings { tasks, environment, score, eval, .. }: &mut Settin
             params.entry("tag").or_insert(domain.tag.as_str().into());
         }
     }
-    Ok(())
-}
-
-fn parse(path: &Path, overrides: &[String]) -> Result<Settings> {
-    let text = std::fs::read_to_string(path).blame(path.display())?;
-    let mut table: Table = text.parse().blame(path.display())?;
-    for assignment in overrides {
-        assign(&mut table, assignment).blame(format!("--set {assignment}"))?;
-    }
-    table.try_into().map_err(|error: toml::de::Error| {
-        // Only the file's own text can say on which line a mistake is.
-        let in_file = toml::from_str::<Settings>(&text).err().filter(|own| own.message() == error.message());
-        let with_set = || format!("{} with --set: {}", path.display(), explain(&error));
-        BadInput(in_file.map_or_else(with_set, |own| locate(&own, &text, &path.display().to_string()))).into()
-    })
-}
-
-/// A mistake in `text`, which is the TOML at `place`, with its line.
-pub(crate) fn locate(error: &toml::de::Error, text: &str, place: &str) -> String {
-    let line = error.span().map(|span| format!(", line {}", 1 + text[..span.start].matches('\n').count()));
-    // The line itself is not quoted, since it may hold a key that should not be there.
-    let mut error = error.clone();
-    error.set_input(None);
-    format!("{place}{}: {}", line.unwrap_or_default(), explain(&error))
-}
-
-/// Each of `assignments` is `name=value`, with the value as TOML or else as text.
-pub fn parse_params(assignments: &[String]) -> Result<Record> {
-    let mut table = Table::new();
-    for assignment in assignments {
-        assign(&mut table, assignment).blame(format!("--param {assignment}"))?;
-    }
-    Ok(table.try_into()?)
-}
-
-/// serde quotes an unknown key or value, and then the known ones.
-fn explain(error: &toml::de::Error) -> String {
-    let mut quoted = error.message().split('`').skip(1).step_by(2);
-    let unknown = quoted.next().filter(|_| error.message().starts_with("unknown"));
-    let hint = unknown.map(|word| did_you_mean(word, quoted)).unwrap_or_default();
-    error.to_string().trim().replace('\n', " ").replace("unknown field", "unknown key") + &hint
-}
-
-fn assign(table: &mut Table, assignment: &str) -> Result<()> {
-    let Some((key, value)) = assignment.split_once('=') else { refuse!("write it as key=value") };
-    // A shell removes the quotes from `name="x"`, so what is not a TOML value is text.
-    let value = value.trim().parse().unwrap_or_else(|_| Value::from(value));
-    let mut parts: Vec<&str> = key.trim().split('.').collect();
-    let last = parts.pop().unwrap_or_default();
-    let mut section = table;
-    for part in parts {
-        match section.entry(part).or_insert_with(|| Table::new().into()) {
-            Value::Table(inner) => section = inner,
-            _ => refuse!("`{part}` is a value, and has no keys"),
-        }
-    }
-    section.insert(last.to_owned(), value);
     Ok(())
 }
 

@@ -6,24 +6,22 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
+use rollbook_bench::Effort;
 use rollbook_chat::Chat;
 use rollbook_core::Record;
 use rollbook_env::{Environment, Inputs};
 use rollbook_ingest::read_records;
-use rollbook_model::{Lora, ModelFiles};
+use rollbook_journal::{EVALUATION_PIN, Ledger, Pins, Point};
+use rollbook_model::{AdapterFiles, Lora, ModelFiles};
 use rollbook_query::Snapshot;
 use rollbook_rollout::{Agent, SamplerKind, Server};
+use rollbook_settings::Settings;
 use rollbook_store::rows::TaskRow;
 use rollbook_train::{Checkpoint, Hardware, Job, Learner, Placement};
 
-use crate::event::Pins;
-use crate::progress::Progress;
-use crate::round::Point;
 use crate::run::Run;
-use crate::settings::Settings;
 
 pub(crate) const FROM_PIN: &str = "what the run starts from";
-pub(crate) const EVALUATION_PIN: &str = "the evaluation";
 pub(crate) const MODEL_PIN: &str = "the model's files";
 pub(crate) const ENVIRONMENT_PIN: &str = "the environment's tools or fixtures";
 pub(crate) const RECORDINGS: &str = "recordings.json";
@@ -66,15 +64,6 @@ impl Shared {
     }
 }
 
-/// What RL has had the model do.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Effort {
-    pub seconds: f64,
-    pub rollout_tokens: usize,
-    pub sampled_tokens: usize,
-    pub computed_tokens: usize,
-}
-
 fn once<T>(cell: &OnceCell<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
     if let Some(loaded) = cell.get() {
         return Ok(loaded);
@@ -83,10 +72,8 @@ fn once<T>(cell: &OnceCell<T>, load: impl FnOnce() -> Result<T>) -> Result<&T> {
     Ok(cell.get_or_init(|| loaded))
 }
 
-pub(crate) fn download(name: &str, revision: &str, progress: &dyn Progress) -> Result<ModelFiles> {
-    ModelFiles::from_hub(name, revision, &|file, done, total| {
-        progress.advance(&format!("download {file} (MiB)"), done.div_ceil(1 << 20), total.div_ceil(1 << 20));
-    })
+pub(crate) fn stored_adapter(ledger: &Ledger, policy: Point) -> Result<Option<AdapterFiles>> {
+    Ok(ledger.adapter(policy)?.map(|files| AdapterFiles { config: files.config, weights: files.weights }))
 }
 
 impl Run<'_> {
@@ -202,7 +189,7 @@ impl Run<'_> {
                 let pins = self.ledger.pins().or_else(|| self.ledger.parent.as_ref()?.pins());
                 let revision = pins.and_then(|pins| pins.get(MODEL_PIN)).unwrap_or(&model.revision);
                 let _alone = self.resources.shared.downloads.lock();
-                download(&model.name, revision, self.progress)
+                ModelFiles::download(&model.name, revision, self.progress)
             }
         })?;
         self.check_pin(MODEL_PIN, &files.revision)?;
@@ -280,7 +267,7 @@ impl Run<'_> {
 
     fn restore(&self, learner: &mut dyn Learner, policy: Point, with_optimizer: bool) -> Result<()> {
         let Settings { model, seed, .. } = self.settings();
-        let Some(adapter) = self.ledger.adapter(policy)? else {
+        let Some(adapter) = crate::resources::stored_adapter(&self.ledger, policy)? else {
             learner.reset(Lora { rank: model.lora_rank, alpha: model.lora_alpha }, *seed);
             return Ok(());
         };

@@ -1,16 +1,14 @@
 //! One run of a pipeline on a store: its stages, alone or in a loop.
 
 use anyhow::Result;
+use rollbook_core::Progress;
+use rollbook_journal::{Ledger, Stage, Status};
+use rollbook_settings::Settings;
 use rollbook_store::Store;
 
 use crate::file::Pipeline;
-use crate::ledger::Ledger;
-use crate::progress::Progress;
 use crate::resources::Resources;
-use crate::settings::Settings;
-use crate::stage::Stage;
 use crate::stages::Turns;
-use crate::status::Status;
 use crate::stop::Stop;
 
 /// A pipeline, bound to its store.
@@ -97,6 +95,12 @@ impl<'a> Run<'a> {
     /// Where the run stands; `None` before `prepare`.
     pub fn status(&mut self) -> Result<Option<Status>> {
         self.ledger.refresh()?;
-        self.ledger.pins().map(|_| Status::new(&self.ledger, Some(&self.pipeline))).transpose()
+        let scripts = &self.pipeline.scripts;
+        let expected = rollbook_journal::Expected {
+            limits: self.settings().limits(),
+            reward_key: scripts.reward.key(),
+            advantage_key: scripts.advantage_key(),
+        };
+        self.ledger.pins().map(|_| Status::new(&self.ledger, Some(&expected))).transpose()
     }
 }

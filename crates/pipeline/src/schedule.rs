@@ -6,15 +6,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use chrono::Local;
-use rollbook_core::{BadInput, DeviceFailed, Gated, refuse};
+use rollbook_core::{BadInput, DeviceFailed, Gated, Progress, refuse};
+use rollbook_journal::Stage;
+use rollbook_settings::{Cadence, backoff};
 use rollbook_store::Store;
 
-use crate::cadence::{Cadence, backoff};
 use crate::file::Pipeline;
-use crate::progress::Progress;
 use crate::resources::Shared;
 use crate::run::Run;
-use crate::stage::Stage;
 use crate::stages::Mismatch;
 use crate::stop::Stop;
 

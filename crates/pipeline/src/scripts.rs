@@ -3,15 +3,13 @@
 use std::path::Path;
 
 use anyhow::Result;
+use rollbook_audit::{check_rules, rules};
 use rollbook_core::{BlameInput, Record};
 use rollbook_query::{Script, ScriptKind, Snapshot};
+use rollbook_reward::{Reward, Terms, with_params};
+use rollbook_settings::{RewardChoice, Settings};
 use rollbook_store::Store;
 use rollbook_store::rows::RewardKind;
-
-use crate::diagnosis::{check_rules, rules};
-use crate::params::with_params;
-use crate::reward::{Reward, Terms};
-use crate::settings::{RewardChoice, Settings};
 
 /// The held-out metrics that choose the best policy and make the summary.
 pub(crate) const SUCCESS_METRICS: [&str; 3] = ["success_rate", "success_rate_low", "success_rate_high"];

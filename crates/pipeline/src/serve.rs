@@ -4,13 +4,14 @@ use std::net::SocketAddr;
 
 use anyhow::Result;
 use rollbook_chat::Chat;
-use rollbook_model::Lora;
+use rollbook_core::Progress;
+use rollbook_journal::PolicyChoice;
+use rollbook_model::{Lora, ModelFiles};
 use rollbook_rollout::PolicyServer;
+use rollbook_settings::{ModelSettings, RolloutSettings};
 use rollbook_store::Store;
 use rollbook_train::{Checkpoint, Job, check_devices};
 
-use crate::policy::{PolicyChoice, Trained, base_model};
-use crate::progress::Progress;
 use crate::stop::Stop;
 
 /// Where a policy is served, and to whom.
@@ -21,6 +22,13 @@ pub struct Serve<'a> {
     pub listen: &'a str,
     /// The bearer token that requests must have.
     pub token: &'a str,
+}
+
+/// The part of `policies.settings` that serving needs.
+#[derive(serde::Deserialize)]
+struct Trained {
+    model: ModelSettings,
+    rollout: RolloutSettings,
 }
 
 impl Serve<'_> {
@@ -34,14 +42,16 @@ impl Serve<'_> {
     ) -> Result<()> {
         let (ledger, _, policy) = PolicyChoice::parse(self.policy).or_best().find(store)?;
         let row = ledger.policy_row(policy)?;
-        let (Trained { model, rollout, .. }, files) =
-            (serde_json::from_str(&row.settings)?, base_model(&row, progress)?);
+        let (Trained { model, rollout, .. }, files) = (
+            serde_json::from_str(&row.settings)?,
+            ModelFiles::pinned(&row.base_model, &row.base_revision, &row.policy_version, progress)?,
+        );
         let server = PolicyServer::listen(self.listen, self.token)?;
         let chat = Chat::read(&files.folder, &[], &model.template_options)?;
         let tokens = rollout.max_tokens_per_episode.min(files.config.context_length);
         let mut learner = rollbook_train::Device::Auto
             .load(&files, Job { precision: model.precision, rank: model.lora_rank, tokens })?;
-        match ledger.adapter(policy)? {
+        match crate::resources::stored_adapter(&ledger, policy)? {
             Some(adapter) => learner.restore(&Checkpoint { adapter, optimizer: None })?,
             None => learner.reset(Lora { rank: model.lora_rank, alpha: model.lora_alpha }, 0),
         }

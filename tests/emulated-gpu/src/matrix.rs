@@ -108,6 +108,7 @@ fn load_rows(is_transposed: bool, operands: &[Operand], registers: &mut [Lanes],
     Ok(())
 }
 
+#[allow(clippy::needless_range_loop, reason = "a lane indexes every register")]
 fn multiply(operands: &[Operand], registers: &mut [Lanes]) {
     let (mut a, mut b, mut sums) = ([[0.0; 16]; 16], [[0.0; 8]; 16], [[0.0; 8]; 16]);
     let pair = |word: u64| [Type::Bf16.float(word), Type::Bf16.float(word >> 16)];

@@ -3,18 +3,17 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
+use rollbook_audit::{Finding, MAX_EXAMPLES};
 use rollbook_core::Split;
+use rollbook_journal::{Lot, Point, Stage};
 use rollbook_query::{Script, Snapshot};
+use rollbook_reward::Scoring;
 use rollbook_store::rows::Severity;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::{Rollouts, verdict};
-use crate::diagnosis::{Finding, MAX_EXAMPLES};
-use crate::reward::Scoring;
-use crate::round::{Lot, Point};
 use crate::run::Run;
-use crate::stage::Stage;
 
 /// `max_turns` should be about this many times what a right episode takes.
 const TURN_MARGIN: f64 = 1.5;

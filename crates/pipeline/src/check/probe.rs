@@ -3,18 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::Result;
+use rollbook_audit::Finding;
 use rollbook_core::{Episode, Split};
+use rollbook_journal::{Event, Ledger, Lot};
+use rollbook_reward::{Scoring, is_success};
 use rollbook_store::rows::{AnswerRow, RolloutRow, Severity, Source, TaskRow};
 use rollbook_store::{EpisodeRows, Store};
 use serde_json::{Value, json};
 
 use super::prompt::{is_tag, tags};
 use super::{Rollouts, variants, verdict};
-use crate::diagnosis::Finding;
-use crate::event::Event;
-use crate::ledger::Ledger;
-use crate::reward::{Scoring, is_success};
-use crate::round::Lot;
 use crate::run::Run;
 
 const RULE: &str = "reward_probe";

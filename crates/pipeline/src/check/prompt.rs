@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use rollbook_audit::Finding;
 use rollbook_core::{Record, Split};
 use rollbook_store::rows::Severity;
 
 use super::{Rollouts, verdict};
-use crate::diagnosis::Finding;
 use crate::run::Run;
 use crate::scripts::Scripts;
 

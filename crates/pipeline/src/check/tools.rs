@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use rollbook_audit::Finding;
 use rollbook_core::ToolSpec;
 use rollbook_env::{Environment, read_specs};
 use rollbook_ingest::read_records;
 use rollbook_store::rows::Severity;
 
 use super::{Rollouts, verdict};
-use crate::diagnosis::Finding;
 use crate::run::Run;
 
 const EPISODES: usize = 12;

@@ -1,8 +1,8 @@
 //! `advantage`: compares the rewards of every scored step that is not trained yet.
 
 use anyhow::Result;
+use rollbook_reward::Scoring;
 
-use crate::reward::Scoring;
 use crate::run::Run;
 use crate::scripts::Scripts;
 

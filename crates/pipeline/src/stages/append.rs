@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rollbook_core::{Split, refuse};
+use rollbook_journal::Event;
 use rollbook_store::rows::{AnswerRow, TaskRow};
 
-use crate::event::Event;
 use crate::run::Run;
 
 const TIME_TO_SETTLE: Duration = Duration::from_secs(60);

@@ -3,16 +3,14 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
+use rollbook_audit::{Finding, MlflowSettings, Tracking, diagnose};
 use rollbook_core::{Split, refuse};
+use rollbook_journal::{Event, Looker, Lot, Point, Round, Stage};
 use rollbook_query::{Script, ScriptKind, Snapshot};
 use rollbook_store::rows::MetricRow;
 
 use super::score::score;
-use crate::diagnosis::{Finding, diagnose};
-use crate::event::{Event, Looker};
-use crate::round::{Lot, Point, Round};
 use crate::run::Run;
-use crate::stage::Stage;
 
 /// The step, name and value of each metric that there are many of.
 pub(super) fn breakdown(snapshot: &Snapshot) -> Result<Vec<(usize, String, f64)>> {
@@ -36,7 +34,7 @@ impl Run<'_> {
     pub(crate) fn diagnose(&mut self) -> Result<bool> {
         let is_due = self.ledger.is_due_for_diagnosis(self.settings().limits());
         if is_due {
-            let (known, findings) = (self.ledger.findings(Looker::Diagnose)?, self.look()?);
+            let (known, findings) = (rollbook_audit::stored_findings(&self.ledger, Looker::Diagnose)?, self.look()?);
             let new = findings.iter().filter(|own| known.iter().all(|old| old.rule != own.rule));
             new.for_each(|finding| self.progress.note(&finding.to_string()));
             self.send_to_mlflow();
@@ -57,14 +55,14 @@ impl Run<'_> {
             &self.ledger.files(|event| matches!(event, Event::Train { step, .. } if *step > since)),
         )?;
         let taken: HashSet<_> = taken.into_iter().map(|row| (row.step, row.name)).collect();
-        let measured = breakdown(&self.ledger.graded(is_new)?)?
+        let measured = breakdown(&rollbook_audit::graded(&self.ledger, is_new)?)?
             .into_iter()
             .map(|(step, name, value)| ((step, format!("rollout/{name}")), value));
         let measured = measured.filter(|(key, _)| !taken.contains(key));
         let metrics = Vec::from_iter(
             measured.flat_map(|((step, name), value)| self.metric_rows(Point::rl(step), [(name, value)])),
         );
-        let graded = self.ledger.graded(|_| true)?.with_grades()?;
+        let graded = rollbook_audit::graded(&self.ledger, |_| true)?.with_grades()?;
         let mut findings = diagnose(&graded, &self.pipeline.scripts.rules, &self.settings().diagnose.gates)?;
         // A fork's first step trains on its parent's rollouts, so what shows at once may have begun there.
         if let Some(origin) = self.ledger.origin().filter(|origin| !origin.reused_steps.is_empty()) {
@@ -72,7 +70,7 @@ impl Run<'_> {
         }
         // The audit's commits may have shown that another process has measured these steps meanwhile.
         if self.ledger.diagnosed_step().unwrap_or(0) == since {
-            self.ledger.keep_findings(Looker::Diagnose, trained, &findings, &metrics)?;
+            rollbook_audit::keep_findings(&mut self.ledger, Looker::Diagnose, trained, &findings, &metrics)?;
         }
         Ok(findings)
     }
@@ -93,5 +91,19 @@ impl Run<'_> {
             self.ledger.commit(&event.draft(None)?)?;
         }
         Ok(())
+    }
+}
+
+impl Run<'_> {
+    /// An outage only delays what is sent.
+    pub(crate) fn send_to_mlflow(&self) {
+        let MlflowSettings { url: Some(url), api_key_env, experiment, traces } = &self.settings().mlflow else {
+            return;
+        };
+        if let Err(error) =
+            (Tracking { url, api_key_env: api_key_env.as_deref(), experiment, traces: *traces }).send_run(&self.ledger)
+        {
+            self.progress.note(&format!("mlflow: not sent, and training goes on: {error:#}"));
+        }
     }
 }

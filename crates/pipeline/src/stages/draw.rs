@@ -1,88 +1,14 @@
 //! The choice of a step's tasks. It is committed before any is sampled, so that all workers agree on it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use anyhow::Result;
 use rollbook_core::{Split, refuse};
+use rollbook_journal::Drawn;
 use rollbook_query::{Script, Snapshot};
-use rollbook_store::rows::{DrawRow, TaskRow};
-use rollbook_store::{Draft, File};
+use rollbook_store::rows::TaskRow;
 
-use crate::event::{Event, Limits};
-use crate::ledger::Ledger;
-use crate::round::{Lot, Round};
 use crate::run::Run;
-
-/// Tasks by id, each with its epoch.
-pub(super) type Drawn = Vec<(String, Option<usize>)>;
-
-/// `first` is the number of the first task's group.
-pub(super) fn rows(run: &str, step: usize, first: usize, tasks: &Drawn) -> impl Iterator<Item = DrawRow> {
-    (first..).zip(tasks).map(move |(group, (task_id, epoch))| DrawRow {
-        run_id: run.to_owned(),
-        step,
-        group_id: Round::of_step(step).group_id(run, group),
-        task_id: task_id.clone(),
-        epoch: *epoch,
-    })
-}
-
-impl Ledger {
-    /// Each step's draw, and each of its fills.
-    pub(super) fn draws(&self) -> impl Iterator<Item = (usize, &String)> {
-        self.events().iter().filter_map(|event| match event {
-            Event::Draw { step, tasks, .. } | Event::Fill { step, tasks, .. } => Some((*step, tasks)),
-            _ => None,
-        })
-    }
-
-    /// The task of each group that the step has so far.
-    pub(super) fn drawn(&self, step: usize) -> Result<Vec<String>> {
-        let mut ids = Vec::new();
-        for (_, tasks) in self.draws().filter(|(own, _)| *own == step) {
-            ids.extend(serde_json::from_str::<Drawn>(tasks)?.into_iter().map(|(task_id, _)| task_id));
-        }
-        Ok(ids)
-    }
-
-    pub(crate) fn draw_draft(&self, step: usize, tasks: &Drawn, limits: Limits, is_open: bool) -> Result<Draft> {
-        let mut draft = Event::Draw { step, tasks: serde_json::to_string(tasks)?, limits, is_open }.draft(None)?;
-        draft.add_rows(&Vec::from_iter(rows(self.run(), step, 0, tasks)))?;
-        Ok(draft)
-    }
-
-    /// The draws up to `last`, with those that a fork inherits. They come from the log, to open no file.
-    fn draw_rows(&self, last: usize) -> Result<Vec<DrawRow>> {
-        let inherited = self.parent.as_ref().zip(self.origin()).map(|(parent, origin)| {
-            parent.draw_rows(origin.reused_steps.iter().copied().fold(origin.step, usize::max))
-        });
-        let mut all = inherited.transpose()?.unwrap_or_default();
-        let mut groups = HashMap::<_, usize>::new();
-        for (step, tasks) in self.draws().filter(|(step, _)| *step <= last) {
-            let tasks: Drawn = serde_json::from_str(tasks)?;
-            let earlier = groups.entry(step).or_default();
-            all.extend(rows(self.run(), step, *earlier, &tasks));
-            *earlier += tasks.len();
-        }
-        Ok(all)
-    }
-
-    /// The training rollouts up to `last`, with what `key` has computed from them.
-    fn history(&self, last: usize, key: &str) -> Vec<File> {
-        let is_past = |lot| matches!(lot, Lot::Round(round) if round.split == Split::Train && round.point.step <= last);
-        let mut files = self.files(|event| match event {
-            Event::Derive { lot, key: own, .. } => own == key && is_past(*lot),
-            _ => event.lot().is_some_and(is_past),
-        });
-        files.retain(|file| file.table() != Some("reward_versions"));
-        let definitions = self.files(|event| matches!(event, Event::Derive { key: own, .. } if own == key));
-        files.extend(definitions.into_iter().filter(|file| file.table() == Some("reward_versions")));
-        let parent = self.parent.as_ref().zip(self.origin());
-        files.extend(parent.into_iter().flat_map(|(parent, origin)| parent.history(origin.step.min(last), key)));
-        files.sort_by(|a, b| a.path.cmp(&b.path));
-        files
-    }
-}
 
 impl Run<'_> {
     /// The task of each of the step's groups, which is drawn now unless it has been.

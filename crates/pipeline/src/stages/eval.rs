@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use rollbook_core::{Sampling, Split, Task, refuse};
+use rollbook_journal::{Event, Lot, PolicyChoice, Round, Stage, Success};
 use rollbook_query::Snapshot;
 use rollbook_store::rows::{RolloutRow, TaskRow};
 
@@ -9,12 +10,8 @@ use super::diagnose::breakdown;
 use super::rollout::Plan;
 use super::score::score;
 use super::update_metrics::{of_components, of_turns, value};
-use crate::event::{Event, Success};
-use crate::policy::PolicyChoice;
-use crate::round::{Lot, Round};
 use crate::run::Run;
 use crate::scripts::SUCCESS_METRICS;
-use crate::stage::Stage;
 
 impl Run<'_> {
     pub(crate) fn eval(&mut self) -> Result<bool> {

@@ -6,21 +6,11 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
+use rollbook_journal::{Event, Lot, Round, new_draw_rows};
+use rollbook_reward::Scoring;
 use rollbook_store::rows::RolloutRow;
 
-use super::draw::rows;
-use crate::event::Event;
-use crate::ledger::Ledger;
-use crate::reward::Scoring;
-use crate::round::{Lot, Round};
 use crate::run::Run;
-
-impl Ledger {
-    /// Whether the step is open, and every group that it has drawn is stored.
-    fn awaits_fill(&self, step: usize) -> Result<bool> {
-        Ok(self.is_unfilled(step) && self.groups(Round::of_step(step)).0.len() >= self.drawn(step)?.len())
-    }
-}
 
 impl Run<'_> {
     /// Draws further tasks for the step, or closes it. Returns false if it is not time for either.
@@ -40,7 +30,7 @@ impl Run<'_> {
         let tasks = if count > 0 { self.choose_more(step, &drawn, count)? } else { Vec::new() };
         let mut draft =
             Event::Fill { step, number, tasks: serde_json::to_string(&tasks)?, is_open: count > 0 }.draft(None)?;
-        draft.add_rows(&Vec::from_iter(rows(self.ledger.run(), step, drawn.len(), &tasks)))?;
+        draft.add_rows(&Vec::from_iter(new_draw_rows(self.ledger.run(), step, drawn.len(), &tasks)))?;
         self.ledger.commit(&draft)?;
         Ok(true)
     }

@@ -4,16 +4,13 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Context, Result};
 use rollbook_core::{BlameInput, Phase, Split, refuse, staleness};
+use rollbook_journal::{Event, Ledger, OPTIMIZER, Origin, Pins, Point, PolicyChoice, Round};
 use rollbook_store::Draft;
 use rollbook_store::rows::TaskRow;
 
 use super::append::first_change;
 use super::inherit::inherited_splits;
-use crate::event::{Event, Origin, Pins};
-use crate::ledger::Ledger;
-use crate::policy::{OPTIMIZER, PolicyChoice};
 use crate::resources::{ENVIRONMENT_PIN, MODEL_PIN};
-use crate::round::{Point, Round};
 use crate::run::Run;
 
 /// What an adapter is only meaningful with.

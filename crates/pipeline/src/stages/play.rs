@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use rollbook_core::{Episode, Replay, Rng, Split, StopReason};
+use rollbook_journal::Event;
 use rollbook_rollout::{Harness, Policy, SamplerKind, Start};
 use rollbook_store::rows::{RolloutRow, Source};
 use rollbook_store::{Draft, EpisodeRows};
@@ -11,7 +12,6 @@ use rollbook_train::check_devices;
 
 use super::rollout::Plan;
 use super::tally;
-use crate::event::Event;
 use crate::run::Run;
 
 /// A miss would only happen again, so it does not count.

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::Result;
 use rollbook_core::{BlameInput, Split, fingerprint, refuse};
 use rollbook_ingest::{Demonstration, read_demonstrations};
+use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Event, Point};
 use rollbook_model::{AdapterFiles, chat_files};
 use rollbook_rollout::SamplerKind;
 use rollbook_store::rows::{RolloutRow, Source, TaskRow};
@@ -13,10 +14,7 @@ use serde_json::json;
 
 use super::inherit::inherited_splits;
 use super::task_rows::TaskRows;
-use crate::event::Event;
-use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 use crate::resources::{ENVIRONMENT_PIN, FROM_PIN, MODEL_PIN, RECORDINGS};
-use crate::round::Point;
 use crate::run::Run;
 
 impl Run<'_> {

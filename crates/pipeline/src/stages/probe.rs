@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result};
 use rollbook_core::{Sequence, Split, Target};
+use rollbook_journal::Point;
 use rollbook_train::{Example, Learner, Under};
 use serde::{Deserialize, Serialize};
 
-use crate::round::Point;
 use crate::run::Run;
 
 pub(super) const PROBE: &str = "probe.json";

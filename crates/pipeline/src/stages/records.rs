@@ -2,14 +2,13 @@
 
 use anyhow::Result;
 use rollbook_core::Phase;
+use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, Point};
 use rollbook_store::Draft;
 use rollbook_store::rows::{BatchRow, MetricRow, PolicyRow};
 use rollbook_train::{AdamWSettings, Checkpoint, Learner};
 use serde_json::json;
 
 use super::probe::PROBE;
-use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER};
-use crate::round::Point;
 use crate::run::Run;
 
 impl Run<'_> {

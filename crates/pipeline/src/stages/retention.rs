@@ -1,10 +1,9 @@
 //! Which optimizer states a run keeps.
 
 use rollbook_core::Phase;
+use rollbook_journal::{OPTIMIZER, Point};
 use rollbook_store::Draft;
 
-use crate::policy::OPTIMIZER;
-use crate::round::Point;
 use crate::run::Run;
 
 /// Of the policies made at `steps`, those that are neither among the `last` nor in force after a multiple of `every`.

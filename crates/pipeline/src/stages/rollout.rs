@@ -5,10 +5,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use rollbook_core::{Sampling, Split, Task};
+use rollbook_journal::{Limits, Point, Round};
 
 use super::turns::claim_name;
-use crate::event::Limits;
-use crate::round::{Point, Round};
 use crate::run::Run;
 
 /// A round, and all that decides its rollouts.

@@ -1,12 +1,11 @@
 //! `score`: runs the reward on every sampled step that is not trained yet.
 
 use anyhow::Result;
+use rollbook_core::Progress;
+use rollbook_journal::{Ledger, Lot};
+use rollbook_reward::{Reward, Scoring};
 
 use super::tally;
-use crate::ledger::Ledger;
-use crate::progress::Progress;
-use crate::reward::{Reward, Scoring};
-use crate::round::Lot;
 use crate::run::Run;
 
 impl Run<'_> {

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rollbook_core::{Split, fingerprint, refuse, sha256};
+use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 use rollbook_model::AdapterFiles;
 use rollbook_rollout::{SamplerKind, Served, Server};
 use serde_json::json;
 
 use super::rollout::Plan;
-use crate::policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 use crate::run::Run;
 
 impl Run<'_> {
@@ -35,7 +35,7 @@ impl Run<'_> {
             fingerprint(json!([self.store.describe(""), self.ledger.run(), is_training]))
         );
         let place = self.ledger.policies().iter().position(|&own| own == policy).unwrap_or(0);
-        let name = self.ledger.adapter(policy)?.map(|files| {
+        let name = crate::resources::stored_adapter(&self.ledger, policy)?.map(|files| {
             // A server's cache can outlive an adapter, so no name is ever used for other weights.
             let name = format!("{family}{place}-{}", &sha256(&files.weights)[..8]);
             shelve(&settings.adapter_folder, &name, files)

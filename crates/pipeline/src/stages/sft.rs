@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use rollbook_core::{Episode, Message, Phase, Rng, Sequence, Split, refuse};
+use rollbook_journal::{Event, Point};
 use rollbook_query::Snapshot;
 use rollbook_store::EpisodeRows;
 use rollbook_store::rows::{BatchRow, RolloutRow};
@@ -12,8 +13,6 @@ use serde_json::{Value, json};
 
 use super::inherit::inherited_splits;
 use super::{tally, update_metrics};
-use crate::event::Event;
-use crate::round::Point;
 use crate::run::Run;
 
 const NOT_DRAWN: &str = "not_drawn";

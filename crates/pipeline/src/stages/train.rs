@@ -4,11 +4,10 @@ use std::thread::JoinHandle;
 
 use anyhow::{Result, anyhow};
 use rollbook_core::refuse;
+use rollbook_journal::{Event, Point};
 
 use super::batch::StoredStep;
 use super::update_metrics::{named, value};
-use crate::event::Event;
-use crate::round::Point;
 use crate::run::Run;
 
 impl Run<'_> {

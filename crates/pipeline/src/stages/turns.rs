@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use rollbook_journal::Round;
 use rollbook_store::Log;
-
-use crate::round::Round;
 
 /// How long to wait for another worker, with no idea yet how long its work takes.
 const FIRST_PATIENCE: Duration = Duration::from_secs(10);

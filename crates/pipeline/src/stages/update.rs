@@ -3,14 +3,14 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use rollbook_journal::Point;
+use rollbook_settings::Reference;
 use rollbook_store::Draft;
 use rollbook_train::{AdamWSettings, Learner, Objective, Schedule, Under, Update};
 
 use super::batch::Batch;
 use super::update_metrics::{self, Metrics, log_ratios, mean};
-use crate::round::Point;
 use crate::run::Run;
-use crate::settings::Reference;
 
 /// Sampler and trainer disagree on the same weights, which no further try can mend.
 #[derive(Debug)]
@@ -69,7 +69,7 @@ impl Run<'_> {
         if train.kl_coefficient > 0.0 {
             let is_warmed_up = self.ledger.maker(Point::SFT).policies().contains(&Point::SFT);
             let reference = if is_warmed_up && train.kl_reference == Reference::Sft { Point::SFT } else { Point::BASE };
-            let under = self.ledger.adapter(reference)?;
+            let under = crate::resources::stored_adapter(&self.ledger, reference)?;
             let found = learner.logprobs(Under::Stored(under.as_ref()), &Vec::from_iter(&batch.examples), budget)?;
             batch.examples.iter_mut().zip(found).for_each(|(example, found)| example.reference = found);
         }
@@ -118,7 +118,10 @@ impl Run<'_> {
         stale.retain(|group| !batch.is_fresh(&group[0]));
         if let Some(&group) = step.checked_rem(stale.len()).map(|index| &stale[index]) {
             let sampler = batch.sampler(&group[0]).and_then(|version| self.ledger.policy_named(version));
-            let adapter = self.ledger.adapter(sampler.context("a rollout's policy is not in the store")?)?;
+            let adapter = crate::resources::stored_adapter(
+                &self.ledger,
+                sampler.context("a rollout's policy is not in the store")?,
+            )?;
             let budget = self.settings().optimizer.micro_batch_tokens;
             let found = learner.logprobs(Under::Stored(adapter.as_ref()), &Vec::from_iter(group), budget)?;
             probed.extend(group.iter().zip(&found).flat_map(|(example, own)| log_ratios(example, own)).map(f64::abs));

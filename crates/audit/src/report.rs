@@ -1,0 +1,103 @@
+//! Gathers what the HTML report shows.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use anyhow::Result;
+use rollbook_core::{Episode, Record, refuse};
+use rollbook_journal::{Ledger, Looker, Selection, Status};
+use rollbook_query::{Script, Snapshot};
+use rollbook_store::{EpisodeRows, Store};
+use serde_json::{Value, json};
+
+use crate::diagnosis::{Finding, diagnose, rules};
+use crate::settings::DiagnoseSettings;
+
+/// For the transcripts of all runs together.
+const MAX_TEXT_BYTES: usize = 4 << 20;
+const MAX_MESSAGE_CHARS: usize = 1500;
+const MAX_MESSAGES: usize = 60;
+
+/// The report of `runs`, or with none, of all.
+pub fn report(store: &Store, runs: Vec<String>) -> Result<String> {
+    let ledgers = Selection { runs, ..Selection::default() }.ledgers(store)?;
+    if ledgers.is_empty() {
+        refuse!("the store has no runs");
+    }
+    let runs = ledgers.iter().map(|ledger| of_run(ledger, MAX_TEXT_BYTES / ledgers.len()));
+    Ok(rollbook_report::page(&json!({"runs": runs.collect::<Result<Value>>()?})))
+}
+
+fn of_run(ledger: &Ledger, room: usize) -> Result<Value> {
+    let graded = crate::graded::graded(ledger, |_| true)?.with_grades()?;
+    // What has never been diagnosed must not look healthy for that.
+    let found = match ledger.diagnosed_step().filter(|_| ledger.imported().is_none()) {
+        Some(_) => crate::stored::stored_findings(ledger, Looker::Diagnose)?,
+        None => diagnose(&graded, &rules(&DiagnoseSettings::default(), Path::new(""))?, &[])?,
+    };
+    let mut findings = crate::stored::gate_findings(ledger)?;
+    findings.extend(found.into_iter().filter(|own| !ledger.open_gates().contains_key(&*own.rule)));
+    findings.extend(crate::stored::stored_findings(ledger, Looker::Check)?);
+    let whole = Snapshot::for_stage(ledger.store(), ledger.files(|_| true));
+    let mut series: BTreeMap<String, Vec<(i64, f64)>> = BTreeMap::new();
+    for (snapshot, sql) in [
+        (&graded, include_str!("../../../sql/report/series.sql")),
+        (&whole, include_str!("../../../sql/report/versions.sql")),
+    ] {
+        let points: Vec<(String, i64, f64)> = snapshot.query(&Script::new("the report", sql))?.read()?;
+        points.into_iter().for_each(|(name, step, value)| series.entry(name).or_default().push((step, value)));
+    }
+    let (status, (groups, group_count)) = (Status::new(ledger, None)?, groups(ledger, &graded, &findings, room)?);
+    let state = status
+        .imported
+        .map_or(format!("{} RL steps; {}", status.steps, status.reason), |count| format!("{count} imported rollouts"));
+    Ok(
+        json!({"name": ledger.run(), "state": state, "findings": findings, "series": series, "groups": groups, "group_count": group_count}),
+    )
+}
+
+/// A sample that fits `room`, and the number of groups that it is drawn from.
+fn groups(ledger: &Ledger, graded: &Snapshot, findings: &[Finding], mut room: usize) -> Result<(Vec<Value>, Value)> {
+    let examples = findings.iter().flat_map(|own| own.examples.clone()).chain([String::new()]);
+    let params = Record::from_iter([("examples".to_owned(), examples.collect())]);
+    let mut rows = graded
+        .query(&Script { params, ..Script::new("the report", include_str!("../../../sql/report/sample.sql")) })?
+        .records()?;
+    let mut transcripts: HashMap<_, _> =
+        rows.iter().filter_map(|row| Some((row["id"].as_str()?.to_owned(), Value::Null))).collect();
+    let wanted = std::collections::HashSet::<_>::from_iter(transcripts.keys().cloned());
+    EpisodeRows::visit(
+        ledger.store(),
+        graded.files(),
+        |row| wanted.contains(&row.rollout_id),
+        |row, episode| {
+            transcripts.insert(row.rollout_id, transcript(&episode));
+            Ok(())
+        },
+    )?;
+    for row in &mut rows {
+        let messages = row["id"].as_str().and_then(|id| transcripts.remove(id));
+        row.insert("messages".into(), messages.unwrap_or_default());
+    }
+    let groups = rows.chunk_by(|a, b| a["group_id"] == b["group_id"]);
+    let groups = groups.map(
+        |rollouts| json!({"id": rollouts[0]["group_id"], "disagrees": rollouts[0]["disagrees"], "rollouts": rollouts}),
+    );
+    let fits = |group: &Value| room.checked_sub(group.to_string().len()).map(|left| room = left).is_some();
+    Ok((groups.filter(fits).collect(), rows.first().map_or(0.into(), |row| row["group_count"].clone())))
+}
+
+fn transcript(episode: &Episode) -> Value {
+    // The end is what gets scored, so a long episode loses its middle.
+    let is_shown = |index: usize| index < MAX_MESSAGES / 2 || index + MAX_MESSAGES / 2 >= episode.messages.len();
+    let messages = episode.messages.iter().enumerate().filter(|(index, _)| is_shown(*index)).map(|(_, message)| {
+        let thought = message.reasoning.iter().map(|text| format!("(thinks) {text:.MAX_MESSAGE_CHARS$}"));
+        let calls = message.tool_calls.iter().map(|call| format!("{} {}", call.name, json!(call.arguments)));
+        let parts = thought.chain([message.content.clone()]).chain(calls).filter(|part| !part.is_empty());
+        let cut = |part: String| {
+            if part.chars().count() > MAX_MESSAGE_CHARS { format!("{part:.MAX_MESSAGE_CHARS$}…") } else { part }
+        };
+        json!({"role": message.role, "text": Vec::from_iter(parts.map(cut)).join("\n")})
+    });
+    messages.collect()
+}

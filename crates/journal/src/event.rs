@@ -1,0 +1,230 @@
+//! What a commit says that it did. Events are kept in markers, and so are part of the store's format.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use rollbook_core::{Split, fingerprint};
+use rollbook_store::Draft;
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{Lot, Point, Round};
+use crate::stage::Stage;
+
+/// What must stay the same for the life of a run, by the words that an error uses for it.
+pub type Pins = BTreeMap<String, String>;
+
+pub const EVALUATION_PIN: &str = "the evaluation";
+
+/// The evaluation's verdict on one policy and split.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Success {
+    /// The mean over tasks.
+    pub rate: f64,
+    /// The lower end of its 95% interval.
+    pub low: f64,
+    /// The upper end.
+    pub high: f64,
+    /// The tasks that were scored.
+    pub tasks: usize,
+}
+
+impl std::fmt::Display for Success {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let [rate, low, high] = [self.rate, self.low, self.high].map(|share| 100.0 * share);
+        write!(f, "{rate:.1}% ({low:.1} to {high:.1})")
+    }
+}
+
+/// Where a fork leaves the run that it comes from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub run: String,
+    /// The last step that they share.
+    pub step: usize,
+    /// The policy in force after that step.
+    pub policy: Point,
+    /// The steps of that run whose rollouts make up the fork's first batch.
+    pub reused_steps: Vec<usize>,
+}
+
+/// The settings that say what is left to do. Stages note them, so that `status` needs no pipeline file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    pub steps: usize,
+    pub max_steps_off_policy: usize,
+    pub eval_every: usize,
+    pub patience: Option<usize>,
+    #[serde(default)]
+    pub diagnose_every: usize,
+}
+
+/// What is computed from the rollouts of a lot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Derived {
+    Verdicts,
+    Scores,
+    Advantages,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "stage", rename_all = "snake_case")]
+pub enum Event {
+    Prepare {
+        pins: Pins,
+        has_warm_up: bool,
+        origin: Option<Origin>,
+        limits: Limits,
+    },
+    /// Further tasks. Numbers count from 1.
+    Append {
+        number: usize,
+    },
+    /// The task of each of a step's groups, with its epoch. They are JSON text, since every stage reads every event and few need these.
+    Draw {
+        step: usize,
+        tasks: String,
+        limits: Limits,
+        /// Whether the step waits for a [`Self::Fill`] to say that it is complete.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_open: bool,
+    },
+    /// Further tasks for an open step, as in [`Self::Draw`]. Numbers count from 1 in each step.
+    Fill {
+        step: usize,
+        number: usize,
+        tasks: String,
+        /// The last fill adds no task, and closes the step.
+        is_open: bool,
+    },
+    Import {
+        number: usize,
+        rollouts: usize,
+        with_logprobs: usize,
+    },
+    Sft {
+        settings: String,
+    },
+    Rollout {
+        round: Round,
+        policy: Point,
+        groups: Vec<usize>,
+        of: usize,
+    },
+    /// `key` stands for what computed it. Parts count from 0, so a writer that wins its part has seen all earlier ones.
+    Derive {
+        what: Derived,
+        lot: Lot,
+        key: String,
+        part: usize,
+    },
+    /// `reward` is a name and a version.
+    Train {
+        step: usize,
+        made_policy: bool,
+        reward: String,
+        limits: Limits,
+    },
+    AcceptReward {
+        number: usize,
+        reward: String,
+    },
+    Eval {
+        round: Round,
+        success: Success,
+    },
+    /// `gates` has the step at which each finding that is a gate began. `digest` tells whether a later look found the same.
+    Findings {
+        by: Looker,
+        number: usize,
+        step: usize,
+        gates: BTreeMap<String, usize>,
+        digest: String,
+    },
+    Acknowledge {
+        rule: String,
+    },
+    Promote {
+        policy: Point,
+    },
+}
+
+/// What makes findings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Looker {
+    Check,
+    Diagnose,
+}
+
+impl std::fmt::Display for Looker {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Event {
+    /// A draft that completes this event's work, so that of two racing stages only one commits it.
+    pub fn draft(&self, more_work: Option<String>) -> Result<Draft> {
+        let mut work = self.work().into_iter().chain(more_work);
+        Draft::new(work.next().context("a commit must complete some work")?, work, self)
+    }
+
+    pub fn work(&self) -> Vec<String> {
+        match self {
+            Self::Prepare { .. } => vec!["prepare".into()],
+            // A run is either prepared or imported into, whichever comes first.
+            Self::Import { number: 1, .. } => vec![Lot::Import(1).to_string(), "prepare".into()],
+            Self::Import { number, .. } => vec![Lot::Import(*number).to_string()],
+            Self::Append { number } => vec![format!("append-{number:04}")],
+            Self::Draw { step, .. } => vec![format!("{}-draw", Point::rl(*step))],
+            Self::Fill { step, number, .. } => vec![format!("{}-fill-{number:04}", Point::rl(*step))],
+            Self::Sft { .. } => vec!["sft".into()],
+            Self::Rollout { round, groups, .. } => groups.iter().map(|group| format!("{round}-g{group:04}")).collect(),
+            Self::Derive { lot, key, part, .. } => vec![format!("{lot}-{key}-{part}")],
+            Self::Train { step, .. } => vec![Point::rl(*step).to_string()],
+            Self::AcceptReward { number, .. } => vec![format!("accept-reward-{number}")],
+            Self::Eval { round, .. } => vec![format!("{round}-eval")],
+            Self::Findings { by, number, .. } => vec![format!("{by}-{number:04}")],
+            Self::Acknowledge { rule } => vec![format!("acknowledge-{}", fingerprint(rule.as_str().into()))],
+            Self::Promote { policy } => vec![format!("promote-{policy}")],
+        }
+    }
+
+    /// The policy that it makes, or that a fork starts from.
+    pub fn policy(&self) -> Option<Point> {
+        match self {
+            Self::Prepare { origin, .. } => Some(origin.as_ref().map_or(Point::BASE, |origin| origin.policy)),
+            Self::Sft { .. } => Some(Point::SFT),
+            Self::Train { step, made_policy: true, .. } => Some(Point::rl(*step)),
+            _ => None,
+        }
+    }
+
+    /// The stage whose work it is.
+    pub fn stage(&self) -> Option<Stage> {
+        let of_round = |round: Round, stage| Some(if round.split == Split::Train { stage } else { Stage::Eval });
+        match *self {
+            Self::Prepare { .. } | Self::Append { .. } => Some(Stage::Prepare),
+            Self::Sft { .. } => Some(Stage::Sft),
+            Self::Draw { .. } | Self::Fill { .. } => Some(Stage::Rollout),
+            Self::Rollout { round, .. } => of_round(round, Stage::Rollout),
+            Self::Derive { what: Derived::Advantages, .. } => Some(Stage::Advantage),
+            Self::Derive { lot: Lot::Round(round), .. } => of_round(round, Stage::Score),
+            Self::Train { .. } => Some(Stage::Train),
+            Self::Eval { .. } => Some(Stage::Eval),
+            Self::Findings { by: Looker::Diagnose, .. } => Some(Stage::Diagnose),
+            _ => None,
+        }
+    }
+
+    /// The lot that it adds rollouts to.
+    pub fn lot(&self) -> Option<Lot> {
+        match *self {
+            Self::Prepare { .. } => Some(Lot::Demonstrations),
+            Self::Import { number, .. } => Some(Lot::Import(number)),
+            Self::Rollout { round, .. } => Some(Lot::Round(round)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Names for the places in a run.
+
+use std::fmt::{self, Display};
+
+use rollbook_core::{Phase, Split};
+use serde::{Deserialize, Serialize};
+
+/// A moment in training, which names the policy made there. Points sort in the order of training.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Point {
+    pub phase: Phase,
+    /// The RL step; 0 before RL.
+    pub step: usize,
+}
+
+impl Point {
+    pub const BASE: Self = Self { phase: Phase::Base, step: 0 };
+    pub const SFT: Self = Self { phase: Phase::Sft, step: 0 };
+
+    pub fn rl(step: usize) -> Self {
+        Self { phase: Phase::Rl, step }
+    }
+}
+
+impl Display for Point {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.phase {
+            Phase::Rl => write!(f, "rl-{:04}", self.step),
+            phase => write!(f, "{phase}"),
+        }
+    }
+}
+
+/// The groups that are scored together: those of one RL step, or of one policy on a held-out split.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Round {
+    pub point: Point,
+    pub split: Split,
+}
+
+impl Round {
+    pub fn of_step(step: usize) -> Self {
+        Self { point: Point::rl(step), split: Split::Train }
+    }
+
+    pub fn group_id(self, run: &str, group: usize) -> String {
+        format!("{run}/{self}/g{group:04}")
+    }
+}
+
+impl Display for Round {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.point, self.split)
+    }
+}
+
+/// The rollouts of a run that are scored at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Lot {
+    Round(Round),
+    Demonstrations,
+    /// By its number.
+    Import(usize),
+}
+
+impl Display for Lot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Round(round) => round.fmt(f),
+            Self::Demonstrations => f.write_str("demonstrations"),
+            Self::Import(number) => write!(f, "import-{number:04}"),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The rollouts of a run lot by lot, with what has been computed from them.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use rollbook_store::rows::RewardVersionRow;
+use rollbook_store::{File, Row};
+
+use super::Ledger;
+use crate::event::Event;
+use crate::ids::Lot;
+use crate::labels::imported_key;
+
+impl Ledger {
+    /// Every lot, in the order in which they were begun.
+    pub fn lots(&self) -> Vec<Lot> {
+        let mut seen = std::collections::HashSet::new();
+        self.events.iter().filter_map(Event::lot).filter(|lot| seen.insert(*lot)).collect()
+    }
+
+    pub(super) fn indices(&self, lot: Option<Lot>) -> impl Iterator<Item = usize> {
+        self.by_lot.get(&lot).into_iter().flatten().copied()
+    }
+
+    /// The run's tasks and tokenizer, the lot's rollouts, and what has been computed from them under
+    /// the keys that `select` picks.
+    pub fn lot_files(&self, of: Lot, select: impl Fn(&str) -> bool) -> Vec<File> {
+        static IMPORTED: LazyLock<String> = LazyLock::new(imported_key);
+        let (mut files, has_imported) = (Vec::new(), select(&IMPORTED));
+        for index in BTreeSet::from_iter(self.indices(Some(of)).chain(self.indices(None))) {
+            let (event, commit) = (&self.events[index], &self.log.commits()[index]);
+            let is_wanted = |file: &&File| match (event, file.table()) {
+                // A version's definition came with its first scores, which may be another lot's.
+                (Event::Derive { lot, key, .. }, table) => {
+                    (*lot == of || table == Some("reward_versions")) && select(key)
+                }
+                (Event::Import { .. }, Some("reward_versions")) => has_imported,
+                (_, Some("rewards")) => event.lot() == Some(of) && has_imported,
+                (_, Some("rollouts" | "messages" | "tool_calls" | "turns")) => event.lot() == Some(of),
+                (_, table) => matches!(table, Some("tasks" | "answers")) || file.tokenizer_of().is_some(),
+            };
+            files.extend(commit.files.iter().filter(is_wanted).cloned());
+        }
+        // In the order of their names, which unlike that of their commits does not depend on timing.
+        files.sort_by(|a, b| a.path.cmp(&b.path));
+        files
+    }
+
+    /// The rows of one table that `key` has computed for a lot, as far as `keep` picks them.
+    pub fn derived<R: Row>(&self, lot: Lot, key: &str, keep: impl Fn(&R) -> bool) -> Result<Vec<R>> {
+        self.store.rows_where(&self.lot_files(lot, |own| own == key), keep)
+    }
+
+    /// How many commits hold what `key` has computed for a lot.
+    pub fn parts(&self, of: Lot, wanted: &str) -> usize {
+        let is_part = |&index: &usize| matches!(&self.events[index], Event::Derive { key, .. } if key == wanted);
+        self.indices(Some(of)).filter(is_part).count()
+    }
+
+    /// Every version of a reward or an evaluation that the run has, oldest first.
+    pub fn reward_versions(&self) -> Result<Vec<RewardVersionRow>> {
+        self.store.rows(&Vec::from_iter(self.indices(None).flat_map(|index| self.log.commits()[index].files.clone())))
+    }
+}

@@ -1,0 +1,55 @@
+//! The stored rollouts that a command works on.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use anyhow::Result;
+use rollbook_query::{Script, Snapshot};
+use rollbook_store::Store;
+
+use crate::ids::Lot;
+use crate::journal::Ledger;
+
+/// Each part that is set narrows the others.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    /// The runs; all of them if empty.
+    pub runs: Vec<String>,
+    /// The values of `rollouts.step`.
+    pub steps: Option<RangeInclusive<usize>>,
+    /// A condition on `rollouts`; or a query, or a `.sql` file of one, that returns `rollout_id`.
+    pub filter: Option<String>,
+}
+
+impl Selection {
+    #[doc(hidden)]
+    pub fn ledgers(&self, store: &Store) -> Result<Vec<Ledger>> {
+        match self.runs.is_empty() {
+            true => Ledger::all(store),
+            false => BTreeSet::from_iter(&self.runs).into_iter().map(|run| Ledger::find(store, run)).collect(),
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn lots(&self, ledger: &Ledger) -> Vec<Lot> {
+        let is_in_range = |lot: &Lot| match (&self.steps, lot) {
+            (Some(steps), Lot::Round(round)) => steps.contains(&round.point.step),
+            (steps, _) => steps.is_none(),
+        };
+        ledger.lots().into_iter().filter(is_in_range).collect()
+    }
+
+    /// The rollouts that pass the filter, if there is one.
+    #[doc(hidden)]
+    pub fn filtered(&self, store: &Store) -> Result<Option<BTreeSet<String>>> {
+        let Some(filter) = &self.filter else { return Ok(None) };
+        let mut script = Script::of_query("the selection", filter, Path::new(""))?;
+        let code = script.text.lines().filter(|line| !line.trim_start().starts_with("--"));
+        let first = code.flat_map(str::split_whitespace).next().unwrap_or_default().to_lowercase();
+        if !["select", "with", "(select"].contains(&first.as_str()) {
+            script.text = format!("select rollout_id from rollouts where {}", script.text);
+        }
+        Snapshot::of_store(store)?.selection(&script).map(Some)
+    }
+}

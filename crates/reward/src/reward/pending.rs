@@ -1,0 +1,142 @@
+//! Derived rows on their way into the store.
+
+use std::collections::{HashMap, HashSet};
+
+use anyhow::Result;
+use rollbook_journal::{Derived, Event, Ledger, Lot};
+use rollbook_query::Script;
+use rollbook_store::rows::AdvantageRow;
+use rollbook_store::{Draft, Row};
+
+use super::{Reward, Scores, Scoring};
+
+/// The rows of one lot under one key.
+struct Part<'r> {
+    draft: Draft,
+    what: Derived,
+    lot: Lot,
+    key: String,
+    /// How many parts the store had of them.
+    stored: usize,
+    /// For scores.
+    reward: Option<&'r Reward>,
+}
+
+/// Drafts for one run, which are committed together or not at all.
+#[derive(Default)]
+pub struct Pending<'r> {
+    drafts: Vec<Part<'r>>,
+    /// How many of them each lot has under each key.
+    parts: HashMap<(Lot, String), usize>,
+    /// How many have been moved out of memory.
+    written: usize,
+}
+
+impl<'r> Pending<'r> {
+    /// Adds those of `rows` whose rollouts have none under `key`. They take the next part, and so fail if another writer has been quicker.
+    pub(super) fn add<R: Row + Clone>(
+        &mut self,
+        scoring: &Scoring<'_>,
+        what: Derived,
+        key: &str,
+        rows: &[R],
+        id: fn(&R) -> &String,
+    ) -> Result<bool> {
+        let (ledger, lot) = (&scoring.ledger, scoring.lot);
+        let stored = ledger.derived(lot, key, |row| scoring.covers(id(row)))?;
+        let stored: HashSet<_> = stored.iter().map(id).collect();
+        let new = if stored.is_empty() {
+            rows
+        } else {
+            &Vec::from_iter(rows.iter().filter(|row| !stored.contains(id(row))).cloned())
+        };
+        if !new.is_empty() {
+            let earlier = self.parts.entry((lot, key.to_owned())).or_default();
+            let mut draft = Event::Derive { what, lot, key: key.to_owned(), part: ledger.parts(lot, key) + *earlier }
+                .draft(None)?;
+            *earlier += 1;
+            draft.add_rows(new)?;
+            self.drafts.push(Part {
+                draft,
+                what,
+                lot,
+                key: key.to_owned(),
+                stored: ledger.parts(lot, key),
+                reward: None,
+            });
+        }
+        Ok(!new.is_empty())
+    }
+
+    pub fn add_scores(&mut self, scoring: &Scoring<'_>, scores: &Scores<'r>) -> Result<()> {
+        scores.used.iter().try_for_each(|used| self.add_scores(scoring, used))?;
+        let key = scores.reward.key();
+        // Two rewards may use the same third.
+        let is_repeat = self.drafts[self.written..].iter().any(|own| own.key == key);
+        if !is_repeat
+            && self.add(scoring, Derived::Scores, &key, &scores.rows[scores.stored..], |row| &row.rollout_id)?
+        {
+            self.drafts.last_mut().into_iter().for_each(|own| own.reward = Some(scores.reward));
+        }
+        Ok(())
+    }
+
+    pub fn add_advantages(
+        &mut self,
+        scoring: &Scoring<'_>,
+        reward: &Reward,
+        method: &Script,
+        rows: &[AdvantageRow],
+    ) -> Result<()> {
+        self.add(scoring, Derived::Advantages, &reward.advantage_key(method), rows, |row| &row.rollout_id).map(drop)
+    }
+
+    /// Ends one set of rollouts, and moves its rows out of memory.
+    pub fn write(&mut self, ledger: &Ledger) -> Result<()> {
+        let start = std::mem::replace(&mut self.written, self.drafts.len());
+        self.drafts[start..].iter_mut().try_for_each(|own| ledger.log().write_part(&mut own.draft))
+    }
+
+    /// `other` has been written, and is of other lots.
+    pub fn append(&mut self, other: Self) {
+        self.drafts.extend(other.drafts);
+        self.written = self.drafts.len();
+    }
+
+    pub fn abandon(self, ledger: &Ledger) {
+        self.drafts.into_iter().for_each(|own| _ = ledger.log().abandon(&own.draft));
+    }
+
+    /// Returns false if another writer has stored some of the same rows, and it is not known which.
+    pub fn commit(mut self, ledger: &mut Ledger) -> Result<bool> {
+        while !self.drafts.is_empty() && !ledger.commit_all(&self.with_versions(ledger)?)? {
+            let overtaken =
+                Vec::from_iter(self.drafts.extract_if(.., |own| ledger.parts(own.lot, &own.key) > own.stored));
+            overtaken.iter().try_for_each(|own| ledger.log().abandon(&own.draft))?;
+            // A round's scores and advantages are only ever stored whole.
+            if overtaken.iter().any(|own| own.what == Derived::Verdicts || !matches!(own.lot, Lot::Round(_))) {
+                self.abandon(ledger);
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The first scores of a version bring its text along, and claim its place among those of its name.
+    fn with_versions(&self, ledger: &Ledger) -> Result<Vec<Draft>> {
+        let (mut versions, mut drafts) = (ledger.reward_versions()?, Vec::new());
+        for Part { draft, reward, .. } in &self.drafts {
+            let is_new = |reward: &&Reward| {
+                versions.iter().all(|row| (&row.reward_name, &row.reward_version) != (&reward.name, &reward.version))
+            };
+            let mut draft = draft.clone();
+            if let Some(reward) = reward.filter(is_new) {
+                draft.add_work(format!("version-{}", versions.len()));
+                versions.push(reward.definition(ledger.run(), &versions));
+                draft.add_rows(&versions[versions.len() - 1..])?;
+            }
+            drafts.push(draft);
+        }
+        Ok(drafts)
+    }
+}

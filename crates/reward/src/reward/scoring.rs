@@ -1,0 +1,131 @@
+//! The scores and advantages of one lot. Computing and keeping them are separate, so that a dry run, or
+//! a mistake that shows only in a later lot, stores nothing.
+
+use std::collections::{BTreeSet, HashSet};
+use std::ops::Deref;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rollbook_core::Progress;
+use rollbook_journal::{Ledger, Lot};
+use rollbook_query::{Script, Snapshot};
+use rollbook_store::rows::{AdvantageRow, RewardRow, VerdictRow};
+use serde_json::Value;
+
+use super::{How, Pending, Reward};
+
+/// Only a writer stores a program's or a model's verdicts as they come. Readers can work side by side.
+pub enum Access<'a> {
+    Read(&'a Ledger),
+    Write(&'a mut Ledger),
+}
+
+impl Deref for Access<'_> {
+    type Target = Ledger;
+
+    fn deref(&self) -> &Ledger {
+        match self {
+            Self::Read(ledger) => ledger,
+            Self::Write(ledger) => ledger,
+        }
+    }
+}
+
+pub struct Scoring<'a> {
+    pub ledger: Access<'a>,
+    pub lot: Lot,
+    /// Whole groups of the lot; `None` for all of it.
+    pub only: Option<Arc<BTreeSet<String>>>,
+    pub progress: &'a dyn Progress,
+}
+
+/// What one reward says of a lot.
+pub struct Scores<'r> {
+    pub reward: &'r Reward,
+    pub rows: Vec<RewardRow>,
+    /// How many of the rows were in the store.
+    pub stored: usize,
+    pub used: Vec<Scores<'r>>,
+}
+
+impl<'a> Scoring<'a> {
+    /// Of a whole lot, as the stages do it.
+    pub fn new(ledger: &'a mut Ledger, lot: Lot, progress: &'a dyn Progress) -> Self {
+        Self { ledger: Access::Write(ledger), lot, only: None, progress }
+    }
+
+    pub(super) fn covers(&self, rollout_id: &str) -> bool {
+        self.only.as_ref().is_none_or(|only| only.contains(rollout_id))
+    }
+
+    /// Its rollouts, with what has been computed from them under the keys that `select` picks.
+    pub fn snapshot(&self, select: impl Fn(&str) -> bool) -> Result<Snapshot> {
+        Snapshot::for_stage(self.ledger.store(), self.ledger.lot_files(self.lot, select)).narrowed(self.only.clone())
+    }
+
+    /// Stored scores stand, and only the rest are computed.
+    pub fn scores<'r>(&mut self, reward: &'r Reward) -> Result<Scores<'r>> {
+        let mut rows = self.ledger.derived(self.lot, &reward.key(), |row: &RewardRow| self.covers(&row.rollout_id))?;
+        let (stored, mut used) = (rows.len(), Vec::new());
+        let computed = match &reward.how {
+            How::Stored => Vec::new(),
+            _ if stored > 0 && stored == self.snapshot(|_| false)?.rollouts()?.len() => Vec::new(),
+            How::Scorer(asked) => self.ask(reward, asked).context(reward.place.clone())?,
+            How::Sql(script) => {
+                used = reward.uses.iter().map(|used| self.scores(used)).collect::<Result<_>>()?;
+                self.snapshot_for(reward, &used)?.score(script, &reward.terms.abstain_on)?
+            }
+        };
+        let done: HashSet<_> = rows.iter().map(|row| row.rollout_id.clone()).collect();
+        let new = computed.into_iter().filter(|(id, _)| !done.contains(id));
+        rows.extend(new.map(|(id, score)| reward.row(self.ledger.run(), id, score)));
+        Ok(Scores { reward, rows, stored, used })
+    }
+
+    /// A reward sees only what it uses, so that its version decides its scores, whatever else has been stored.
+    fn snapshot_for(&mut self, reward: &Reward, used: &[Scores<'_>]) -> Result<Snapshot> {
+        let mut verdicts = Vec::new();
+        for Scores { reward: used, .. } in used.iter().filter(|_| reward.text.to_lowercase().contains("verdicts")) {
+            if let How::Scorer(asked) = &used.how {
+                // They outlive a renaming of its file.
+                let named = |row| VerdictRow { reward_name: used.name.clone(), ..row };
+                verdicts.extend(self.verdicts(used, asked)?.into_iter().map(named));
+            }
+        }
+        let rewards = Vec::from_iter(used.iter().flat_map(|scores| scores.rows.clone()));
+        self.snapshot(|_| false)?.with_rewards(&rewards)?.with_rows(&verdicts)
+    }
+
+    pub fn advantages(&self, scores: &Scores<'_>, method: &Script) -> Result<Vec<AdvantageRow>> {
+        let mut advantages = self.snapshot(|_| false)?.with_rewards(&scores.rows)?.advantages(method)?;
+        // Only a reward that cannot be run leaves any rollout without a row.
+        if matches!(scores.reward.how, How::Stored) {
+            let scored: HashSet<_> = scores.rows.iter().map(|row| &row.rollout_id).collect();
+            advantages.retain(|own| scored.contains(&own.rollout_id));
+        }
+        let method_version = method.version(&Value::Null);
+        let rows = advantages.into_iter().map(|own| AdvantageRow {
+            run_id: self.ledger.run().to_owned(),
+            rollout_id: own.rollout_id,
+            turn: own.turn,
+            reward_name: scores.reward.name.clone(),
+            reward_version: scores.reward.version.clone(),
+            method: method.name.clone(),
+            method_version: method_version.clone(),
+            advantage: own.value,
+        });
+        Ok(rows.collect())
+    }
+
+    /// Commits what `gather` finds missing from the store, whoever else is doing the same. A reader keeps nothing.
+    pub fn keep<'r>(&mut self, gather: impl Fn(&Self, &mut Pending<'r>) -> Result<()>) -> Result<()> {
+        loop {
+            let mut pending = Pending::default();
+            gather(self, &mut pending)?;
+            let Access::Write(ledger) = &mut self.ledger else { return Ok(()) };
+            if pending.commit(ledger)? {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,308 @@
+//! Asks a program or a model about each input that it has not seen, and stores what it says as it comes.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use rollbook_chat::Vocabulary;
+use rollbook_core::{BadInput, Missing, Score, fingerprint};
+use rollbook_journal::Derived;
+use rollbook_scorer::{Form, Verdict};
+use rollbook_store::rows::{RolloutRow, TaskRow, VerdictRow, to_json_column};
+use rollbook_store::{EpisodeRows, File, Store};
+use serde_json::{Value, json};
+
+use super::trainer_input::TrainerInputs;
+use super::{Access, Asked, Reward, Scoring, input};
+
+/// Inputs are held in memory, so they are asked about in batches of this many.
+const BATCH: usize = 1024;
+const GROUPS_IN_BATCH: usize = 64;
+/// Bounds what a killed process has paid for and not stored.
+const STORE_EVERY: Duration = Duration::from_secs(5);
+/// After so many failures in a row, the fault is taken to be the scorer's and not the inputs'.
+const MAX_FAILURES: usize = 3;
+const MAX_FAILURES_WHEN_SKIPPING: usize = 20;
+
+fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One input, which is a rollout or a group of them.
+struct Question {
+    input: Value,
+    /// One for each verdict that it gets.
+    subjects: Vec<Subject>,
+}
+
+/// What a verdict is about.
+struct Subject {
+    /// Of all that decides the verdict.
+    hash: String,
+    /// The rollouts that wait for it.
+    rollouts: Vec<String>,
+}
+
+/// The work on one lot.
+struct Inquiry<'a> {
+    reward: &'a Reward,
+    asked: &'a Asked,
+    /// By the hash of its input.
+    pending: BTreeMap<String, Question>,
+    /// The groups that are still being read, each with how many rollouts it lacks, and the id and input of each that it has.
+    open_groups: HashMap<String, (usize, BTreeMap<String, Value>)>,
+    rows: Vec<VerdictRow>,
+    /// How many of `rows` are in the store.
+    stored: usize,
+    stored_at: Instant,
+    /// The first failure.
+    failure: Option<anyhow::Error>,
+    failures_in_a_row: usize,
+    total: usize,
+}
+
+impl Scoring<'_> {
+    /// The score of every rollout, by its id.
+    pub(super) fn ask(&mut self, reward: &Reward, asked: &Asked) -> Result<Vec<(String, Score)>> {
+        let verdicts = self.verdicts(reward, asked)?;
+        let verdicts: HashMap<_, _> = verdicts.iter().map(|row| (&row.rollout_id, row)).collect();
+        let scores = self.snapshot(|_| false)?.rollouts()?.into_iter().map(|rollout| {
+            let score = match (
+                Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on),
+                verdicts.get(&rollout.rollout_id),
+            ) {
+                (None, Some(verdict)) => verdict.score()?,
+                (missing, _) => Err(missing.unwrap_or(Missing::ScorerFailed)).into(),
+            };
+            Ok((rollout.rollout_id, score))
+        });
+        scores.collect()
+    }
+
+    /// A verdict for each rollout, except those that the reward abstains on, or fails on and may skip.
+    pub(super) fn verdicts(&mut self, reward: &Reward, asked: &Asked) -> Result<Vec<VerdictRow>> {
+        let (store, snapshot) = (self.ledger.store().clone(), self.snapshot(|_| false)?);
+        let mut wanted = snapshot.rollouts()?;
+        wanted.retain(|rollout| Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on).is_none());
+        let (total, wanted) =
+            (wanted.len(), HashSet::<_>::from_iter(wanted.into_iter().map(|rollout| rollout.rollout_id)));
+        let rows = self.ledger.derived(self.lot, &asked.key(), |row: &VerdictRow| self.covers(&row.rollout_id))?;
+        let done: HashSet<_> = rows.iter().map(|row| row.rollout_id.clone()).collect();
+        if lock(&asked.known).is_none() {
+            let logs = store.logs()?;
+            let files = logs.iter().flat_map(|log| log.commits()).flat_map(|commit| &commit.files);
+            let own: Vec<File> = files.filter(|file| file.path.contains(&asked.key())).cloned().collect();
+            let known = store.rows::<VerdictRow>(&own)?.into_iter().map(|row| (row.input_hash.clone(), row));
+            *lock(&asked.known) = Some(known.collect());
+        }
+
+        let tasks: Vec<TaskRow> = store.rows(snapshot.files())?;
+        let form = asked.scorer.form()?;
+        let trainer_inputs = match form {
+            Form::Rollbook => None,
+            _ => Some(TrainerInputs::new(
+                &tasks,
+                store.rows(snapshot.files())?,
+                asked.vocabulary(&store, snapshot.files())?,
+            )?),
+        };
+        let mut open_groups: HashMap<_, (usize, _)> = HashMap::new();
+        if form.takes_groups() {
+            let members = store.rows_where(snapshot.files(), |row: &RolloutRow| wanted.contains(&row.rollout_id))?;
+            let unfinished: HashSet<_> =
+                members.iter().filter(|row| !done.contains(&row.rollout_id)).map(|row| &row.group_id).collect();
+            for member in members.iter().filter(|row| unfinished.contains(&row.group_id)) {
+                open_groups.entry(member.group_id.clone()).or_default().0 += 1;
+            }
+        }
+        let unfinished: HashSet<_> = open_groups.keys().cloned().collect();
+        let tasks: HashMap<_, _> = tasks.iter().map(|task| (&task.task_id, task)).collect();
+        let mut inquiry = Inquiry {
+            reward,
+            asked,
+            pending: BTreeMap::new(),
+            open_groups,
+            stored: rows.len(),
+            rows,
+            stored_at: Instant::now(),
+            failure: None,
+            failures_in_a_row: 0,
+            total,
+        };
+        let is_new = |rollout: &RolloutRow| {
+            wanted.contains(&rollout.rollout_id)
+                && (!done.contains(&rollout.rollout_id) || unfinished.contains(&rollout.group_id))
+        };
+        let outcome = EpisodeRows::visit(&store, snapshot.files(), is_new, |rollout, episode| {
+            let task = tasks.get(&rollout.task_id).copied();
+            let input = match &trainer_inputs {
+                Some(inputs) => inputs.of(&rollout, task, &episode)?,
+                None => asked.scorer.input(input::of(&rollout, task, &episode)?)?,
+            };
+            inquiry.offer(rollout, input, &done);
+            if inquiry.pending.len() < if form.takes_groups() { GROUPS_IN_BATCH } else { BATCH } {
+                Ok(())
+            } else {
+                inquiry.settle(self)
+            }
+        });
+        let outcome = outcome.and_then(|()| inquiry.settle(self));
+        inquiry.store(self)?;
+        self.progress.advance(&reward.name, 1, 1);
+        outcome?;
+        match inquiry.failure.take() {
+            Some(failure) if !reward.terms.skip_failed => Err(inquiry.explain(failure, self)),
+            Some(failure) => {
+                self.progress.note(&format!("{}: {failure:#}; skipping it", reward.place));
+                Ok(inquiry.rows)
+            }
+            None => Ok(inquiry.rows),
+        }
+    }
+}
+
+impl Asked {
+    fn key(&self) -> String {
+        format!("verdict-{}", self.version)
+    }
+
+    /// The tokenizer among `files`, if there is one.
+    fn vocabulary(&self, store: &Store, files: &[File]) -> Result<Option<Arc<Vocabulary>>> {
+        let Some(file) = files.iter().find(|file| file.tokenizer_of().is_some()) else { return Ok(None) };
+        let mut last = lock(&self.vocabulary);
+        if last.as_ref().is_none_or(|(path, _)| *path != file.path) {
+            *last = Some((file.path.clone(), Arc::new(Vocabulary::from_json(&store.read(file)?)?)));
+        }
+        Ok(last.as_ref().map(|(_, vocabulary)| vocabulary.clone()))
+    }
+}
+
+impl Inquiry<'_> {
+    /// A rollout of an open group waits for the others. One that is `done` is only shown beside them.
+    fn offer(&mut self, rollout: RolloutRow, input: Value, done: &HashSet<String>) {
+        let (input, ids) = match self.open_groups.get_mut(&rollout.group_id) {
+            None => (input, vec![rollout.rollout_id]),
+            Some((lacking, members)) => {
+                members.insert(rollout.rollout_id, input);
+                *lacking -= 1;
+                if *lacking > 0 {
+                    return;
+                }
+                let (ids, inputs): (Vec<_>, Vec<_>) = std::mem::take(members).into_iter().unzip();
+                (inputs.into(), ids)
+            }
+        };
+        let hash = fingerprint(input.clone());
+        let question = self.pending.entry(hash.clone()).or_insert_with(|| {
+            let hash_of = |place: usize| if ids.len() > 1 { fingerprint(json!([hash, place])) } else { hash.clone() };
+            let subjects = (0..ids.len()).map(|place| Subject { hash: hash_of(place), rollouts: Vec::new() }).collect();
+            Question { subjects, input }
+        });
+        for (subject, id) in question.subjects.iter_mut().zip(ids).filter(|(_, id)| !done.contains(id)) {
+            subject.rollouts.push(id);
+        }
+    }
+
+    /// Gives each pending input a verdict, or notes its failure.
+    fn settle(&mut self, scoring: &mut Scoring<'_>) -> Result<()> {
+        let (asked, mut unknown) = (self.asked, Vec::new());
+        let mut known = lock(&asked.known);
+        let known = known.get_or_insert_default();
+        for question in std::mem::take(&mut self.pending).into_values() {
+            if question.subjects.iter().all(|subject| known.contains_key(&subject.hash)) {
+                question
+                    .subjects
+                    .iter()
+                    .for_each(|subject| self.add(&known[&subject.hash], &subject.rollouts, scoring.ledger.run()));
+            } else {
+                unknown.push(question);
+            }
+        }
+        let first_rollout =
+            |question: &Question| question.subjects.iter().find_map(|subject| subject.rollouts.first().cloned());
+        unknown.sort_by_cached_key(first_rollout);
+        let inputs = Vec::from_iter(unknown.iter().map(|question| &question.input));
+        let mut stop = None;
+        let most = if self.reward.terms.skip_failed { MAX_FAILURES_WHEN_SKIPPING } else { MAX_FAILURES };
+        lock(&asked.pool).score_each(&inputs, |outcome| {
+            match outcome.map(|(index, outcome)| (&unknown[index], outcome)) {
+                None => {}
+                Some((question, Ok(verdicts))) => {
+                    for (Subject { hash, rollouts }, verdict) in question.subjects.iter().zip(verdicts) {
+                        let verdict = self.row(hash, verdict);
+                        self.add(&verdict, rollouts, scoring.ledger.run());
+                        known.insert(hash.clone(), verdict);
+                    }
+                    self.failures_in_a_row = 0;
+                }
+                Some((_, Err(error))) if error.is::<BadInput>() => stop = Some(error),
+                Some((question, Err(error))) => {
+                    let rollout = first_rollout(question).unwrap_or_default();
+                    self.failure.get_or_insert(error.context(format!("it failed on {rollout}")));
+                    self.failures_in_a_row += 1;
+                }
+            }
+            scoring.progress.advance(&self.reward.name, self.rows.len() as u64, self.total as u64);
+            if stop.is_none() && self.failures_in_a_row >= most {
+                stop = self.failure.take().map(|failure| self.explain(failure, scoring));
+            }
+            if stop.is_none() && self.stored_at.elapsed() >= STORE_EVERY {
+                stop = self.store(scoring).err();
+            }
+            stop.is_none()
+        });
+        stop.map_or(Ok(()), Err)
+    }
+
+    fn row(&self, hash: &str, Verdict { score, reason }: Verdict) -> VerdictRow {
+        VerdictRow {
+            run_id: String::new(),
+            rollout_id: String::new(),
+            reward_name: String::new(),
+            scorer_version: self.asked.version.clone(),
+            input_hash: hash.to_owned(),
+            reward: score.reward.ok(),
+            missing_reason: score.reward.err(),
+            turn_rewards: score.turn_rewards,
+            components: to_json_column(score.components),
+            reason,
+        }
+    }
+
+    fn add(&mut self, verdict: &VerdictRow, rollouts: &[String], run: &str) {
+        let name = &self.reward.name;
+        let row = |id: &String| VerdictRow {
+            run_id: run.to_owned(),
+            rollout_id: id.clone(),
+            reward_name: name.clone(),
+            ..verdict.clone()
+        };
+        self.rows.extend(rollouts.iter().map(row));
+    }
+
+    fn store(&mut self, scoring: &mut Scoring<'_>) -> Result<()> {
+        let new = &self.rows[self.stored..];
+        scoring.keep(|scoring, pending| {
+            pending.add(scoring, Derived::Verdicts, &self.asked.key(), new, |row| &row.rollout_id).map(drop)
+        })?;
+        (self.stored, self.stored_at) = (self.rows.len(), Instant::now());
+        Ok(())
+    }
+
+    fn explain(&self, failure: anyhow::Error, scoring: &Scoring<'_>) -> anyhow::Error {
+        let (done, total) = (self.rows.len(), self.total);
+        let kept = if matches!(scoring.ledger, Access::Write(_)) {
+            format!(" {done} of {total} verdicts are stored, and the rest stay pending.")
+        } else {
+            String::new()
+        };
+        let advice = match self.reward.terms.skip_failed {
+            true => "Too many failed in a row to skip them",
+            false => {
+                "Run it again, or pass --skip-failed (in a pipeline, `skip_failed = true`) to leave such rollouts unscored"
+            }
+        };
+        anyhow!("{failure:#}.{kept} {advice}")
+    }
+}

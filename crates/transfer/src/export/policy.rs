@@ -1,0 +1,116 @@
+//! A stored policy as a folder, with all that it needs to behave as it did in training.
+
+use std::path::Path;
+
+use anyhow::Result;
+use rollbook_chat::Chat;
+use rollbook_core::{BlameInput, Progress, Record, ToolSpec, refuse};
+use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Point, PolicyChoice};
+use rollbook_model::{AdapterFiles, ModelFiles, chat_files};
+use rollbook_store::Store;
+use rollbook_store::rows::PolicyRow;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+/// The part of `policies.settings` that exporting needs.
+#[derive(Deserialize)]
+struct Trained {
+    model: TrainedModel,
+    rollout: TrainedRollout,
+    system: Option<String>,
+    tools: Vec<ToolSpec>,
+}
+
+#[derive(Deserialize)]
+struct TrainedModel {
+    template_options: Record,
+}
+
+#[derive(Deserialize)]
+struct TrainedRollout {
+    temperature: f64,
+    top_p: f64,
+    top_k: usize,
+    max_turns: usize,
+    max_tokens_per_turn: usize,
+}
+
+/// Writes the policy that `choice` names into the new `folder`, as a PEFT adapter or merged into its base
+/// model. Returns the policy's version.
+pub fn export_policy(
+    store: &Store,
+    choice: &str,
+    is_merged: bool,
+    folder: &Path,
+    progress: &dyn Progress,
+) -> Result<String> {
+    let (ledger, _, policy) = PolicyChoice::parse(choice).or_best().find(store)?;
+    let row = ledger.policy_row(policy)?;
+    if folder.exists() && folder.read_dir().map_or(true, |mut entries| entries.next().is_some()) {
+        refuse!("{} already exists; name a new or empty folder", folder.display());
+    }
+    // Built beside its place and then moved, so that a failure leaves no half of a model.
+    let parent = std::path::absolute(folder)?.with_file_name("");
+    std::fs::create_dir_all(&parent).blame(parent.display())?;
+    let scratch = tempfile::tempdir_in(&parent).blame(parent.display())?;
+    let staged = scratch.path().join("policy");
+    std::fs::create_dir(&staged)?;
+
+    for name in chat_files() {
+        if let Some(bytes) = ledger.policy_file(Point::BASE, name)? {
+            std::fs::create_dir_all(staged.join(name).with_file_name(""))?;
+            std::fs::write(staged.join(name), bytes)?;
+        }
+    }
+    write_settings(&row, &staged)?;
+    let adapter = ledger.adapter(policy)?.map(|files| AdapterFiles { config: files.config, weights: files.weights });
+    match (adapter, is_merged) {
+        (adapter, true) => ModelFiles::pinned(&row.base_model, &row.base_revision, &row.policy_version, progress)?
+            .write_merged(adapter.as_ref(), &staged)?,
+        (Some(adapter), false) => {
+            // Beside an adapter, this would make transformers look for a whole model.
+            std::fs::remove_file(staged.join("config.json"))?;
+            std::fs::write(staged.join(ADAPTER_CONFIG), adapter.config)?;
+            std::fs::write(staged.join(ADAPTER_WEIGHTS), adapter.weights)?;
+        }
+        (None, false) => refuse!("{} is the base model, and has no adapter; pass --merged", row.policy_version),
+    }
+    std::fs::rename(&staged, folder).blame(folder.display())?;
+    Ok(row.policy_version)
+}
+
+/// The base model's own sampling defaults are replaced whole, since any of them would change the policy.
+fn write_settings(row: &PolicyRow, folder: &Path) -> Result<()> {
+    let Trained { model, rollout, system, tools } = serde_json::from_str(&row.settings)?;
+    let chat = Chat::read(folder, &tools, &model.template_options)?;
+    if let Some(template) = chat.template_with_tool_prompt()? {
+        std::fs::write(folder.join("chat_template.jinja"), template)?;
+        // Either would be chosen before that one.
+        std::fs::remove_dir_all(folder.join("additional_chat_templates")).ok();
+    }
+    let mut stop_ids = chat.stop_ids().to_vec();
+    stop_ids.sort_unstable();
+    stop_ids.dedup();
+    let generation = json!({
+        "do_sample": true,
+        "temperature": rollout.temperature,
+        "top_p": rollout.top_p,
+        "top_k": rollout.top_k,
+        "max_new_tokens": rollout.max_tokens_per_turn,
+        "eos_token_id": stop_ids,
+    });
+    let about = json!({
+        "policy_version": row.policy_version,
+        "base_model": row.base_model,
+        "base_revision": row.base_revision,
+        "system": system,
+        "tools": tools.iter().map(|tool| json!({"type": "function", "function": tool})).collect::<Value>(),
+        "tool_prompt": chat.tool_prompt()?,
+        "template_options": model.template_options,
+        "max_turns": rollout.max_turns,
+    });
+    for (name, value) in [("generation_config.json", generation), ("rollbook.json", about)] {
+        std::fs::write(folder.join(name), serde_json::to_vec_pretty(&value)?)?;
+    }
+    Ok(())
+}
