@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use rollbook_core::{Record, refuse};
-use rollbook_journal::{Ledger, PolicyChoice};
+use rollbook_journal::{Journal, PolicyChoice};
 use rollbook_query::{Script, ScriptKind, Snapshot};
 use rollbook_store::Store;
 use serde::{Deserialize, Serialize};
@@ -61,8 +61,9 @@ impl Paired {
 
 fn side(store: &Store, text: &str) -> Result<String> {
     let choice = PolicyChoice::parse(text);
-    if choice.place.is_empty() && Ledger::find(store, text)?.imported().is_some() {
+    if choice.place.is_empty() && Journal::find(store, text)?.imported().is_some() {
         return Ok(text.to_owned());
     }
-    choice.or_best().find(store).map(|(ledger, _, policy)| ledger.version(policy))
+    let found = choice.or_best().find(store)?;
+    Ok(found.journal.version(found.policy))
 }

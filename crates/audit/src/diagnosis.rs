@@ -1,40 +1,20 @@
-//! Findings, and the SQL rules that make them.
+//! The SQL rules that make findings.
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use rollbook_core::{BadInput, BlameInput, Record, did_you_mean, refuse};
-use rollbook_journal::{Ledger, Looker};
+use rollbook_journal::{FindingSource, Journal};
 use rollbook_query::{Rows, Script, ScriptKind, Snapshot};
 use rollbook_reward::with_params;
 use rollbook_store::Store;
-use rollbook_store::rows::{FindingRow, Severity};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
+use rollbook_store::rows::Severity;
+use serde::Deserialize;
 
+use crate::finding::{Finding, MAX_EXAMPLES};
+use crate::graded::graded;
 use crate::settings::DiagnoseSettings;
-
-#[doc(hidden)]
-pub const MAX_EXAMPLES: usize = 3;
-
-/// What one rule or check says.
-#[derive(Clone, Debug, Serialize)]
-pub struct Finding {
-    /// Its name.
-    pub rule: String,
-    /// How much it matters.
-    pub severity: Severity,
-    /// Where the symptom began; 0 before training.
-    pub step: usize,
-    /// What it found.
-    pub summary: String,
-    /// What to change.
-    pub advice: String,
-    /// The numbers behind it.
-    pub evidence: Record,
-    /// Ids of rollouts that show it.
-    pub examples: Vec<String>,
-}
+use crate::stored::store_findings;
 
 /// A rule's row.
 #[derive(Deserialize)]
@@ -51,70 +31,20 @@ struct Row {
 impl Finding {
     /// Diagnoses a run with the shipped rules and `rules`, which are `.sql` files. It needs no pipeline, and so takes imports too.
     pub fn of_run(store: &Store, run: &str, rules: Vec<String>) -> Result<Vec<Self>> {
-        let (mut ledger, settings) =
-            (Ledger::find(store, run)?, DiagnoseSettings { rules, ..DiagnoseSettings::default() });
+        let (mut journal, settings) =
+            (Journal::find(store, run)?, DiagnoseSettings { rules, ..DiagnoseSettings::default() });
         let rules = self::rules(&settings, Path::new(""))?;
         check_rules(&rules, store)?;
-        let findings = diagnose(&crate::graded::graded(&ledger, |_| true)?.with_grades()?, &rules, &[])?;
+        let findings = run_rules(&graded(&journal, |_| true)?.with_grades()?, &rules, &[])?;
         // A pipeline's run keeps only what its own rules and gates find.
-        if ledger.imported().is_some() {
-            crate::stored::keep_findings(&mut ledger, Looker::Diagnose, 0, &findings, &[])?;
+        if journal.imported().is_some() {
+            store_findings(&mut journal, FindingSource::Diagnose, 0, &findings, &[])?;
         }
         Ok(findings)
     }
-
-    #[doc(hidden)]
-    pub fn new(rule: &str, severity: Severity, summary: impl Into<String>, advice: &str) -> Self {
-        let advice = if severity == Severity::Ok { "" } else { advice }.to_owned();
-        Self {
-            rule: rule.to_owned(),
-            severity,
-            step: 0,
-            summary: summary.into(),
-            advice,
-            evidence: Record::new(),
-            examples: Vec::new(),
-        }
-    }
-
-    pub(crate) fn row(&self, run: &str, by: Looker, number: usize, found_at_step: usize) -> FindingRow {
-        let Self { rule, severity, step, summary, advice, evidence, examples } = self.clone();
-        let [evidence, example_rollouts] = [json!(evidence), json!(examples)].map(|value| value.to_string());
-        FindingRow {
-            run_id: run.to_owned(),
-            stage: by.to_string(),
-            number,
-            found_at_step,
-            rule,
-            severity,
-            step,
-            summary,
-            evidence,
-            example_rollouts,
-            advice,
-        }
-    }
-
-    pub(crate) fn from_row(row: FindingRow) -> Result<Self> {
-        let (evidence, examples) = (serde_json::from_str(&row.evidence)?, serde_json::from_str(&row.example_rollouts)?);
-        Ok(Self { step: row.step, evidence, examples, ..Self::new(&row.rule, row.severity, row.summary, &row.advice) })
-    }
 }
 
-impl std::fmt::Display for Finding {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let since = if self.step > 0 { format!(", from step {}", self.step) } else { String::new() };
-        write!(f, "{:8}{}{since}: {}", format!("{:?}", self.severity).to_lowercase(), self.rule, self.summary)?;
-        let examples = Some(&self.examples).filter(|ids| !ids.is_empty()).map(|ids| format!("See {}", ids.join(", ")));
-        [self.advice.clone()]
-            .into_iter()
-            .chain(examples)
-            .filter(|line| !line.is_empty())
-            .try_for_each(|line| write!(f, "\n        {line}"))
-    }
-}
-
-/// The shipped rules and the user's, with their parameters.
+/// Reads the shipped rules and the user's, with their parameters.
 pub fn rules(settings: &DiagnoseSettings, folder: &Path) -> Result<Vec<Script>> {
     let mut rules: Vec<Script> = Vec::new();
     for choice in Script::built_in(ScriptKind::Diagnostic).into_iter().chain(settings.rules.iter().map(String::as_str))
@@ -171,8 +101,8 @@ fn apply(rule: &Script, snapshot: &Snapshot) -> Result<Option<Finding>> {
     }))
 }
 
-/// The gravest first.
-pub fn diagnose(graded: &Snapshot, rules: &[Script], gates: &[String]) -> Result<Vec<Finding>> {
+/// Gives the gravest finding first.
+pub fn run_rules(graded: &Snapshot, rules: &[Script], gates: &[String]) -> Result<Vec<Finding>> {
     // A rule that breaks must stop no training, unless training depends on it.
     let found = rules.iter().filter_map(|rule| match apply(rule, graded) {
         Err(error) if error.is::<BadInput>() && !gates.contains(&rule.name) => Some(Ok(Finding::new(

@@ -1,27 +1,34 @@
-//! Findings, comparisons and reports.
+//! What is wrong with a run, and which of its policies to ship.
+//!
+//! A [`Finding`] comes from a SQL rule over a run's graded rollouts, or from a check before training. [`Paired`] compares
+//! two policies, [`promote`] records a choice, [`report`] writes a page, and [`Tracking`] copies a run to MLflow. All of
+//! them need only a store.
+//!
+//! A rule that cannot run becomes a warning, unless it is a gate. [`promote`] fails with [`rollbook_core::Gated`] while a
+//! gate is open.
 
+#[doc(hidden)]
+pub mod checks;
 mod compare;
 mod diagnosis;
-#[doc(hidden)]
+mod finding;
 mod graded;
 mod mlflow;
 mod promote;
 mod report;
-#[doc(hidden)]
 mod settings;
-#[doc(hidden)]
 mod stored;
 
 pub use compare::Paired;
-pub use diagnosis::Finding;
+pub use finding::Finding;
 pub use mlflow::Tracking;
 pub use promote::promote;
 pub use report::report;
-
 #[doc(hidden)]
 pub use {
-    diagnosis::{MAX_EXAMPLES, check_rules, diagnose, rules},
+    diagnosis::{check_rules, rules, run_rules},
     graded::graded,
+    mlflow::send_to_mlflow,
     settings::{DiagnoseSettings, MlflowSettings},
-    stored::{keep_findings, stored_findings},
+    stored::{store_findings, stored_findings},
 };

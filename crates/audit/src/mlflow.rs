@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use rollbook_core::{Phase, Record, fingerprint};
-use rollbook_journal::{Event, Ledger, Lot, Point, Selection, Status};
+use rollbook_core::{Phase, Progress, Record, fingerprint};
+use rollbook_journal::{Event, Journal, PolicyId, RolloutSet, Selection, Status};
 use rollbook_report::{Metric, Mlflow, Trace};
 use rollbook_store::rows::{MetricRow, PolicyRow, RewardRow, RolloutRow};
 use rollbook_store::{EpisodeRows, Store};
 use serde_json::{Value, json};
+
+use crate::settings::MlflowSettings;
 
 /// Where runs are sent.
 pub struct Tracking<'a> {
@@ -25,21 +27,20 @@ pub struct Tracking<'a> {
 impl Tracking<'_> {
     /// Sends what MLflow lacks of `runs`, or with none, of all. Gives each run's name, and how many commits that was.
     pub fn send(&self, store: &Store, runs: Vec<String>) -> Result<Vec<(String, usize)>> {
-        let ledgers = Selection { runs, ..Selection::default() }.ledgers(store)?;
-        ledgers.iter().map(|ledger| Ok((ledger.run().to_owned(), self.send_run(ledger)?))).collect()
+        let journals = Selection { runs, ..Selection::default() }.journals(store)?;
+        journals.iter().map(|journal| Ok((journal.run().to_owned(), self.send_run(journal)?))).collect()
     }
 
-    #[doc(hidden)]
-    pub fn send_run(&self, ledger: &Ledger) -> Result<usize> {
-        let (mlflow, commits) = (Mlflow::open(self.url, self.api_key_env, self.experiment)?, ledger.log().commits());
+    fn send_run(&self, journal: &Journal) -> Result<usize> {
+        let (mlflow, commits) = (Mlflow::open(self.url, self.api_key_env, self.experiment)?, journal.log().commits());
         let Some((first, last)) = commits.first().zip(commits.last()) else { return Ok(0) };
-        let mut run = mlflow.run(ledger.run(), &fingerprint(json!(first)), first.at)?;
+        let mut run = mlflow.run(journal.run(), &fingerprint(json!(first)), first.at)?;
         let (sent, first_update) = (
             run.cursor,
-            ledger.events().iter().position(|event| matches!(event, Event::Train { made_policy: true, .. })),
+            journal.events().iter().position(|event| matches!(event, Event::Train { made_policy: true, .. })),
         );
-        for (index, (event, commit)) in ledger.events().iter().zip(commits).enumerate().skip(sent) {
-            for row in ledger.store().rows::<PolicyRow>(&commit.files)? {
+        for (index, (event, commit)) in journal.events().iter().zip(commits).enumerate().skip(sent) {
+            for row in journal.store().rows::<PolicyRow>(&commit.files)? {
                 let mut settings: Value = serde_json::from_str(&row.settings)?;
                 // A fork has no base policy of its own.
                 if row.phase == Phase::Base || Some(index) == first_update {
@@ -57,32 +58,35 @@ impl Tracking<'_> {
                 }
             }
             let metrics = Vec::from_iter(
-                ledger.store().rows::<MetricRow>(&commit.files)?.into_iter().map(|row| metric(row, commit.at)),
+                journal.store().rows::<MetricRow>(&commit.files)?.into_iter().map(|row| metric(row, commit.at)),
             );
-            let (owner, lots) = match *event {
-                Event::Train { step, .. } => (ledger.owner(step), ledger.lots_of(step)),
-                Event::Eval { round, .. } => (ledger, vec![Lot::Round(round)]),
-                Event::Import { number, .. } => (ledger, vec![Lot::Import(number)]),
-                _ => (ledger, Vec::new()),
+            let (owner, sets) = match *event {
+                Event::Train { step, .. } => (journal.owner(step), journal.sets_of(step)),
+                Event::Eval { round, .. } => (journal, vec![RolloutSet::Round(round)]),
+                Event::Import { number, .. } => (journal, vec![RolloutSet::Import(number)]),
+                _ => (journal, Vec::new()),
             };
             run.log_metrics(&metrics)?;
-            lots.iter().try_for_each(|&lot| run.log_traces(&self.traces_of(owner, lot, commit.at)?))?;
-            if !metrics.is_empty() || !lots.is_empty() || index + 1 == commits.len() {
+            sets.iter().try_for_each(|&set| run.log_traces(&self.traces_of(owner, set, commit.at)?))?;
+            if !metrics.is_empty() || !sets.is_empty() || index + 1 == commits.len() {
                 run.advance(index + 1)?;
             }
         }
-        run.set_finished(Status::new(ledger, None)?.is_finished.then_some(last.at))?;
+        run.set_finished(Status::new(journal, None)?.is_finished.then_some(last.at))?;
         Ok(commits.len().saturating_sub(sent))
     }
 
-    fn traces_of(&self, ledger: &Ledger, lot: Lot, at: u64) -> Result<Vec<Trace>> {
+    fn traces_of(&self, journal: &Journal, set: RolloutSet, at: u64) -> Result<Vec<Trace>> {
         let (files, mut scores, mut traces, mut seen) =
-            (ledger.lot_files(lot, |_| true), HashMap::<_, Record>::new(), Vec::new(), 0);
-        for row in ledger.store().rows::<RewardRow>(&files)? {
+            (journal.set_files(set, |_| true), HashMap::<_, Record>::new(), Vec::new(), 0);
+        for row in journal.store().rows::<RewardRow>(&files)? {
             scores.entry(row.rollout_id).or_default().insert(format!("reward.{}", row.reward_name), json!(row.reward));
         }
-        let is_among_first = |_: &RolloutRow| (seen += 1, seen <= self.traces).1;
-        EpisodeRows::visit(ledger.store(), &files, is_among_first, |row, episode| {
+        let is_among_first = |_: &RolloutRow| {
+            seen += 1;
+            seen <= self.traces
+        };
+        EpisodeRows::visit(journal.store(), &files, is_among_first, |row, episode| {
             let mut attributes = scores.remove(&row.rollout_id).unwrap_or_default();
             let about = [
                 ("task_id", json!(row.task_id)),
@@ -100,6 +104,16 @@ impl Tracking<'_> {
 
 /// MLflow has one axis. The warmed-up policy is step 0 of RL's, and what came before has its phase in its name.
 fn metric(MetricRow { phase, step, name, value, .. }: MetricRow, at: u64) -> Metric {
-    let is_on_axis = phase == Phase::Rl || (Point { phase, step }) == Point::SFT;
+    let is_on_axis = phase == Phase::Rl || (PolicyId { phase, step }) == PolicyId::SFT;
     Metric { name: if is_on_axis { name } else { format!("{phase}/{name}") }, step, value, at }
+}
+
+/// Sends a pipeline's run, if its settings name a server. An outage only delays what is sent.
+#[doc(hidden)]
+pub fn send_to_mlflow(settings: &MlflowSettings, journal: &Journal, progress: &dyn Progress) {
+    let MlflowSettings { url: Some(url), api_key_env, experiment, traces } = settings else { return };
+    let tracking = Tracking { url, api_key_env: api_key_env.as_deref(), experiment, traces: *traces };
+    if let Err(error) = tracking.send_run(journal) {
+        progress.note(&format!("mlflow: not sent, and training goes on: {error:#}"));
+    }
 }

@@ -5,13 +5,16 @@ use std::path::Path;
 
 use anyhow::Result;
 use rollbook_core::{Episode, Record, refuse};
-use rollbook_journal::{Ledger, Looker, Selection, Status};
+use rollbook_journal::{FindingSource, Journal, Selection, Status};
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::{EpisodeRows, Store};
 use serde_json::{Value, json};
 
-use crate::diagnosis::{Finding, diagnose, rules};
+use crate::diagnosis::{rules, run_rules};
+use crate::finding::Finding;
+use crate::graded::graded;
 use crate::settings::DiagnoseSettings;
+use crate::stored::{gate_findings, stored_findings};
 
 /// For the transcripts of all runs together.
 const MAX_TEXT_BYTES: usize = 4 << 20;
@@ -20,25 +23,25 @@ const MAX_MESSAGES: usize = 60;
 
 /// The report of `runs`, or with none, of all.
 pub fn report(store: &Store, runs: Vec<String>) -> Result<String> {
-    let ledgers = Selection { runs, ..Selection::default() }.ledgers(store)?;
-    if ledgers.is_empty() {
+    let journals = Selection { runs, ..Selection::default() }.journals(store)?;
+    if journals.is_empty() {
         refuse!("the store has no runs");
     }
-    let runs = ledgers.iter().map(|ledger| of_run(ledger, MAX_TEXT_BYTES / ledgers.len()));
+    let runs = journals.iter().map(|journal| of_run(journal, MAX_TEXT_BYTES / journals.len()));
     Ok(rollbook_report::page(&json!({"runs": runs.collect::<Result<Value>>()?})))
 }
 
-fn of_run(ledger: &Ledger, room: usize) -> Result<Value> {
-    let graded = crate::graded::graded(ledger, |_| true)?.with_grades()?;
+fn of_run(journal: &Journal, room: usize) -> Result<Value> {
+    let graded = graded(journal, |_| true)?.with_grades()?;
     // What has never been diagnosed must not look healthy for that.
-    let found = match ledger.diagnosed_step().filter(|_| ledger.imported().is_none()) {
-        Some(_) => crate::stored::stored_findings(ledger, Looker::Diagnose)?,
-        None => diagnose(&graded, &rules(&DiagnoseSettings::default(), Path::new(""))?, &[])?,
+    let found = match journal.diagnosed_step().filter(|_| journal.imported().is_none()) {
+        Some(_) => stored_findings(journal, FindingSource::Diagnose)?,
+        None => run_rules(&graded, &rules(&DiagnoseSettings::default(), Path::new(""))?, &[])?,
     };
-    let mut findings = crate::stored::gate_findings(ledger)?;
-    findings.extend(found.into_iter().filter(|own| !ledger.open_gates().contains_key(&*own.rule)));
-    findings.extend(crate::stored::stored_findings(ledger, Looker::Check)?);
-    let whole = Snapshot::for_stage(ledger.store(), ledger.files(|_| true));
+    let mut findings = gate_findings(journal)?;
+    findings.extend(found.into_iter().filter(|own| !journal.open_gates().contains_key(&*own.rule)));
+    findings.extend(stored_findings(journal, FindingSource::Check)?);
+    let whole = Snapshot::for_stage(journal.store(), journal.files(|_| true));
     let mut series: BTreeMap<String, Vec<(i64, f64)>> = BTreeMap::new();
     for (snapshot, sql) in [
         (&graded, include_str!("../../../sql/report/series.sql")),
@@ -47,17 +50,17 @@ fn of_run(ledger: &Ledger, room: usize) -> Result<Value> {
         let points: Vec<(String, i64, f64)> = snapshot.query(&Script::new("the report", sql))?.read()?;
         points.into_iter().for_each(|(name, step, value)| series.entry(name).or_default().push((step, value)));
     }
-    let (status, (groups, group_count)) = (Status::new(ledger, None)?, groups(ledger, &graded, &findings, room)?);
+    let (status, (groups, group_count)) = (Status::new(journal, None)?, groups(journal, &graded, &findings, room)?);
     let state = status
         .imported
         .map_or(format!("{} RL steps; {}", status.steps, status.reason), |count| format!("{count} imported rollouts"));
     Ok(
-        json!({"name": ledger.run(), "state": state, "findings": findings, "series": series, "groups": groups, "group_count": group_count}),
+        json!({"name": journal.run(), "state": state, "findings": findings, "series": series, "groups": groups, "group_count": group_count}),
     )
 }
 
 /// A sample that fits `room`, and the number of groups that it is drawn from.
-fn groups(ledger: &Ledger, graded: &Snapshot, findings: &[Finding], mut room: usize) -> Result<(Vec<Value>, Value)> {
+fn groups(journal: &Journal, graded: &Snapshot, findings: &[Finding], mut room: usize) -> Result<(Vec<Value>, Value)> {
     let examples = findings.iter().flat_map(|own| own.examples.clone()).chain([String::new()]);
     let params = Record::from_iter([("examples".to_owned(), examples.collect())]);
     let mut rows = graded
@@ -67,7 +70,7 @@ fn groups(ledger: &Ledger, graded: &Snapshot, findings: &[Finding], mut room: us
         rows.iter().filter_map(|row| Some((row["id"].as_str()?.to_owned(), Value::Null))).collect();
     let wanted = std::collections::HashSet::<_>::from_iter(transcripts.keys().cloned());
     EpisodeRows::visit(
-        ledger.store(),
+        journal.store(),
         graded.files(),
         |row| wanted.contains(&row.rollout_id),
         |row, episode| {

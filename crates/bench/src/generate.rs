@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use rayon::prelude::*;
 use rollbook_core::{Episode, Phase, Progress, Record, Rng, Split, StopReason, refuse};
-use rollbook_journal::{Event, Ledger, Limits, Lot, Pins, Point, Round};
+use rollbook_journal::{Event, Journal, Limits, Pins, PolicyId, RolloutSet, Round};
 use rollbook_query::{Script, ScriptKind};
 use rollbook_reward::{Reward, Scoring, Terms};
 use rollbook_store::rows::{RewardKind, RolloutRow, Source, TaskRow};
@@ -27,12 +27,12 @@ pub fn generate(
     mut jsonl: Option<&mut dyn Write>,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let (mut ledger, language) = (Ledger::open(store, RUN)?, Language::new());
+    let (mut journal, language) = (Journal::open(store, RUN)?, Language::new());
     let limits = Limits { steps, eval_every: usize::MAX, diagnose_every: steps, ..Limits::default() };
     let tasks = Vec::from_iter((0..TASKS).map(|task| language.task(RUN, task)));
-    let mut draft = Event::Prepare { pins: Pins::new(), has_warm_up: false, origin: None, limits }.draft(None)?;
+    let mut draft = Event::Prepare { pins: Pins::new(), has_warm_up: false, origin: None, limits }.draft()?;
     draft.add_rows(&tasks)?;
-    if !ledger.commit(&draft)? {
+    if !journal.commit(&draft)? {
         refuse!("the store already has a run `{RUN}`");
     }
     let reward = Reward::read(
@@ -49,17 +49,16 @@ pub fn generate(
             some.par_iter().map(|(step, drawn)| maker.step(*step, drawn, has_lines)).collect::<Result<_>>()?;
         for (&(step, ref drawn), (rollouts, lines)) in some.iter().zip(made) {
             let drawn = Vec::from_iter(drawn.iter().map(|&task| (tasks[task].task_id.clone(), None)));
-            ledger.commit(&ledger.draw_draft(step, &drawn, limits, false)?)?;
-            ledger.commit(&rollouts)?;
+            journal.commit(&journal.draw_draft(step, &drawn, limits, false)?)?;
+            journal.commit(&rollouts)?;
             jsonl.iter_mut().try_for_each(|file| file.write_all(lines.as_bytes()))?;
             if step < steps {
-                let mut scoring = Scoring::new(&mut ledger, Lot::Round(Round::of_step(step)), progress);
+                let mut scoring = Scoring::new(&mut journal, RolloutSet::Round(Round::of_step(step)), progress);
                 let scores = scoring.scores(&reward)?;
                 let advantages = scoring.advantages(&scores, &method)?;
                 scoring.keep(|scoring, pending| pending.add_scores(scoring, &scores))?;
                 scoring.keep(|scoring, pending| pending.add_advantages(scoring, &reward, &method, &advantages))?;
-                ledger
-                    .commit(&Event::Train { step, made_policy: false, reward: reward.label(), limits }.draft(None)?)?;
+                journal.commit(&Event::Train { step, made_policy: false, reward: reward.label(), limits }.draft()?)?;
             }
             progress.advance("steps", step as u64, steps as u64);
         }
@@ -84,7 +83,7 @@ impl Maker<'_> {
                 split: Some(Split::Train),
                 phase: Some(Phase::Rl),
                 step: Some(step),
-                policy_version: Some(format!("{RUN}/{}", Point::BASE)),
+                policy_version: Some(format!("{RUN}/{}", PolicyId::BASE)),
                 temperature: Some(1.0),
                 seed: Some(format!("{:016x}", rng.bits())),
                 ..RolloutRow::new(
@@ -100,8 +99,8 @@ impl Maker<'_> {
             rows.push(row, episode);
         }
         let mut draft =
-            Event::Rollout { round, policy: Point::BASE, groups: (0..drawn.len()).collect(), of: drawn.len() }
-                .draft(None)?;
+            Event::Rollout { round, policy: PolicyId::BASE, groups: (0..drawn.len()).collect(), of: drawn.len() }
+                .draft()?;
         rows.write(&mut draft)?;
         Ok((draft, lines))
     }

@@ -1,7 +1,11 @@
 //! What can be timed, and the result.
 
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
+use anyhow::Result;
+use rollbook_core::{Episode, Progress};
+use rollbook_train::Placement;
 use serde::Serialize;
 
 /// Whose speed is measured.
@@ -63,9 +67,67 @@ pub struct Effort {
     pub computed_tokens: usize,
 }
 
+impl Effort {
+    /// Adds the sampling of `episodes`.
+    pub fn add_sampling(&mut self, time: Duration, computed_tokens: usize, episodes: &[Episode]) {
+        self.seconds += time.as_secs_f64();
+        self.computed_tokens += computed_tokens;
+        for turn in episodes.iter().flat_map(|episode| &episode.turns) {
+            self.rollout_tokens += turn.context_ids.len() + turn.sampled_ids.len();
+            self.sampled_tokens += turn.sampled_ids.len();
+        }
+    }
+}
+
+/// One repeat of a work.
+#[doc(hidden)]
+pub struct Repeat {
+    seconds: f64,
+    effort: Effort,
+}
+
+/// Calls `once` to warm up, and then `repeats` times. Gives the repeat that took the median time.
+#[doc(hidden)]
+pub fn median_of(
+    work: &Work,
+    repeats: usize,
+    progress: &dyn Progress,
+    mut once: impl FnMut() -> Result<Effort>,
+) -> Result<Repeat> {
+    let mut timed = Vec::new();
+    for done in 0..=repeats.max(1) {
+        progress.advance(&work.name(), done as u64, repeats as u64 + 1);
+        let started = Instant::now();
+        let effort = once()?;
+        if done > 0 {
+            timed.push(Repeat { seconds: started.elapsed().as_secs_f64(), effort });
+        }
+    }
+    progress.advance(&work.name(), 1, 1);
+    timed.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    Ok(timed.swap_remove(timed.len() / 2))
+}
+
+impl Repeat {
+    pub fn timing(self, work: &Work, placement: &Placement) -> Timing {
+        let Self { seconds, effort } = self;
+        Timing {
+            work: work.name(),
+            device: placement.device.clone(),
+            precision: placement.precision,
+            seconds,
+            rollout_tokens: effort.rollout_tokens,
+            sampled_tokens: effort.sampled_tokens,
+            computed_tokens: effort.computed_tokens,
+            store_share: matches!(work, Work::Step).then(|| 1.0 - effort.seconds / seconds),
+            estimated_bytes: placement.bytes,
+            gpu_bytes: None,
+        }
+    }
+}
+
 impl Work {
-    #[doc(hidden)]
-    pub fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         match self {
             Self::Train([sequences, tokens]) => format!("train {sequences}x{tokens}"),
             Self::Batch(path) => format!("batch {}", path.file_stem().unwrap_or_default().display()),

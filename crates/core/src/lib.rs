@@ -1,5 +1,6 @@
 //! The nouns of rollbook: tasks, messages, rollouts, turns and policies, with no I/O.
 
+mod counts;
 mod error;
 mod hash;
 mod imitation;
@@ -19,6 +20,8 @@ mod task;
 #[doc(hidden)]
 pub mod toml_text;
 
+#[doc(hidden)]
+pub use counts::{count_each, list_counts};
 pub use error::{BadInput, BlameInput, DeviceFailed, Gated, did_you_mean};
 pub use hash::{Sha256Writer, fingerprint, sha256};
 pub use json::value_at;

@@ -7,33 +7,10 @@ use rollbook_core::{Split, fingerprint};
 use rollbook_store::Draft;
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{Lot, Point, Round};
+use crate::ids::{PolicyId, RolloutSet, Round};
+use crate::pins::Pins;
 use crate::stage::Stage;
-
-/// What must stay the same for the life of a run, by the words that an error uses for it.
-pub type Pins = BTreeMap<String, String>;
-
-pub const EVALUATION_PIN: &str = "the evaluation";
-
-/// The evaluation's verdict on one policy and split.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Success {
-    /// The mean over tasks.
-    pub rate: f64,
-    /// The lower end of its 95% interval.
-    pub low: f64,
-    /// The upper end.
-    pub high: f64,
-    /// The tasks that were scored.
-    pub tasks: usize,
-}
-
-impl std::fmt::Display for Success {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let [rate, low, high] = [self.rate, self.low, self.high].map(|share| 100.0 * share);
-        write!(f, "{rate:.1}% ({low:.1} to {high:.1})")
-    }
-}
+use crate::success::Success;
 
 /// Where a fork leaves the run that it comes from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,7 +19,7 @@ pub struct Origin {
     /// The last step that they share.
     pub step: usize,
     /// The policy in force after that step.
-    pub policy: Point,
+    pub policy: PolicyId,
     /// The steps of that run whose rollouts make up the fork's first batch.
     pub reused_steps: Vec<usize>,
 }
@@ -58,7 +35,7 @@ pub struct Limits {
     pub diagnose_every: usize,
 }
 
-/// What is computed from the rollouts of a lot.
+/// What is computed from the rollouts of a set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Derived {
@@ -67,6 +44,7 @@ pub enum Derived {
     Advantages,
 }
 
+/// One commit of a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "stage", rename_all = "snake_case")]
 pub enum Event {
@@ -107,14 +85,15 @@ pub enum Event {
     },
     Rollout {
         round: Round,
-        policy: Point,
+        policy: PolicyId,
         groups: Vec<usize>,
         of: usize,
     },
     /// `key` stands for what computed it. Parts count from 0, so a writer that wins its part has seen all earlier ones.
     Derive {
         what: Derived,
-        lot: Lot,
+        #[serde(rename = "lot")]
+        set: RolloutSet,
         key: String,
         part: usize,
     },
@@ -133,9 +112,9 @@ pub enum Event {
         round: Round,
         success: Success,
     },
-    /// `gates` has the step at which each finding that is a gate began. `digest` tells whether a later look found the same.
+    /// `gates` has the step at which each finding that is a gate began. `digest` tells whether a later diagnosis found the same.
     Findings {
-        by: Looker,
+        by: FindingSource,
         number: usize,
         step: usize,
         gates: BTreeMap<String, usize>,
@@ -145,44 +124,45 @@ pub enum Event {
         rule: String,
     },
     Promote {
-        policy: Point,
+        policy: PolicyId,
     },
 }
 
-/// What makes findings.
+/// The command that made some findings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Looker {
+pub enum FindingSource {
     Check,
     Diagnose,
 }
 
-impl std::fmt::Display for Looker {
+impl std::fmt::Display for FindingSource {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.serialize(f)
     }
 }
 
 impl Event {
-    /// A draft that completes this event's work, so that of two racing stages only one commits it.
-    pub fn draft(&self, more_work: Option<String>) -> Result<Draft> {
-        let mut work = self.work().into_iter().chain(more_work);
+    /// Makes a draft that completes this event's work, so that of two racing stages only one commits it.
+    pub fn draft(&self) -> Result<Draft> {
+        let mut work = self.work().into_iter();
         Draft::new(work.next().context("a commit must complete some work")?, work, self)
     }
 
-    pub fn work(&self) -> Vec<String> {
+    /// Names the pieces of work that it completes.
+    pub(crate) fn work(&self) -> Vec<String> {
         match self {
             Self::Prepare { .. } => vec!["prepare".into()],
             // A run is either prepared or imported into, whichever comes first.
-            Self::Import { number: 1, .. } => vec![Lot::Import(1).to_string(), "prepare".into()],
-            Self::Import { number, .. } => vec![Lot::Import(*number).to_string()],
+            Self::Import { number: 1, .. } => vec![RolloutSet::Import(1).to_string(), "prepare".into()],
+            Self::Import { number, .. } => vec![RolloutSet::Import(*number).to_string()],
             Self::Append { number } => vec![format!("append-{number:04}")],
-            Self::Draw { step, .. } => vec![format!("{}-draw", Point::rl(*step))],
-            Self::Fill { step, number, .. } => vec![format!("{}-fill-{number:04}", Point::rl(*step))],
+            Self::Draw { step, .. } => vec![format!("{}-draw", PolicyId::rl(*step))],
+            Self::Fill { step, number, .. } => vec![format!("{}-fill-{number:04}", PolicyId::rl(*step))],
             Self::Sft { .. } => vec!["sft".into()],
             Self::Rollout { round, groups, .. } => groups.iter().map(|group| format!("{round}-g{group:04}")).collect(),
-            Self::Derive { lot, key, part, .. } => vec![format!("{lot}-{key}-{part}")],
-            Self::Train { step, .. } => vec![Point::rl(*step).to_string()],
+            Self::Derive { set, key, part, .. } => vec![format!("{set}-{key}-{part}")],
+            Self::Train { step, .. } => vec![PolicyId::rl(*step).to_string()],
             Self::AcceptReward { number, .. } => vec![format!("accept-reward-{number}")],
             Self::Eval { round, .. } => vec![format!("{round}-eval")],
             Self::Findings { by, number, .. } => vec![format!("{by}-{number:04}")],
@@ -191,17 +171,17 @@ impl Event {
         }
     }
 
-    /// The policy that it makes, or that a fork starts from.
-    pub fn policy(&self) -> Option<Point> {
+    /// Gives the policy that it makes, or that a fork starts from.
+    pub fn policy(&self) -> Option<PolicyId> {
         match self {
-            Self::Prepare { origin, .. } => Some(origin.as_ref().map_or(Point::BASE, |origin| origin.policy)),
-            Self::Sft { .. } => Some(Point::SFT),
-            Self::Train { step, made_policy: true, .. } => Some(Point::rl(*step)),
+            Self::Prepare { origin, .. } => Some(origin.as_ref().map_or(PolicyId::BASE, |origin| origin.policy)),
+            Self::Sft { .. } => Some(PolicyId::SFT),
+            Self::Train { step, made_policy: true, .. } => Some(PolicyId::rl(*step)),
             _ => None,
         }
     }
 
-    /// The stage whose work it is.
+    /// Gives the stage whose work it is.
     pub fn stage(&self) -> Option<Stage> {
         let of_round = |round: Round, stage| Some(if round.split == Split::Train { stage } else { Stage::Eval });
         match *self {
@@ -210,20 +190,20 @@ impl Event {
             Self::Draw { .. } | Self::Fill { .. } => Some(Stage::Rollout),
             Self::Rollout { round, .. } => of_round(round, Stage::Rollout),
             Self::Derive { what: Derived::Advantages, .. } => Some(Stage::Advantage),
-            Self::Derive { lot: Lot::Round(round), .. } => of_round(round, Stage::Score),
+            Self::Derive { set: RolloutSet::Round(round), .. } => of_round(round, Stage::Score),
             Self::Train { .. } => Some(Stage::Train),
             Self::Eval { .. } => Some(Stage::Eval),
-            Self::Findings { by: Looker::Diagnose, .. } => Some(Stage::Diagnose),
+            Self::Findings { by: FindingSource::Diagnose, .. } => Some(Stage::Diagnose),
             _ => None,
         }
     }
 
-    /// The lot that it adds rollouts to.
-    pub fn lot(&self) -> Option<Lot> {
+    /// Gives the set that it adds rollouts to.
+    pub fn set(&self) -> Option<RolloutSet> {
         match *self {
-            Self::Prepare { .. } => Some(Lot::Demonstrations),
-            Self::Import { number, .. } => Some(Lot::Import(number)),
-            Self::Rollout { round, .. } => Some(Lot::Round(round)),
+            Self::Prepare { .. } => Some(RolloutSet::Demonstrations),
+            Self::Import { number, .. } => Some(RolloutSet::Import(number)),
+            Self::Rollout { round, .. } => Some(RolloutSet::Round(round)),
             _ => None,
         }
     }

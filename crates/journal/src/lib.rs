@@ -1,5 +1,14 @@
-//! What a run has done, and has still to do.
+//! What a run has done, and what it has still to do.
+//!
+//! Each commit of a run carries one event. A `Journal` reads them, and answers every question that a stage asks: which
+//! policies exist, which steps are sampled, which gates are open, and whether the run's pins still hold. [`Status`] sums
+//! that up for a person, and a [`Selection`] picks the rollouts that a command works on.
+//!
+//! A commit returns false, and no error, if another process did the same work first. An event that cannot be read is
+//! an error that names its commit, and a changed pin is a [`rollbook_core::BadInput`].
 
+#[doc(hidden)]
+mod choice;
 #[doc(hidden)]
 mod event;
 #[doc(hidden)]
@@ -9,22 +18,23 @@ mod journal;
 #[doc(hidden)]
 mod labels;
 #[doc(hidden)]
-mod policy;
+mod pins;
 mod selection;
 mod stage;
 mod status;
+mod success;
 
-pub use event::Success;
 pub use selection::Selection;
 pub use stage::Stage;
 pub use status::{Milestone, StageStatus, Status};
-
+pub use success::Success;
 #[doc(hidden)]
 pub use {
-    event::{Derived, EVALUATION_PIN, Event, Limits, Looker, Origin, Pins},
-    ids::{Lot, Point, Round},
-    journal::{Drawn, Ledger, new_draw_rows},
+    choice::{FoundPolicy, PolicyChoice},
+    event::{Derived, Event, FindingSource, Limits, Origin},
+    ids::{PolicyId, RolloutSet, Round},
+    journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, DrawnTasks, Journal, OPTIMIZER, StoredAdapter},
     labels::{IMPORTED, imported_key, imported_version, label_of, score_key},
-    policy::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, PolicyChoice, StoredAdapter},
+    pins::{Pin, Pins},
     status::Expected,
 };

@@ -8,8 +8,8 @@ use anyhow::Result;
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::Store;
 
-use crate::ids::Lot;
-use crate::journal::Ledger;
+use crate::ids::RolloutSet;
+use crate::journal::Journal;
 
 /// Each part that is set narrows the others.
 #[derive(Clone, Debug, Default)]
@@ -24,20 +24,20 @@ pub struct Selection {
 
 impl Selection {
     #[doc(hidden)]
-    pub fn ledgers(&self, store: &Store) -> Result<Vec<Ledger>> {
+    pub fn journals(&self, store: &Store) -> Result<Vec<Journal>> {
         match self.runs.is_empty() {
-            true => Ledger::all(store),
-            false => BTreeSet::from_iter(&self.runs).into_iter().map(|run| Ledger::find(store, run)).collect(),
+            true => Journal::all(store),
+            false => BTreeSet::from_iter(&self.runs).into_iter().map(|run| Journal::find(store, run)).collect(),
         }
     }
 
     #[doc(hidden)]
-    pub fn lots(&self, ledger: &Ledger) -> Vec<Lot> {
-        let is_in_range = |lot: &Lot| match (&self.steps, lot) {
-            (Some(steps), Lot::Round(round)) => steps.contains(&round.point.step),
+    pub fn sets(&self, journal: &Journal) -> Vec<RolloutSet> {
+        let is_in_range = |set: &RolloutSet| match (&self.steps, set) {
+            (Some(steps), RolloutSet::Round(round)) => steps.contains(&round.policy.step),
             (steps, _) => steps.is_none(),
         };
-        ledger.lots().into_iter().filter(is_in_range).collect()
+        journal.sets().into_iter().filter(is_in_range).collect()
     }
 
     /// The rollouts that pass the filter, if there is one.

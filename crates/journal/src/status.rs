@@ -7,11 +7,11 @@ use rollbook_core::Split;
 use rollbook_store::Store;
 use serde::Serialize;
 
-use crate::event::{Derived, Event, Limits, Success};
-use crate::ids::Point;
-use crate::journal::Ledger;
-use crate::policy::ADAPTER_WEIGHTS;
+use crate::event::{Derived, Event, Limits};
+use crate::ids::PolicyId;
+use crate::journal::{ADAPTER_WEIGHTS, Journal};
 use crate::stage::Stage;
+use crate::success::Success;
 
 /// The state of one run.
 #[derive(Clone, Debug, Serialize)]
@@ -24,7 +24,7 @@ pub struct Status {
     pub origin: Option<String>,
     /// The RL steps that have consumed their batch.
     pub steps: usize,
-    /// Those among them that had nothing to train on.
+    /// How many of those steps had nothing to train on.
     pub skipped_steps: usize,
     /// The version of the newest policy.
     pub latest_policy: String,
@@ -41,7 +41,7 @@ pub struct Status {
 /// The state of one stage. Times are in RFC 3339.
 #[derive(Clone, Debug, Serialize)]
 pub struct StageStatus {
-    /// Which.
+    /// The stage that this is about.
     pub stage: Stage,
     /// The steps, or for `eval` the policies and splits, that it could work on now.
     pub backlog: usize,
@@ -49,7 +49,7 @@ pub struct StageStatus {
     pub last_success: Option<String>,
     /// When it last failed.
     pub last_error_at: Option<String>,
-    /// With what.
+    /// The message of that failure.
     pub last_error: Option<String>,
     /// Whether it has work, and has committed nothing since it failed.
     pub is_failing: bool,
@@ -64,9 +64,9 @@ pub struct Milestone {
     pub policy_version: String,
     /// Where its adapter is; the base model has none.
     pub adapter: Option<String>,
-    /// On the split that chooses the best policy.
+    /// Its success on the split that chooses the best policy.
     pub val: Success,
-    /// On the split that chooses nothing.
+    /// Its success on the split that chooses nothing.
     pub test: Option<Success>,
 }
 
@@ -79,74 +79,74 @@ pub struct Expected {
 }
 
 impl Status {
-    /// The status of every run.
+    /// Reads the status of every run.
     pub fn of_store(store: &Store) -> Result<Vec<Self>> {
-        Ledger::all(store)?.iter().map(|ledger| Self::new(ledger, None)).collect()
+        Journal::all(store)?.iter().map(|journal| Self::new(journal, None)).collect()
     }
 
     /// With a pipeline, its limits hold, and only its own versions count as having scored a step.
     #[doc(hidden)]
-    pub fn new(ledger: &Ledger, pipeline: Option<&Expected>) -> Result<Self> {
-        let limits = pipeline.map(|own| own.limits).or(ledger.limits());
-        let stages = limits.map(|limits| backlogs(ledger, limits, pipeline)).into_iter().flatten();
-        let stages: Vec<_> = stages.map(|(stage, backlog)| of_stage(ledger, stage, backlog)).collect::<Result<_>>()?;
+    pub fn new(journal: &Journal, expected: Option<&Expected>) -> Result<Self> {
+        let limits = expected.map(|expected| expected.limits).or(journal.limits());
+        let stages = limits.map(|limits| backlogs(journal, limits, expected)).into_iter().flatten();
+        let stages: Vec<_> = stages.map(|(stage, backlog)| of_stage(journal, stage, backlog)).collect::<Result<_>>()?;
         let is_skipped = |event: &&Event| matches!(event, Event::Train { made_policy: false, .. });
         Ok(Self {
-            run: ledger.run().to_owned(),
-            imported: ledger.imported().map(|[count, _]| count),
-            origin: ledger.origin().map(|origin| format!("{}@{}", origin.run, origin.step)),
-            steps: ledger.trained_steps(),
-            skipped_steps: ledger.events().iter().filter(is_skipped).count(),
-            latest_policy: ledger.version(ledger.latest_policy()),
+            run: journal.run().to_owned(),
+            imported: journal.imported().map(|imported| imported.rollouts),
+            origin: journal.origin().map(|origin| format!("{}@{}", origin.run, origin.step)),
+            steps: journal.trained_steps(),
+            skipped_steps: journal.events().iter().filter(is_skipped).count(),
+            latest_policy: journal.version(journal.latest_policy()),
             is_finished: stages.iter().all(|stage| stage.backlog == 0),
             reason: limits
-                .map_or("imported rollouts have no stages".to_owned(), |limits| reason(ledger, limits, &stages)),
+                .map_or("imported rollouts have no stages".to_owned(), |limits| reason(journal, limits, &stages)),
             stages,
-            milestones: milestones(ledger),
+            milestones: milestones(journal),
         })
     }
 }
 
-fn backlogs(ledger: &Ledger, limits: Limits, pipeline: Option<&Expected>) -> [(Stage, usize); 8] {
-    let mut sampled = ledger.sampled_steps();
-    sampled.retain(|&step| step <= ledger.last_step(limits));
-    let count = |wanted: Derived, own_key: Option<String>| {
+fn backlogs(journal: &Journal, limits: Limits, expected: Option<&Expected>) -> [(Stage, usize); 8] {
+    let mut sampled = journal.sampled_steps();
+    sampled.retain(|&step| step <= journal.last_step(limits));
+    let count = |wanted: Derived, wanted_key: Option<String>| {
         let has = |&&step: &&usize| {
-            let first = ledger.lots_of(step)[0];
-            ledger.owner(step).events().iter().any(|event| match event {
-                Event::Derive { what, lot, key, .. } if (*what, *lot) == (wanted, first) => {
-                    own_key.as_ref().is_none_or(|own| own == key) && ledger.has_derived(step, key)
+            let first = journal.sets_of(step)[0];
+            journal.owner(step).events().iter().any(|event| match event {
+                Event::Derive { what, set, key, .. } if (*what, *set) == (wanted, first) => {
+                    wanted_key.as_ref().is_none_or(|wanted| wanted == key) && journal.has_derived(step, key)
                 }
                 _ => false,
             })
         };
         sampled.iter().filter(has).count()
     };
-    let scored = count(Derived::Scores, pipeline.map(|own| own.reward_key.clone()));
-    let ready = count(Derived::Advantages, pipeline.map(|own| own.advantage_key.clone()));
+    let scored = count(Derived::Scores, expected.map(|expected| expected.reward_key.clone()));
+    let ready = count(Derived::Advantages, expected.map(|expected| expected.advantage_key.clone()));
     [
         (Stage::Prepare, 0),
-        (Stage::Sft, ledger.awaits_warm_up().into()),
-        (Stage::Rollout, ledger.open_steps(limits).len()),
+        (Stage::Sft, journal.awaits_warm_up().into()),
+        (Stage::Rollout, journal.open_steps(limits).len()),
         (Stage::Score, sampled.len() - scored),
         (Stage::Advantage, scored.saturating_sub(ready)),
         (Stage::Train, ready),
-        (Stage::Eval, ledger.due_rounds(limits).len()),
-        (Stage::Diagnose, ledger.is_due_for_diagnosis(limits).into()),
+        (Stage::Eval, journal.due_rounds(limits).len()),
+        (Stage::Diagnose, journal.is_due_for_diagnosis(limits).into()),
     ]
 }
 
-fn of_stage(ledger: &Ledger, stage: Stage, backlog: usize) -> Result<StageStatus> {
+fn of_stage(journal: &Journal, stage: Stage, backlog: usize) -> Result<StageStatus> {
     let time = |at: u64| {
         let time = SystemTime::UNIX_EPOCH + Duration::from_secs(at.min(u32::MAX.into()));
         humantime::format_rfc3339_seconds(time).to_string()
     };
-    let last = ledger.events().iter().rposition(|event| event.stage() == Some(stage));
-    let failure = ledger.log().last_failure(&stage.to_string())?;
+    let last = journal.events().iter().rposition(|event| event.stage() == Some(stage));
+    let failure = journal.log().last_failure(&stage.to_string())?;
     Ok(StageStatus {
         stage,
         backlog,
-        last_success: last.map(|index| time(ledger.log().commits()[index].at)),
+        last_success: last.map(|index| time(journal.log().commits()[index].at)),
         is_failing: (backlog > 0 || stage == Stage::Prepare)
             && failure.as_ref().is_some_and(|failure| last < Some(failure.commits)),
         last_error_at: failure.as_ref().map(|failure| time(failure.at)),
@@ -155,16 +155,16 @@ fn of_stage(ledger: &Ledger, stage: Stage, backlog: usize) -> Result<StageStatus
 }
 
 /// The oldest step is the furthest along, so it waits for the last stage that has work.
-fn reason(ledger: &Ledger, limits: Limits, stages: &[StageStatus]) -> String {
-    if let Some(rule) = ledger.open_gates().keys().next() {
+fn reason(journal: &Journal, limits: Limits, stages: &[StageStatus]) -> String {
+    if let Some(rule) = journal.open_gates().keys().next() {
         return format!("it is paused at the gate `{rule}`");
     }
-    let (steps, mut busy) = (ledger.trained_steps(), stages.iter().filter(|own| own.backlog > 0));
-    let next = busy.clone().rfind(|own| ![Stage::Eval, Stage::Diagnose].contains(&own.stage)).or(busy.next());
+    let (steps, mut busy) = (journal.trained_steps(), stages.iter().filter(|status| status.backlog > 0));
+    let next = busy.clone().rfind(|status| ![Stage::Eval, Stage::Diagnose].contains(&status.stage)).or(busy.next());
     let failing = if next.is_some_and(|next| next.is_failing) { ", which is failing" } else { "" };
-    let is_held = !ledger.awaits_warm_up()
-        && ledger.open_steps(limits).is_empty()
-        && steps + ledger.sampled_steps().len() < ledger.last_step(limits);
+    let is_held = !journal.awaits_warm_up()
+        && journal.open_steps(limits).is_empty()
+        && steps + journal.sampled_steps().len() < journal.last_step(limits);
     let held = if is_held { ", and `rollout` waits at the staleness bound" } else { "" };
     let state = match next.map(|next| next.stage) {
         Some(stage @ (Stage::Eval | Stage::Diagnose)) => {
@@ -176,24 +176,25 @@ fn reason(ledger: &Ledger, limits: Limits, stages: &[StageStatus]) -> String {
         }
         None => format!("it is finished, since train.steps is {}", limits.steps),
     };
-    let is_blocked = stages.iter().any(|own| own.stage == Stage::Prepare && own.is_failing);
+    let is_blocked = stages.iter().any(|status| status.stage == Stage::Prepare && status.is_failing);
     if is_blocked { format!("{state}; `prepare` is failing") } else { state }
 }
 
-fn milestones(ledger: &Ledger) -> Vec<Milestone> {
-    let first = match ledger.origin() {
+fn milestones(journal: &Journal) -> Vec<Milestone> {
+    let first = match journal.origin() {
         Some(origin) => vec![("start", origin.policy)],
-        None => vec![("base", Point::BASE), ("warmed up", Point::SFT)],
+        None => vec![("base", PolicyId::BASE), ("warmed up", PolicyId::SFT)],
     };
     let milestones =
-        first.into_iter().chain(ledger.best_policy().map(|best| ("best", best))).filter_map(|(role, point)| {
-            let has_adapter = ledger.policy_files(point).iter().any(|file| file.path.ends_with(ADAPTER_WEIGHTS));
+        first.into_iter().chain(journal.best_policy().map(|best| ("best", best))).filter_map(|(role, policy)| {
+            let has_adapter = journal.policy_files(policy).iter().any(|file| file.path.ends_with(ADAPTER_WEIGHTS));
             Some(Milestone {
                 role,
-                policy_version: ledger.version(point),
-                adapter: has_adapter.then(|| ledger.store().describe(&format!("policies/{}", ledger.version(point)))),
-                val: ledger.success(point, Split::Val)?,
-                test: ledger.success(point, Split::Test),
+                policy_version: journal.version(policy),
+                adapter: has_adapter
+                    .then(|| journal.store().describe(&format!("policies/{}", journal.version(policy)))),
+                val: journal.success(policy, Split::Val)?,
+                test: journal.success(policy, Split::Test),
             })
         });
     milestones.collect()

@@ -11,10 +11,9 @@ use std::time::{Duration, Instant};
 
 use reference::{check_lora, whole};
 use rollbook_chat::Chat;
-use rollbook_core::{Finish, Message, Record, Request, Role, Sampler, Sampling, Sequence, Target, ToolCall, ToolSpec};
+use rollbook_core::{Finish, Message, Record, Request, Role, Sampler, Sampling, Sequence, ToolCall, ToolSpec};
 use rollbook_model::{
-    Adapter, AdapterFiles, Config, Cpu, Kernels, Lora, Model, ModelFiles, Native, Portable, Precision, TreeSampler,
-    from_safetensors, to_floats,
+    Adapter, Config, Cpu, Kernels, Lora, Model, ModelFiles, Native, Portable, Precision, TreeSampler,
 };
 use safetensors::SafeTensors;
 use serde_json::{Value, json};

@@ -1,12 +1,9 @@
-//! `bench`: how fast a model samples, trains and takes whole steps, on a store of its own.
-
-use std::time::Instant;
+//! `bench`: how fast a pipeline's model samples, trains and takes whole steps, on a store of its own.
 
 use anyhow::Result;
-use rollbook_bench::{Effort, Subject, Timing, Work, pipeline_of};
+use rollbook_bench::{Subject, Timing, Work, median_of, pipeline_of};
 use rollbook_core::{Progress, refuse};
 use rollbook_journal::Stage;
-use rollbook_model::Lora;
 use rollbook_store::Store;
 use rollbook_train::{Gap, Job, Loss, Objective, Placement};
 
@@ -25,76 +22,65 @@ impl<'a> Bench<'a> {
     pub fn new(subject: &Subject, overrides: &[String], progress: &'a dyn Progress) -> Result<Self> {
         let folder = tempfile::tempdir()?;
         let mut pipeline = Pipeline::read(&pipeline_of(subject, folder.path())?, overrides)?;
-        let settings = &mut pipeline.settings;
-        settings.train.steps = usize::MAX;
-        if settings.from.adapter.is_some() {
-            (settings.sft.demonstrations, pipeline.scripts.sft) = (None, None);
+        pipeline.settings.train.steps = usize::MAX;
+        if pipeline.settings.from.adapter.is_some() {
+            pipeline.settings.sft.demonstrations = None;
+            pipeline.scripts.sft = None;
         }
-        Ok(Self {
-            run: Run::open(pipeline, Store::create(&folder.path().join("store"))?, Stop::default(), progress)?,
-            _folder: folder,
-        })
+        let store = Store::create(&folder.path().join("store"))?;
+        Ok(Self { run: Run::open(pipeline, store, Stop::default(), progress)?, _folder: folder })
     }
 
-    /// How far the device is from burn's own operations on the CPU, in f32.
+    /// Measures how far the device is from burn's own operations on the CPU, in f32.
     pub fn verify(&self) -> Result<(Placement, [Gap; 3])> {
         self.verify_on(256)
     }
 
-    /// The same, on this many tokens. Above 2,048 the reference runs on the device too.
+    /// Does the same on this many tokens. Above 2,048 the reference runs on the device too.
     pub fn verify_on(&self, tokens: usize) -> Result<(Placement, [Gap; 3])> {
-        let files = self.run.model_files()?;
+        let settings = self.run.context.settings();
+        let files = self.run.context.model_files(&self.run.journal)?;
         let most = files.config.context_length.max(256);
         if !(256..=most).contains(&tokens) {
             refuse!("this model can be verified on 256 to {most} tokens, and not on {tokens}");
         }
-        self.run.hardware().verify(files, Job { tokens, ..self.run.job()? })
+        settings.hardware(0).verify(files, Job { tokens, ..settings.job(files.config.context_length) })
     }
 
     /// Does `work` once to warm up, and then `repeats` times.
     pub fn time(&mut self, work: &Work, repeats: usize) -> Result<Timing> {
-        let (progress, name) = (self.run.progress, work.name());
-        let repeat = |once: &mut dyn FnMut() -> Result<Effort>| {
-            let mut runs = Vec::new();
-            for done in 0..=repeats.max(1) {
-                progress.advance(&name, done as u64, repeats as u64 + 1);
-                let (started, effort) = (Instant::now(), once()?);
-                runs.extend((done > 0).then(|| (started.elapsed().as_secs_f64(), effort)));
-            }
-            progress.advance(&name, 1, 1);
-            runs.sort_by(|a, b| a.0.total_cmp(&b.0));
-            anyhow::Ok(runs[runs.len() / 2])
+        let timing = match work {
+            Work::Step => self.time_steps(repeats)?,
+            _ => self.time_model(work, repeats)?,
         };
-        let (run, placement, (seconds, effort));
-        if let Work::Step = work {
-            self.run.stage(Stage::Prepare)?;
-            self.run.stage(Stage::Sft)?;
-            (seconds, effort) = repeat(&mut || self.run.step().map(|()| self.run.resources.effort.take()))?;
-            run = &self.run;
-            placement = run.learner(run.ledger.latest_policy(), false)?.placement().clone();
-        } else {
-            run = &self.run;
-            let (settings, files) = (run.settings(), run.model_files()?);
-            let (workload, budget) = (work.load(&files.config)?, settings.optimizer.micro_batch_tokens);
-            let mut learner =
-                run.hardware().load(files, Job { tokens: workload.longest_pass(budget), ..run.job()? })?;
-            learner.reset(Lora { rank: settings.model.lora_rank, alpha: settings.model.lora_alpha }, settings.seed);
-            let objective = Objective::Rl(Loss { kl: None, ..settings.loss() });
-            let adamw = run.adamw(settings.train.learning_rate);
-            (seconds, effort) = repeat(&mut || workload.run(&mut *learner, objective, budget, adamw))?;
-            placement = learner.placement().clone();
-        }
-        Ok(Timing {
-            work: name,
-            device: placement.device,
-            precision: placement.precision,
-            seconds,
-            rollout_tokens: effort.rollout_tokens,
-            sampled_tokens: effort.sampled_tokens,
-            computed_tokens: effort.computed_tokens,
-            store_share: matches!(work, Work::Step).then(|| 1.0 - effort.seconds / seconds),
-            estimated_bytes: placement.bytes,
-            gpu_bytes: run.settings().model.device.gpu_memory(),
-        })
+        Ok(Timing { gpu_bytes: self.run.context.settings().model.device.gpu_memory(), ..timing })
+    }
+
+    fn time_steps(&mut self, repeats: usize) -> Result<Timing> {
+        let run = &mut self.run;
+        run.stage(Stage::Prepare)?;
+        run.stage(Stage::Sft)?;
+        let median = median_of(&Work::Step, repeats, run.context.progress, || {
+            run.rl_step()?;
+            Ok(std::mem::take(&mut run.learner.effort))
+        })?;
+        let learner = run.learner.for_sampling(&run.context, &run.journal, run.journal.latest_policy())?;
+        Ok(median.timing(&Work::Step, learner.placement()))
+    }
+
+    fn time_model(&self, work: &Work, repeats: usize) -> Result<Timing> {
+        let context = &self.run.context;
+        let settings = context.settings();
+        let files = context.model_files(&self.run.journal)?;
+        let workload = work.load(&files.config)?;
+        let token_budget = settings.optimizer.micro_batch_tokens;
+        let job = Job { tokens: workload.longest_pass(token_budget), ..settings.job(files.config.context_length) };
+        let mut learner = settings.hardware(0).load(files, job)?;
+        learner.reset(settings.model.lora(), settings.seed);
+        let objective = Objective::Rl(Loss { kl: None, ..settings.loss() });
+        let adamw = settings.adamw(settings.train.learning_rate);
+        let median =
+            median_of(work, repeats, context.progress, || workload.run(&mut *learner, objective, token_budget, adamw))?;
+        Ok(median.timing(work, learner.placement()))
     }
 }

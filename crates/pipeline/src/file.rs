@@ -70,9 +70,17 @@ impl Pipeline {
         })
     }
 
-    /// The same file and overrides, followed by `more`.
+    /// Reads the same file and overrides, followed by `more`.
     pub(crate) fn read_again(&self, more: &[String]) -> Result<Self> {
         Self::read(&self.path, &[&self.overrides, more].concat())
+    }
+
+    /// Names the base model. A folder is named in full, so that PEFT finds it from anywhere.
+    pub(crate) fn base_model(&self) -> Result<String> {
+        Ok(match &self.model_folder {
+            Some(folder) => folder.canonicalize()?.display().to_string(),
+            None => self.settings.model.name.clone(),
+        })
     }
 
     /// Whether an outside agent plays its episodes.

@@ -1,18 +1,32 @@
-//! The pipeline file, the stages and the loop that runs them, and the commands that work on a store alone.
+//! The pipeline file, the stages, and the loops that call them.
 //!
-//! A stage reads the store, does whatever is pending, commits and returns. [`Run::run`] only calls
-//! stages, and holds no state that the store does not, so running it again resumes.
+//! A [`Pipeline`] is a checked pipeline file, and a [`Run`] binds one to a store. A stage is a function that reads
+//! the run's journal, does whatever is pending, commits and returns. [`Run::run`] and [`schedule`] only call stages,
+//! and hold no state that the store does not, so starting again resumes.
+//!
+//! A stage that fails has committed whole pieces of work or nothing. Its error is a [`rollbook_core::BadInput`] if
+//! trying again cannot help, and a [`rollbook_core::Gated`] if a finding pauses training.
+//!
+//! This crate also exports the commands that need only a store, which live in the crates below it.
 
 mod bench;
 mod check;
+mod context;
+mod curriculum;
 mod file;
-mod resources;
+mod imitation;
+mod learner;
+mod metrics;
+mod new_policy;
+mod pins;
 mod run;
 mod schedule;
 mod scripts;
 mod serve;
+mod server_probe;
 mod stages;
 mod stop;
+mod worker;
 
 pub use bench::Bench;
 pub use file::{DEFAULT_STORE, Pipeline};

@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use anyhow::Result;
 use rollbook_chat::Chat;
 use rollbook_core::Progress;
-use rollbook_journal::PolicyChoice;
-use rollbook_model::{Lora, ModelFiles};
+use rollbook_journal::{FoundPolicy, PolicyChoice};
+use rollbook_model::ModelFiles;
 use rollbook_rollout::PolicyServer;
 use rollbook_settings::{ModelSettings, RolloutSettings};
 use rollbook_store::Store;
 use rollbook_train::{Checkpoint, Job, check_devices};
 
+use crate::learner::stored_adapter;
 use crate::stop::Stop;
 
 /// Where a policy is served, and to whom.
@@ -40,8 +41,8 @@ impl Serve<'_> {
         progress: &dyn Progress,
         announce: impl FnOnce(&str, SocketAddr) -> Result<()>,
     ) -> Result<()> {
-        let (ledger, _, policy) = PolicyChoice::parse(self.policy).or_best().find(store)?;
-        let row = ledger.policy_row(policy)?;
+        let FoundPolicy { journal, policy, .. } = PolicyChoice::parse(self.policy).or_best().find(store)?;
+        let row = journal.policy_row(policy)?;
         let (Trained { model, rollout, .. }, files) = (
             serde_json::from_str(&row.settings)?,
             ModelFiles::pinned(&row.base_model, &row.base_revision, &row.policy_version, progress)?,
@@ -51,9 +52,9 @@ impl Serve<'_> {
         let tokens = rollout.max_tokens_per_episode.min(files.config.context_length);
         let mut learner = rollbook_train::Device::Auto
             .load(&files, Job { precision: model.precision, rank: model.lora_rank, tokens })?;
-        match crate::resources::stored_adapter(&ledger, policy)? {
+        match stored_adapter(&journal, policy)? {
             Some(adapter) => learner.restore(&Checkpoint { adapter, optimizer: None })?,
-            None => learner.reset(Lora { rank: model.lora_rank, alpha: model.lora_alpha }, 0),
+            None => learner.reset(model.lora(), 0),
         }
         announce(&row.policy_version, server.address())?;
         let is_over = || stop.is_due() || check_devices().is_err();

@@ -1,4 +1,10 @@
-//! Rewards and evaluations, and rescoring.
+//! Rewards and evaluations: reading them, giving each a version, and running them on stored rollouts.
+//!
+//! A `Reward` is SQL, a Python program or a model, and its version decides its scores. `Scoring` computes the scores and
+//! advantages of one set of rollouts. [`Rescore`] does that for a selection, and gives a [`Report`] of what would change.
+//!
+//! A reward that cannot be read is a [`rollbook_core::BadInput`]. Where a program or a model fails, the verdicts so far
+//! are stored and the rest stay pending. A missing score is null, and never 0.
 
 mod params;
 mod rescore;

@@ -5,7 +5,7 @@ mod compare;
 mod pairs;
 mod piece;
 mod report;
-mod tally;
+mod totals;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -13,14 +13,14 @@ use std::path::Path;
 use anyhow::Result;
 use rayon::prelude::*;
 use rollbook_core::{Progress, Record, StopReason};
-use rollbook_journal::{Ledger, Lot, Selection};
+use rollbook_journal::{Journal, RolloutSet, Selection};
 use rollbook_query::{Script, ScriptKind};
 use rollbook_store::Store;
 
 use crate::params::with_params;
 use crate::reward::{Access, Pending, Reward, Scoring};
 use choice::Choices;
-use tally::Tally;
+use totals::Totals;
 
 pub use report::{Agreement, Comparison, Fork, HeldOut, Move, Report, Summary};
 
@@ -65,30 +65,30 @@ struct Job<'r> {
 impl Rescore {
     /// Scores the selection, and stores the scores and advantages, with one commit for each run.
     pub fn run(&self, store: &Store, progress: &dyn Progress) -> Result<Report> {
-        let mut ledgers = self.selection.ledgers(store)?;
-        let choices = &Choices::read(self, &ledgers)?;
+        let mut journals = self.selection.journals(store)?;
+        let choices = &Choices::read(self, &journals)?;
         let method =
             &with_params(Script::find(ScriptKind::Advantage, &self.method, Path::new(""))?, &self.method_params)?;
         choices.check(store)?;
         let job = Job { rescore: self, choices, method, filtered: self.selection.filtered(store)?, progress };
         // If another writer stores some of the same rows first, those stand, and the rest are computed again.
         loop {
-            let (mut tally, mut pending) =
-                (Tally::default(), Vec::from_iter(ledgers.iter().map(|_| Pending::default())));
-            let mut runs = ledgers.iter_mut().zip(&mut pending).enumerate();
-            let report = runs.try_for_each(|(run, (ledger, pending))| job.of_run(run, ledger, &mut tally, pending));
-            let report = match report.and_then(|()| tally.report(choices, &method.name, !self.is_dry_run)) {
+            let (mut totals, mut pending) =
+                (Totals::default(), Vec::from_iter(journals.iter().map(|_| Pending::default())));
+            let mut runs = journals.iter_mut().zip(&mut pending).enumerate();
+            let report = runs.try_for_each(|(run, (journal, pending))| job.of_run(run, journal, &mut totals, pending));
+            let report = match report.and_then(|()| totals.report(choices, &method.name, !self.is_dry_run)) {
                 Ok(report) => report,
                 Err(error) => {
-                    pending.into_iter().zip(&ledgers).for_each(|(pending, ledger)| pending.abandon(ledger));
+                    pending.into_iter().zip(&journals).for_each(|(pending, journal)| pending.abandon(journal));
                     return Err(error);
                 }
             };
-            let commits = pending.into_iter().zip(&mut ledgers).map(|(pending, ledger)| pending.commit(ledger));
+            let commits = pending.into_iter().zip(&mut journals).map(|(pending, journal)| pending.commit(journal));
             if !commits.collect::<Result<Vec<_>>>()?.contains(&false) {
-                let mut changed = ledgers.iter().filter(|_| !self.is_dry_run);
+                let mut changed = journals.iter().filter(|_| !self.is_dry_run);
                 return changed
-                    .try_for_each(|ledger| note_if_outdated(ledger, &choices.subject, progress))
+                    .try_for_each(|journal| note_if_outdated(journal, &choices.subject, progress))
                     .map(|()| report);
             }
         }
@@ -97,36 +97,36 @@ impl Rescore {
 
 impl<'r> Job<'r> {
     /// Rows go to the run's attempt as they are computed, so only a few steps are ever in memory.
-    fn of_run(&self, run: usize, ledger: &mut Ledger, tally: &mut Tally, pending: &mut Pending<'r>) -> Result<()> {
+    fn of_run(&self, run: usize, journal: &mut Journal, totals: &mut Totals, pending: &mut Pending<'r>) -> Result<()> {
         if !self.rescore.is_dry_run {
-            ledger.catch_up()?;
+            journal.catch_up()?;
         }
-        let mut lots = self.rescore.selection.lots(ledger);
-        lots.retain(|lot| match lot {
+        let mut sets = self.rescore.selection.sets(journal);
+        sets.retain(|set| match set {
             // The statistics of a step that is still being sampled would not be those of the step.
-            Lot::Round(round) => ledger.is_sampled(*round),
-            Lot::Demonstrations => self.filtered.is_some(),
-            Lot::Import(_) => true,
+            RolloutSet::Round(round) => journal.is_sampled(*round),
+            RolloutSet::Demonstrations => self.filtered.is_some(),
+            RolloutSet::Import(_) => true,
         });
         // Twice the cores, since each also waits for the store.
         let threads =
             rayon::ThreadPoolBuilder::new().num_threads(2 * std::thread::available_parallelism()?.get()).build()?;
         let (mut done, at_once) = (0, if self.choices.are_cheap() { STEPS_AT_ONCE } else { 1 });
         // An import is large, and so is worked on alone.
-        let kinds = lots.chunk_by(|a, b| matches!((a, b), (Lot::Round(_), Lot::Round(_))));
-        for some in kinds.flat_map(|lots| lots.chunks(at_once)) {
-            self.progress.advance("steps and imports", done, lots.len() as u64);
-            let of_lot = |ledger, lot| {
+        let kinds = sets.chunk_by(|a, b| matches!((a, b), (RolloutSet::Round(_), RolloutSet::Round(_))));
+        for some in kinds.flat_map(|sets| sets.chunks(at_once)) {
+            self.progress.advance("steps and imports", done, sets.len() as u64);
+            let of_set = |journal, set| {
                 let mut pending = Pending::default();
-                (self.of_lot(run, Scoring { ledger, lot, only: None, progress: self.progress }, &mut pending), pending)
+                (self.of_set(run, Scoring { journal, set, only: None, progress: self.progress }, &mut pending), pending)
             };
             let results = match *some {
-                [lot] if !self.rescore.is_dry_run => vec![of_lot(Access::Write(ledger), lot)],
-                _ => threads.install(|| some.par_iter().map(|&lot| of_lot(Access::Read(ledger), lot)).collect()),
+                [set] if !self.rescore.is_dry_run => vec![of_set(Access::Write(journal), set)],
+                _ => threads.install(|| some.par_iter().map(|&set| of_set(Access::Read(journal), set)).collect()),
             };
-            let (tallies, written): (Vec<_>, Vec<_>) = results.into_iter().unzip();
+            let (results, written): (Vec<_>, Vec<_>) = results.into_iter().unzip();
             written.into_iter().for_each(|own| pending.append(own));
-            tallies.into_iter().try_for_each(|own| own.map(|own| tally.add(own)))?;
+            results.into_iter().try_for_each(|own| own.map(|own| totals.add(own)))?;
             done += some.len() as u64;
         }
         self.progress.advance("steps and imports", 1, 1);
@@ -135,15 +135,15 @@ impl<'r> Job<'r> {
 }
 
 /// Going back to an earlier text stores no new version, so the view stays with the one that was given up.
-fn note_if_outdated(ledger: &Ledger, reward: &Reward, progress: &dyn Progress) -> Result<()> {
-    let mut versions = ledger.reward_versions()?;
+fn note_if_outdated(journal: &Journal, reward: &Reward, progress: &dyn Progress) -> Result<()> {
+    let mut versions = journal.reward_versions()?;
     versions.retain(|row| row.reward_name == reward.name && row.kind == reward.terms.kind);
     if let Some((newest, earlier)) = versions.split_last()
         && earlier.iter().any(|row| row.reward_version == reward.version)
     {
         progress.note(&format!(
             "in the run `{}`, current_rewards still shows the later {}@{}; select these scores from `rewards` by their version",
-            ledger.run(), reward.name, newest.reward_version
+            journal.run(), reward.name, newest.reward_version
         ));
     }
     Ok(())

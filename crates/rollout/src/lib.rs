@@ -20,6 +20,8 @@ use rollbook_env::Environment;
 
 pub use agent::{Agent, AgentSettings};
 pub use gateway::PolicyServer;
+#[doc(hidden)]
+pub use servers::probe::ServerProbe;
 pub use servers::{SamplerKind, SamplerSettings, Served, Server};
 
 use crate::recorder::{Recorder, Seat, environment_failed};

@@ -1,21 +1,17 @@
 //! The keys of a pipeline file. `schemas/pipeline.json` is generated from these types.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Result;
 use rollbook_audit::{DiagnoseSettings, MlflowSettings};
-use rollbook_core::{Record, Sampling, StopReason, refuse, sections};
+use rollbook_core::{Record, StopReason, refuse, sections};
 use rollbook_env::EnvironmentSettings;
 use rollbook_ingest::TaskSettings;
-use rollbook_journal::Limits;
 use rollbook_model::Precision;
-use rollbook_rollout::{AgentSettings, Budgets, SamplerSettings};
-use rollbook_train::{Aggregation, Clip, Device, KernelSet, KlEstimator, Loss, Surrogate};
+use rollbook_rollout::{AgentSettings, SamplerSettings};
+use rollbook_train::{Aggregation, Device, KernelSet, KlEstimator, Surrogate};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use crate::fullness::Fullness;
 
 /// A rollbook pipeline. Paths are relative to its file.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -64,56 +60,6 @@ pub struct Settings {
     pub schedule: ScheduleSettings,
 }
 
-impl Settings {
-    pub fn limits(&self) -> Limits {
-        let (train, eval) = (&self.train, &self.eval);
-        Limits {
-            steps: train.steps,
-            max_steps_off_policy: train.max_steps_off_policy,
-            eval_every: eval.every,
-            patience: eval.patience,
-            diagnose_every: self.diagnose.every,
-        }
-    }
-
-    pub fn loss(&self) -> Loss {
-        let (train, plain) = (&self.train, Loss::plain(self.train.loss));
-        let (low, high) = (train.clip_low.unwrap_or(plain.clip.low), train.clip_high.unwrap_or(plain.clip.high));
-        Loss {
-            clip: Clip { low, high, dual: train.dual_clip },
-            aggregation: train.aggregation.unwrap_or(plain.aggregation),
-            norm_length: train.norm_length.unwrap_or(self.rollout.max_tokens_per_episode),
-            kl: (train.kl_coefficient > 0.0).then_some((train.kl_estimator, train.kl_coefficient)),
-            entropy_bonus: train.entropy_bonus,
-            max_decoupled_weight: train.decoupled.then_some(train.max_decoupled_weight),
-            ..plain
-        }
-    }
-}
-
-impl RolloutSettings {
-    /// How full a step must be, if it is to draw further tasks.
-    pub fn fullness(&self) -> Option<Fullness> {
-        let live_groups = self.live_groups?;
-        let max_groups = self.max_tasks_per_step.unwrap_or(live_groups.max(self.tasks_per_step).saturating_mul(4));
-        Some(Fullness { live_groups, max_groups })
-    }
-
-    pub fn sampling(&self) -> Sampling {
-        Sampling { temperature: self.temperature, top_p: self.top_p, top_k: self.top_k }
-    }
-
-    pub fn budgets(&self) -> Budgets {
-        Budgets {
-            turns: self.max_turns,
-            tokens_per_turn: self.max_tokens_per_turn,
-            tokens_per_episode: self.max_tokens_per_episode,
-            invalid_calls: self.max_invalid_calls,
-            time: Duration::from_secs_f64(self.max_seconds),
-        }
-    }
-}
-
 /// One reward, or several to add up.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a reward's name or file, or a list of them")]
@@ -123,7 +69,7 @@ pub enum RewardChoice {
 }
 
 impl RewardChoice {
-    /// With its weights, as a flag would give it.
+    /// Writes it with its weights, as a flag would give it.
     pub fn written(&self, weights: &[f64]) -> Result<String> {
         let parts = match self {
             Self::One(choice) if weights.is_empty() => return Ok(choice.clone()),

@@ -140,6 +140,18 @@ impl EpisodeRows {
         draft.add_rows(&self.turns)
     }
 
+    /// Reads every rollout among `files` into memory.
+    #[doc(hidden)]
+    pub fn read_all(store: &Store, files: &[File]) -> Result<Vec<(RolloutRow, Episode)>> {
+        let mut all = Vec::new();
+        let keep = |rollout, episode| {
+            all.push((rollout, episode));
+            Ok(())
+        };
+        Self::visit(store, files, |_| true, keep)?;
+        Ok(all)
+    }
+
     /// Calls `visit` with each rollout among `files` that `select` picks. Only one set of files is held at a time.
     pub fn visit(
         store: &Store,

@@ -299,6 +299,26 @@ impl TaskRow {
     }
 }
 
+impl BatchRow {
+    /// Makes a rollout's row in a batch, with nothing decided yet.
+    #[doc(hidden)]
+    pub fn undecided(run: &str, step: usize, rollout_id: &str) -> Self {
+        Self {
+            run_id: run.to_owned(),
+            step,
+            rollout_id: rollout_id.to_owned(),
+            reward_name: None,
+            reward_version: None,
+            method: None,
+            method_version: None,
+            excluded_reason: None,
+            staleness: None,
+            trainer_logprobs: None,
+            clipped_tokens: None,
+        }
+    }
+}
+
 impl VerdictRow {
     /// The score that it holds.
     pub fn score(&self) -> anyhow::Result<Score> {

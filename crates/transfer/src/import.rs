@@ -9,7 +9,7 @@ use anyhow::Result;
 use rollbook_chat::Vocabulary;
 use rollbook_core::{BadInput, BlameInput, Progress, refuse};
 use rollbook_ingest::{Layout, LogFile, Unreadable};
-use rollbook_journal::{Ledger, Point};
+use rollbook_journal::{Journal, PolicyId};
 use rollbook_store::Store;
 use rollbook_store::rows::{ImportRow, to_json_column};
 
@@ -58,14 +58,14 @@ impl Import {
     /// Imports into the store at `location`, creating it if need be.
     pub fn run(&self, location: &Path, progress: &dyn Progress) -> Result<ImportCounts> {
         let files = LogFile::find(&self.paths)?;
-        let mut ledger = Ledger::open(&Store::create(location)?, &self.run)?;
+        let mut journal = Journal::open(&Store::create(location)?, &self.run)?;
         // If another import takes our number, some of these records may have come with it.
         loop {
-            ledger.catch_up()?;
-            if ledger.pins().is_some() {
+            journal.catch_up()?;
+            if journal.is_prepared() {
                 refuse!("the run `{}` belongs to a pipeline; import into a run of another name", self.run);
             }
-            let (tokenizer, mut parts) = (self.new_tokenizer(&ledger)?, Parts::new(&ledger)?);
+            let (tokenizer, mut parts) = (self.new_tokenizer(&journal)?, Parts::new(&journal)?);
             if let Err(error) = self.read_all(&files, &mut parts, progress) {
                 parts.abandon()?;
                 return Err(error);
@@ -75,20 +75,20 @@ impl Import {
                 return Ok(counts);
             }
             if let Some(bytes) = tokenizer {
-                draft.add_policy_file(format!("{}/tokenizer.json", Point::BASE), bytes);
+                draft.add_policy_file(format!("{}/tokenizer.json", PolicyId::BASE), bytes);
             }
-            if ledger.commit(&draft)? {
+            if journal.commit(&draft)? {
                 return Ok(counts);
             }
         }
     }
 
-    fn new_tokenizer(&self, ledger: &Ledger) -> Result<Option<Vec<u8>>> {
+    fn new_tokenizer(&self, journal: &Journal) -> Result<Option<Vec<u8>>> {
         let Some(path) = &self.tokenizer else { return Ok(None) };
         let bytes = std::fs::read(path).blame(path.display())?;
         Vocabulary::from_json(&bytes).blame(path.display())?;
-        match ledger.files(|_| true).iter().find(|file| file.tokenizer_of().is_some()) {
-            Some(file) if ledger.store().read(file)? != bytes => {
+        match journal.files(|_| true).iter().find(|file| file.tokenizer_of().is_some()) {
+            Some(file) if journal.store().read(file)? != bytes => {
                 refuse!("{}: the run `{}` already has another tokenizer", path.display(), self.run)
             }
             stored => Ok(stored.is_none().then_some(bytes)),

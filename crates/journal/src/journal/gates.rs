@@ -3,25 +3,31 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use rollbook_core::Gated;
+use rollbook_core::{Gated, refuse};
 
-use super::Ledger;
-use crate::event::{Event, Limits, Looker};
+use super::Journal;
+use crate::event::{Event, FindingSource, Limits};
 
-impl Ledger {
-    /// The number, the step and the digest of the latest look.
-    pub fn last_look(&self, looker: Looker) -> Option<(usize, usize, &str)> {
-        self.events.iter().rev().find_map(|event| match event {
-            Event::Findings { by, number, step, digest, .. } if *by == looker => {
-                Some((*number, *step, digest.as_str()))
+/// One commit of findings.
+pub struct FindingsCommit<'a> {
+    pub number: usize,
+    pub step: usize,
+    pub digest: &'a str,
+}
+
+impl Journal {
+    pub fn latest_findings(&self, source: FindingSource) -> Option<FindingsCommit<'_>> {
+        self.events.iter().rev().find_map(|event| match *event {
+            Event::Findings { by, number, step, ref digest, .. } if by == source => {
+                Some(FindingsCommit { number, step, digest })
             }
             _ => None,
         })
     }
 
-    /// `None` if it never has been.
+    /// Gives the step of the latest diagnosis, if there has been one.
     pub fn diagnosed_step(&self) -> Option<usize> {
-        self.last_look(Looker::Diagnose).map(|(_, step, _)| step)
+        self.latest_findings(FindingSource::Diagnose).map(|commit| commit.step)
     }
 
     pub fn is_due_for_diagnosis(&self, limits: Limits) -> bool {
@@ -29,22 +35,42 @@ impl Ledger {
         self.trained_steps() >= since + if self.is_trained(limits) { 1 } else { limits.diagnose_every.max(1) }
     }
 
-    /// By rule, with the earliest step at which each began. A gate stays open until it is acknowledged, even if its symptom passes.
+    /// Gives the rule of each open gate, with the earliest step at which it began.
+    /// A gate stays open until it is acknowledged, even if its symptom passes.
     pub fn open_gates(&self) -> BTreeMap<&str, usize> {
         let mut open = BTreeMap::new();
         for event in &self.events {
             if let Event::Findings { gates, .. } = event {
-                gates.iter().for_each(|(rule, &step)| {
-                    _ = open.entry(rule.as_str()).and_modify(|own: &mut usize| *own = step.min(*own)).or_insert(step)
-                });
+                for (rule, &step) in gates {
+                    let began = open.entry(rule.as_str()).or_insert(step);
+                    *began = step.min(*began);
+                }
             }
         }
         open.retain(|rule, _| !self.events.contains(&Event::Acknowledge { rule: (*rule).to_owned() }));
         open
     }
 
+    /// Closes a gate for the rest of the run.
+    pub fn acknowledge(&mut self, rule: &str) -> Result<()> {
+        self.catch_up()?;
+        let event = Event::Acknowledge { rule: rule.to_owned() };
+        if !self.events.contains(&event) {
+            if !self.open_gates().contains_key(rule) {
+                refuse!("the run `{}` has no open gate `{rule}` to acknowledge", self.run());
+            }
+            self.commit(&event.draft()?)?;
+        }
+        Ok(())
+    }
+
+    /// Fails with [`Gated`] if a gate is open.
+    pub fn pass_gates(&self) -> Result<()> {
+        self.pass_gates_up_to(usize::MAX)
+    }
+
     /// Fails if a gate is open on something that began by `step`.
-    pub fn pass_gates(&self, step: usize) -> Result<()> {
+    pub fn pass_gates_up_to(&self, step: usize) -> Result<()> {
         let Some((rule, began)) = self.open_gates().into_iter().find(|(_, began)| *began <= step) else {
             return Ok(());
         };

@@ -1,16 +1,40 @@
-//! What a run has still to do, under some limits.
+//! What a run's evaluations have found, and so what it has still to do under some limits.
 
 use rollbook_core::{Phase, Split};
 
-use super::Ledger;
+use super::Journal;
 use crate::event::{Event, Limits};
-use crate::ids::{Point, Round};
+use crate::ids::{PolicyId, Round};
+use crate::stage::Stage;
+use crate::success::Success;
 
-impl Ledger {
-    /// Those that a stage last worked under.
+impl Journal {
+    /// Gives the limits that a stage last worked under.
     pub fn limits(&self) -> Option<Limits> {
         self.events.iter().rev().find_map(|event| match *event {
             Event::Prepare { limits, .. } | Event::Draw { limits, .. } | Event::Train { limits, .. } => Some(limits),
+            _ => None,
+        })
+    }
+
+    /// Finds the policy with the highest validation success, and the latest of several.
+    pub fn best_policy(&self) -> Option<PolicyId> {
+        self.validations().into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(policy, _)| policy)
+    }
+
+    /// Gives the validation success of each policy that has one, in the order of training.
+    fn validations(&self) -> Vec<(PolicyId, f64)> {
+        let mut validated = Vec::from_iter(self.events.iter().filter_map(|event| match event {
+            Event::Eval { round, success } if round.split == Split::Val => Some((round.policy, success.rate)),
+            _ => None,
+        }));
+        validated.sort_by_key(|(policy, _)| *policy);
+        validated
+    }
+
+    pub fn success(&self, policy: PolicyId, split: Split) -> Option<Success> {
+        self.events.iter().find_map(|event| match event {
+            Event::Eval { round, success } if *round == (Round { policy, split }) => Some(*success),
             _ => None,
         })
     }
@@ -19,53 +43,62 @@ impl Ledger {
     pub fn has_stalled(&self, limits: Limits) -> bool {
         let Some(patience) = limits.patience else { return false };
         let (mut validated, regular) = (self.validations(), self.regularly_validated(limits));
-        validated.retain(|(point, _)| {
-            point.phase != Phase::Rl
-                || regular.contains(point)
-                || self.origin().is_some_and(|origin| origin.policy == *point)
+        validated.retain(|(policy, _)| {
+            policy.phase != Phase::Rl
+                || regular.contains(policy)
+                || self.origin().is_some_and(|origin| origin.policy == *policy)
         });
         let best = validated.iter().map(|(_, rate)| *rate).fold(0.0, f64::max);
         let since = validated.iter().skip_while(|(_, rate)| *rate < best).skip(1);
-        since.filter(|(point, _)| point.phase == Phase::Rl).count() >= patience
+        since.filter(|(policy, _)| policy.phase == Phase::Rl).count() >= patience
     }
 
-    /// The policy in force at each multiple of `eval.every` so far.
-    fn regularly_validated(&self, limits: Limits) -> Vec<Point> {
+    /// Lists the policy in force at each multiple of `eval.every` so far.
+    fn regularly_validated(&self, limits: Limits) -> Vec<PolicyId> {
         let (policies, every) = (self.policies(), limits.eval_every.max(1));
-        let in_force = |step| policies[..policies.partition_point(|&point| point <= Point::rl(step))].last().copied();
+        let in_force =
+            |step| policies[..policies.partition_point(|&policy| policy <= PolicyId::rl(step))].last().copied();
         (every..=self.trained_steps()).step_by(every).filter_map(in_force).collect()
     }
 
-    /// The step at which training ends.
+    /// Gives the step at which training ends.
     pub fn last_step(&self, limits: Limits) -> usize {
         if self.has_stalled(limits) { self.trained_steps() } else { limits.steps }
     }
 
     pub fn is_trained(&self, limits: Limits) -> bool {
-        self.pins().is_some() && !self.awaits_warm_up() && self.trained_steps() >= self.last_step(limits)
+        self.is_prepared() && !self.awaits_warm_up() && self.trained_steps() >= self.last_step(limits)
     }
 
-    /// The steps that lack rollouts, and for which the latest policy's would not be too stale.
+    /// Lists the steps that lack rollouts, and for which the latest policy's would not be too stale.
     pub fn open_steps(&self, limits: Limits) -> Vec<usize> {
         let next = self.trained_steps() + 1;
         let steps = next + self.sampled_steps().len()..=self.last_step(limits).min(next + limits.max_steps_off_policy);
         steps.filter(|&step| !self.awaits_warm_up() && !self.is_sampled(Round::of_step(step))).collect()
     }
 
-    /// The rounds that should have been evaluated by now, and are not. The best policy's test comes last, so
+    /// Lists the rounds that should have been evaluated by now, and are not. The best policy's test comes last, so
     /// that every candidate has been validated before it is chosen.
     pub fn due_rounds(&self, limits: Limits) -> Vec<Round> {
         let (policies, is_trained) = (self.policies(), self.is_trained(limits));
-        let round = |split| move |point| Round { point, split };
+        let round = |split| move |policy| Round { policy, split };
 
-        let before_rl = policies.iter().filter(|&point| point.phase != Phase::Rl || Some(point) == policies.first());
+        let before_rl = policies.iter().filter(|&policy| policy.phase != Phase::Rl || Some(policy) == policies.first());
         let mut rounds: Vec<_> =
-            before_rl.flat_map(|&point| [Split::Val, Split::Test].map(|split| Round { point, split })).collect();
+            before_rl.flat_map(|&policy| [Split::Val, Split::Test].map(|split| Round { policy, split })).collect();
         let last = policies.last().copied().filter(|_| is_trained);
         rounds.extend(self.regularly_validated(limits).into_iter().chain(last).map(round(Split::Val)));
         rounds.extend(self.best_policy().filter(|_| is_trained).map(round(Split::Test)));
         let mut seen = std::collections::HashSet::new();
-        rounds.retain(|&round| seen.insert(round) && self.success(round.point, round.split).is_none());
+        rounds.retain(|&round| seen.insert(round) && self.success(round.policy, round.split).is_none());
         rounds
+    }
+
+    /// Says whether the run will never need `stage` again.
+    pub fn is_done_with(&self, stage: Stage, limits: Limits) -> bool {
+        // A validation that is still to come can undo an early stop.
+        let is_settled = stage != Stage::Eval && !self.has_stalled(limits);
+        let is_diagnosed = stage != Stage::Diagnose || !self.is_due_for_diagnosis(limits);
+        is_diagnosed && self.is_trained(limits) && (is_settled || self.due_rounds(limits).is_empty())
     }
 }

@@ -1,4 +1,4 @@
-//! The rollouts of a run lot by lot, with what has been computed from them.
+//! The rollouts of a run set by set, with what has been computed from them.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -7,37 +7,37 @@ use anyhow::Result;
 use rollbook_store::rows::RewardVersionRow;
 use rollbook_store::{File, Row};
 
-use super::Ledger;
+use super::Journal;
 use crate::event::Event;
-use crate::ids::Lot;
+use crate::ids::RolloutSet;
 use crate::labels::imported_key;
 
-impl Ledger {
-    /// Every lot, in the order in which they were begun.
-    pub fn lots(&self) -> Vec<Lot> {
+impl Journal {
+    /// Lists every set, in the order in which they were begun.
+    pub fn sets(&self) -> Vec<RolloutSet> {
         let mut seen = std::collections::HashSet::new();
-        self.events.iter().filter_map(Event::lot).filter(|lot| seen.insert(*lot)).collect()
+        self.events.iter().filter_map(Event::set).filter(|set| seen.insert(*set)).collect()
     }
 
-    pub(super) fn indices(&self, lot: Option<Lot>) -> impl Iterator<Item = usize> {
-        self.by_lot.get(&lot).into_iter().flatten().copied()
+    pub(super) fn indices(&self, set: Option<RolloutSet>) -> impl Iterator<Item = usize> {
+        self.by_set.get(&set).into_iter().flatten().copied()
     }
 
-    /// The run's tasks and tokenizer, the lot's rollouts, and what has been computed from them under
+    /// Gives the run's tasks and tokenizer, the set's rollouts, and what has been computed from them under
     /// the keys that `select` picks.
-    pub fn lot_files(&self, of: Lot, select: impl Fn(&str) -> bool) -> Vec<File> {
+    pub fn set_files(&self, of: RolloutSet, select: impl Fn(&str) -> bool) -> Vec<File> {
         static IMPORTED: LazyLock<String> = LazyLock::new(imported_key);
         let (mut files, has_imported) = (Vec::new(), select(&IMPORTED));
         for index in BTreeSet::from_iter(self.indices(Some(of)).chain(self.indices(None))) {
             let (event, commit) = (&self.events[index], &self.log.commits()[index]);
             let is_wanted = |file: &&File| match (event, file.table()) {
-                // A version's definition came with its first scores, which may be another lot's.
-                (Event::Derive { lot, key, .. }, table) => {
-                    (*lot == of || table == Some("reward_versions")) && select(key)
+                // A version's definition came with its first scores, which may be another set's.
+                (Event::Derive { set, key, .. }, table) => {
+                    (*set == of || table == Some("reward_versions")) && select(key)
                 }
                 (Event::Import { .. }, Some("reward_versions")) => has_imported,
-                (_, Some("rewards")) => event.lot() == Some(of) && has_imported,
-                (_, Some("rollouts" | "messages" | "tool_calls" | "turns")) => event.lot() == Some(of),
+                (_, Some("rewards")) => event.set() == Some(of) && has_imported,
+                (_, Some("rollouts" | "messages" | "tool_calls" | "turns")) => event.set() == Some(of),
                 (_, table) => matches!(table, Some("tasks" | "answers")) || file.tokenizer_of().is_some(),
             };
             files.extend(commit.files.iter().filter(is_wanted).cloned());
@@ -47,18 +47,18 @@ impl Ledger {
         files
     }
 
-    /// The rows of one table that `key` has computed for a lot, as far as `keep` picks them.
-    pub fn derived<R: Row>(&self, lot: Lot, key: &str, keep: impl Fn(&R) -> bool) -> Result<Vec<R>> {
-        self.store.rows_where(&self.lot_files(lot, |own| own == key), keep)
+    /// Reads the rows of one table that `key` has computed for a set, as far as `keep` picks them.
+    pub fn derived<R: Row>(&self, set: RolloutSet, key: &str, keep: impl Fn(&R) -> bool) -> Result<Vec<R>> {
+        self.store.rows_where(&self.set_files(set, |derived_by| derived_by == key), keep)
     }
 
-    /// How many commits hold what `key` has computed for a lot.
-    pub fn parts(&self, of: Lot, wanted: &str) -> usize {
+    /// Counts the commits that hold what `key` has computed for a set.
+    pub fn parts(&self, of: RolloutSet, wanted: &str) -> usize {
         let is_part = |&index: &usize| matches!(&self.events[index], Event::Derive { key, .. } if key == wanted);
         self.indices(Some(of)).filter(is_part).count()
     }
 
-    /// Every version of a reward or an evaluation that the run has, oldest first.
+    /// Reads every version of a reward or an evaluation that the run has, oldest first.
     pub fn reward_versions(&self) -> Result<Vec<RewardVersionRow>> {
         self.store.rows(&Vec::from_iter(self.indices(None).flat_map(|index| self.log.commits()[index].files.clone())))
     }

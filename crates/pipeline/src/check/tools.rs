@@ -5,120 +5,117 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rollbook_audit::Finding;
-use rollbook_core::ToolSpec;
+use rollbook_core::{Episode, ToolSpec};
 use rollbook_env::{Environment, read_specs};
 use rollbook_ingest::read_records;
-use rollbook_store::rows::Severity;
+use rollbook_journal::Journal;
+use rollbook_store::rows::{RolloutRow, Severity, TaskRow};
 
-use super::{Rollouts, verdict};
-use crate::run::Run;
+use crate::context::Context;
+use crate::file::Pipeline;
 
-const EPISODES: usize = 12;
+const REPLAYED_EPISODES: usize = 12;
 
-/// For each call: its rollout, its tool, and what it was told.
-type Told = Vec<(String, String, Option<String>)>;
-
-fn difference(ours: &[ToolSpec], theirs: &[ToolSpec]) -> Vec<String> {
-    let changed = ours.iter().filter_map(|own| match theirs.iter().find(|other| other.name == own.name) {
-        None => Some(format!("`{}` is not in production", own.name)),
-        Some(other) if other.parameters != own.parameters => Some(format!("`{}` has other parameters there", own.name)),
-        Some(other) => {
-            (other.description != own.description).then(|| format!("`{}` has another description there", own.name))
-        }
-    });
-    let missing = theirs.iter().filter(|other| ours.iter().all(|own| own.name != other.name));
-    changed.chain(missing.map(|other| format!("`{}` is only in production", other.name))).collect()
+pub(super) fn simulated(pipeline: &Pipeline) -> Finding {
+    let environment = &pipeline.settings.environment;
+    let mut live = Vec::from_iter(environment.mcp.keys().map(|name| format!("the MCP server `{name}`")));
+    live.extend(environment.tools.values().filter_map(|tool| Some(format!("`{}`", tool.python.as_ref()?))));
+    live.extend(pipeline.has_agent().then(|| "your agent".to_owned()));
+    if live.is_empty() {
+        return Finding::new("simulated", Severity::Ok, "Every tool is replayed, or runs in isolation.", "");
+    }
+    let advice = "An exploring agent makes thousands of calls: make sure that none reaches anything real, and pin the tools' versions.";
+    Finding::new("simulated", Severity::Note, format!("rollbook cannot see what {} does.", live.join(" and ")), advice)
 }
 
-impl Run<'_> {
-    pub(super) fn simulated(&self) -> Finding {
-        let servers =
-            Vec::from_iter(self.settings().environment.mcp.keys().map(|name| format!("the MCP server `{name}`")));
-        let python =
-            self.settings().environment.tools.values().filter_map(|tool| Some(format!("`{}`", tool.python.as_ref()?)));
-        match Vec::from_iter(
-            servers.into_iter().chain(python).chain(self.pipeline.has_agent().then(|| "your agent".to_owned())),
-        )
-        .join(" and ")
-        {
-            live if live.is_empty() => {
-                Finding::new("simulated", Severity::Ok, "Every tool is replayed, or runs in isolation.", "")
-            }
-            live => {
-                let advice = "An exploring agent makes thousands of calls: make sure that none reaches anything real, and pin the tools' versions.";
-                Finding::new("simulated", Severity::Note, format!("rollbook cannot see what {live} does."), advice)
-            }
+pub(super) fn as_in_production(context: &Context<'_>, journal: &Journal) -> Result<Option<Finding>> {
+    let Some(path) = &context.settings().check.production_tools else { return Ok(None) };
+    let differences = differences(context.environment(journal)?.tools(), &read_specs(read_records(path, &[])?)?);
+    let problem = (!differences.is_empty()).then(|| differences.join("; ") + ".");
+    let advice = "Copy the production definitions, or the agent learns the simulator.";
+    Ok(Some(Finding::of_check("production_tools", problem, "The tools are defined as in production.", advice)))
+}
+
+fn differences(simulated: &[ToolSpec], production: &[ToolSpec]) -> Vec<String> {
+    let changed = simulated.iter().filter_map(|tool| match production.iter().find(|real| real.name == tool.name) {
+        None => Some(format!("`{}` is not in production", tool.name)),
+        Some(real) if real.parameters != tool.parameters => Some(format!("`{}` has other parameters there", tool.name)),
+        Some(real) if real.description != tool.description => {
+            Some(format!("`{}` has another description there", tool.name))
         }
+        Some(_) => None,
+    });
+    let missing = production.iter().filter(|real| simulated.iter().all(|tool| tool.name != real.name));
+    changed.chain(missing.map(|real| format!("`{}` is only in production", real.name))).collect()
+}
+
+/// A call of the baseline that was made again.
+#[derive(PartialEq)]
+struct Replayed {
+    rollout_id: String,
+    tool: String,
+    result: Option<String>,
+}
+
+/// Plays the baseline's calls twice in one environment, and once in another. Only state tells the first two apart.
+pub(super) fn replay(
+    context: &Context<'_>,
+    journal: &Journal,
+    baseline: &[(RolloutRow, Episode)],
+) -> Result<Vec<Finding>> {
+    if context.pipeline.has_agent() {
+        return Ok(Vec::new());
+    }
+    let tasks = context.tasks(journal)?;
+    let reused = context.new_environment(journal)?;
+    let elsewhere = replay_in(&context.new_environment(journal)?, &tasks, baseline)?;
+    let first = replay_in(&reused, &tasks, baseline)?;
+    let again = replay_in(&reused, &tasks, baseline)?;
+    if first.is_empty() {
+        let summary = "The baseline called no tool, so none was checked.";
+        let unchecked = Finding::new("determinism", Severity::Note, summary, "Warm it up on demonstrations that do.");
+        return Ok(Vec::from_iter((!reused.tools().is_empty()).then_some(unchecked)));
     }
 
-    pub(super) fn production_tools(&self) -> Result<Option<Finding>> {
-        let Some(path) = &self.settings().check.production_tools else { return Ok(None) };
-        let differences = difference(self.environment()?.tools(), &read_specs(read_records(path, &[])?)?);
-        let (summary, advice) = (
-            (!differences.is_empty()).then(|| differences.join("; ") + "."),
-            "Copy the production definitions, or the agent learns the simulator.",
-        );
-        Ok(Some(verdict("production_tools", summary, "The tools are defined as in production.", advice)))
+    let advice =
+        "One episode can get different rewards. Take clocks, chance and shared state out of the tool, or replay it.";
+    let determinism = compare("determinism", &first, &elsewhere, "gave another result in a new environment", advice);
+    // Chance would fail the next check too.
+    if determinism.severity != Severity::Ok {
+        return Ok(vec![determinism]);
     }
+    let advice =
+        "State outlives an episode. Set stateful = true for a server, or keep a Python tool's state in a class.";
+    Ok(vec![determinism, compare("isolation", &first, &again, "gave another result after other episodes", advice)])
+}
 
-    /// Plays the baseline's calls twice in one environment, and once in another. Only state tells the first two apart.
-    pub(super) fn replay_checks(&self, baseline: &Rollouts) -> Result<Vec<Finding>> {
-        if self.pipeline.has_agent() {
-            return Ok(Vec::new());
+fn replay_in(
+    environment: &Environment,
+    tasks: &[TaskRow],
+    baseline: &[(RolloutRow, Episode)],
+) -> Result<Vec<Replayed>> {
+    let tasks: HashMap<_, _> = tasks.iter().map(|task| (&task.task_id, task)).collect();
+    let mut replayed = Vec::new();
+    for (rollout, episode) in baseline.iter().filter(|(_, episode)| !episode.calls.is_empty()).take(REPLAYED_EPISODES) {
+        let task = tasks.get(&rollout.task_id).map(|row| row.task()).unwrap_or_default();
+        let mut session = environment.start(&task)?;
+        for call in episode.calls.iter().filter_map(|call| call.well_formed()) {
+            let outcome = session.call(&call, Instant::now() + Duration::from_secs(3600))?.outcome;
+            let result = outcome.map(|outcome| outcome.text);
+            replayed.push(Replayed { rollout_id: rollout.rollout_id.clone(), tool: call.name, result });
         }
-        let tasks = self.tasks()?;
-        let tasks: HashMap<_, _> = tasks.iter().map(|task| (&task.task_id, task)).collect();
-        let play = |environment: &Environment| {
-            let mut told = Told::new();
-            for (row, episode) in baseline.iter().filter(|(_, episode)| !episode.calls.is_empty()).take(EPISODES) {
-                let task = tasks.get(&row.task_id).map(|row| row.task()).unwrap_or_default();
-                let mut session = environment.start(&task)?;
-                for call in episode.calls.iter().filter_map(|call| call.well_formed()) {
-                    let outcome = session.call(&call, Instant::now() + Duration::from_secs(3600))?.outcome;
-                    told.push((row.rollout_id.clone(), call.name, outcome.map(|outcome| outcome.text)));
-                }
-            }
-            anyhow::Ok(told)
-        };
-        let (used, fresh) = (self.new_environment()?, play(&self.new_environment()?)?);
-        let (first, again) = (play(&used)?, play(&used)?);
-        if first.is_empty() {
-            let unchecked = Finding::new(
-                "determinism",
-                Severity::Note,
-                "The baseline called no tool, so none was checked.",
-                "Warm it up on demonstrations that do.",
-            );
-            return Ok(Vec::from_iter((!used.tools().is_empty()).then_some(unchecked)));
-        }
-        let compare = |rule, other: &Told, cause: &str, advice| {
-            let differing = Vec::from_iter(first.iter().zip(other).filter(|(a, b)| a != b).map(|(call, _)| call));
-            let summary = differing.first().map(|(_, tool, _)| {
-                format!("{} of {} calls, such as of `{tool}`, {cause}.", differing.len(), first.len())
-            });
-            let examples = differing.first().map(|(id, ..)| id.clone()).into_iter().collect();
-            Finding {
-                examples,
-                ..verdict(rule, summary, format!("{} calls gave the same results again.", first.len()), advice)
-            }
-        };
-        let determinism = compare(
-            "determinism",
-            &fresh,
-            "gave another result in a new environment",
-            "One episode can get different rewards. Take clocks, chance and shared state out of the tool, or replay it.",
-        );
-        let isolation = compare(
-            "isolation",
-            &again,
-            "gave another result after other episodes",
-            "State outlives an episode. Set stateful = true for a server, or keep a Python tool's state in a class.",
-        );
-        // Chance would fail both.
-        Ok([(determinism.severity == Severity::Ok).then_some(isolation), Some(determinism)]
-            .into_iter()
-            .rev()
-            .flatten()
-            .collect())
+    }
+    Ok(replayed)
+}
+
+fn compare(rule: &str, first: &[Replayed], second: &[Replayed], symptom: &str, advice: &str) -> Finding {
+    let differing = Vec::from_iter(first.iter().zip(second).filter(|(a, b)| a != b).map(|(call, _)| call));
+    let example = differing.first();
+    let problem = example
+        .map(|call| format!("{} of {} calls, such as of `{}`, {symptom}.", differing.len(), first.len(), call.tool));
+    let fine = format!("{} calls gave the same results again.", first.len());
+    Finding {
+        examples: Vec::from_iter(example.map(|call| call.rollout_id.clone())),
+        ..Finding::of_check(rule, problem, fine, advice)
     }
 }

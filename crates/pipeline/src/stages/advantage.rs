@@ -1,28 +1,29 @@
 //! `advantage`: compares the rewards of every scored step that is not trained yet.
 
 use anyhow::Result;
-use rollbook_reward::Scoring;
+use rollbook_core::Progress;
+use rollbook_journal::Journal;
+use rollbook_query::Script;
+use rollbook_reward::{Reward, Scoring};
 
-use crate::run::Run;
-use crate::scripts::Scripts;
-
-impl Run<'_> {
-    pub(crate) fn advantage(&mut self) -> Result<bool> {
-        let scripts @ Scripts { reward, method, .. } = &self.pipeline.scripts;
-        let mut has_worked = false;
-        for step in self.ledger.sampled_steps() {
-            if self.ledger.has_derived(step, &scripts.advantage_key()) || !self.ledger.has_derived(step, &reward.key())
-            {
-                continue;
-            }
-            for lot in self.ledger.lots_of(step) {
-                let mut scoring = Scoring::new(self.ledger.owner_mut(step)?, lot, self.progress);
-                let scores = scoring.scores(reward)?;
-                let advantages = scoring.advantages(&scores, method)?;
-                scoring.keep(|scoring, pending| pending.add_advantages(scoring, reward, method, &advantages))?;
-            }
-            has_worked = true;
+pub(crate) fn advantage(
+    reward: &Reward,
+    method: &Script,
+    journal: &mut Journal,
+    progress: &dyn Progress,
+) -> Result<bool> {
+    let mut has_worked = false;
+    for step in journal.sampled_steps() {
+        if journal.has_derived(step, &reward.advantage_key(method)) || !journal.has_derived(step, &reward.key()) {
+            continue;
         }
-        Ok(has_worked)
+        for set in journal.sets_of(step) {
+            let mut scoring = Scoring::new(journal.owner_mut(step)?, set, progress);
+            let scores = scoring.scores(reward)?;
+            let advantages = scoring.advantages(&scores, method)?;
+            scoring.keep(|scoring, pending| pending.add_advantages(scoring, reward, method, &advantages))?;
+        }
+        has_worked = true;
     }
+    Ok(has_worked)
 }

@@ -3,161 +3,177 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use rollbook_core::{Episode, Message, Phase, Rng, Sequence, Split, refuse};
-use rollbook_journal::{Event, Point};
+use rollbook_core::{Episode, Message, Phase, Rng, Split, list_counts, refuse};
+use rollbook_journal::{Event, Journal, PolicyId};
 use rollbook_query::Snapshot;
 use rollbook_store::EpisodeRows;
 use rollbook_store::rows::{BatchRow, RolloutRow};
 use rollbook_train::{Example, Objective, Schedule};
-use serde_json::{Value, json};
 
-use super::inherit::inherited_splits;
-use super::{tally, update_metrics};
-use crate::run::Run;
+use crate::context::Context;
+use crate::imitation::{self, inherited_splits};
+use crate::learner::LazyLearner;
+use crate::{metrics, new_policy, pins};
 
 const NOT_DRAWN: &str = "not_drawn";
+
+pub(crate) fn sft(context: &Context<'_>, journal: &mut Journal, learner: &mut LazyLearner) -> Result<bool> {
+    let pinned = pins::of_warm_up(&context.pipeline).to_string();
+    journal.check_warm_up(&pinned)?;
+    if !journal.awaits_warm_up() {
+        return Ok(false);
+    }
+
+    let settings = context.settings();
+    let steps = settings.sft.steps;
+    let schedule = Schedule { peak: settings.sft.learning_rate, warmup: settings.sft.warmup_steps, total: Some(steps) };
+    let mut offered = Offered::read(context, journal)?;
+    let mut order = Rng::epochs(settings.seed, "demonstrations", offered.usable.len());
+    let learner = learner.for_update(context, journal, PolicyId::BASE)?;
+    let mut metric_rows = Vec::new();
+    for step in 1..=steps {
+        if context.stop.is_flagged() {
+            return Ok(false);
+        }
+        context.progress.advance("warm-up steps", step as u64 - 1, steps as u64);
+        let examples = offered.next_batch(context, journal, &mut order)?;
+        let rate = schedule.rate(step);
+        let update = learner.update(
+            &examples,
+            Objective::CrossEntropy,
+            settings.optimizer.micro_batch_tokens,
+            settings.adamw(rate),
+        )?;
+        metric_rows.extend(metrics::rows(
+            &context.pipeline,
+            Phase::Sft,
+            step,
+            metrics::of_update(&examples, &update, rate),
+        ));
+    }
+    context.progress.advance("warm-up steps", steps as u64, steps as u64);
+
+    let mut draft = Event::Sft { settings: pinned }.draft()?;
+    new_policy::add(context, journal, learner, PolicyId::SFT, &mut draft)?;
+    draft.add_rows(&offered.rows)?;
+    draft.add_rows(&metric_rows)?;
+    if journal.commit(&draft)? {
+        let left_out = offered.left_out();
+        if !left_out.is_empty() {
+            context.progress.note(&format!("sft: of {} rollouts, left out {left_out}", offered.rows.len()));
+        }
+        let losses = Vec::from_iter(metric_rows.iter().filter(|row| row.name == metrics::LOSS).map(|row| row.value));
+        if let Some((first, last)) = losses.first().zip(losses.last()) {
+            context.progress.note(&format!("sft: loss {first:.3} at first, {last:.3} at last"));
+        }
+    }
+    Ok(true)
+}
 
 /// Every rollout that is offered to the warm-up.
 #[derive(Default)]
 struct Offered {
     rows: Vec<BatchRow>,
-    /// Those that may be trained on, each with the index of its row.
-    usable: Vec<(usize, Episode)>,
+    ids: HashSet<String>,
+    usable: Vec<Usable>,
 }
 
-impl Run<'_> {
-    pub(crate) fn sft(&mut self) -> Result<bool> {
-        let settings = self.sft_settings().to_string();
-        for event in self.ledger.events() {
-            if let Event::Sft { settings: then } = event
-                && *then != settings
-            {
-                return Err(self.changed("[sft]", then, &settings));
-            }
-        }
-        if !self.ledger.awaits_warm_up() {
-            return Ok(false);
-        }
+/// A rollout that may be trained on.
+struct Usable {
+    row: usize,
+    episode: Episode,
+}
 
-        let Offered { rows: mut batches, usable } = self.offered()?;
-        let sft = &self.settings().sft;
-        let schedule = Schedule { peak: sft.learning_rate, warmup: sft.warmup_steps, total: Some(sft.steps) };
-        let mut order = Rng::epochs(self.settings().seed, "demonstrations", usable.len());
-        let mut learner = self.learner(Point::BASE, true)?;
-        let (mut metrics, context_length) = (Vec::new(), self.model_files()?.config.context_length);
-        for step in 1..=sft.steps {
-            if self.stop.is_flagged() {
-                return Ok(false);
-            }
-            self.progress.advance("warm-up steps", step as u64 - 1, sft.steps as u64);
-            let mut examples = Vec::new();
-            let (mut drawn, mut misses) = (0, 0);
-            while drawn < sft.batch_size {
-                // Two epochs in a row hold every rollout, wherever in the first they begin.
-                let Some((row, episode)) =
-                    order.next().filter(|_| misses < 2 * usable.len()).map(|index| &usable[index])
-                else {
-                    refuse!("there is nothing to warm up on; of {} rollouts: {}", batches.len(), left_out(&batches));
-                };
-                // Only what is drawn is tokenized, since logs can be far larger than a warm-up.
-                let sequences = self.to_imitate(episode).map_err(|_| "unrenderable").and_then(|sequences| {
-                    let is_short = sequences.iter().all(|sequence| sequence.ids.len() <= context_length);
-                    if is_short { Ok(sequences) } else { Err("too_long") }
-                });
-                batches[*row].excluded_reason = sequences.as_ref().err().map(|&reason| reason.to_owned());
-                (drawn, misses) = if sequences.is_ok() { (drawn + 1, 0) } else { (drawn, misses + 1) };
-                let example = |sequence| Example::new(sequence, 1.0, *row, 0.0);
-                examples.extend(sequences.into_iter().flatten().map(example));
-            }
-            let adamw = self.adamw(schedule.rate(step));
-            let update = learner.update(
-                &examples,
-                Objective::CrossEntropy,
-                self.settings().optimizer.micro_batch_tokens,
-                adamw,
-            )?;
-            metrics.extend(
-                self.metric_rows(
-                    Point { phase: Phase::Sft, step },
-                    update_metrics::of_update(&examples, &update, adamw),
-                ),
-            );
+impl Offered {
+    /// Reads the run's demonstrations, and then what `sft.query` selects. No query can let in a held-out rollout.
+    fn read(context: &Context<'_>, journal: &Journal) -> Result<Self> {
+        let store = journal.store();
+        let mut offered = Self::default();
+        EpisodeRows::visit(
+            store,
+            &journal.prepared_files(),
+            |_| true,
+            |rollout, episode| {
+                offered.add(journal.run(), rollout, episode, false);
+                Ok(())
+            },
+        )?;
+        let Some(query) = &context.scripts().sft else { return Ok(offered) };
+
+        let snapshot = Snapshot::of_store(store)?;
+        let chosen = snapshot.selection(query)?;
+        if chosen.is_empty() {
+            refuse!("{}: it selects no rollout", query.place);
         }
-        self.progress.advance("warm-up steps", sft.steps as u64, sft.steps as u64);
-
-        let mut draft = Event::Sft { settings }.draft(None)?;
-        self.add_policy(&mut draft, Point::SFT, learner.as_ref())?;
-        drop(learner);
-        draft.add_rows(&batches)?;
-        draft.add_rows(&metrics)?;
-        if self.ledger.commit(&draft)? {
-            let left_out = left_out(&batches);
-            if !left_out.is_empty() {
-                self.progress.note(&format!("sft: of {} rollouts, left out {left_out}", batches.len()));
-            }
-            let losses: Vec<_> =
-                metrics.iter().filter(|row| row.name == update_metrics::LOSS).map(|row| row.value).collect();
-            self.progress.note(&format!(
-                "sft: loss {:.3} at first, {:.3} at last",
-                losses[0],
-                losses[losses.len() - 1]
-            ));
-        }
-        Ok(true)
-    }
-
-    /// The tokens of an episode as this model would have sampled them.
-    pub(super) fn to_imitate(&self, episode: &Episode) -> Result<Vec<Sequence>> {
-        Sequence::from_turns(&self.chat()?.demonstrate(&episode.to_imitate(self.settings().tasks.system.as_deref()))?)
-    }
-
-    /// The run's demonstrations, and then what `sft.query` selects. No query can let in a held-out rollout.
-    fn offered(&self) -> Result<Offered> {
-        let (mut offered, mut seen) = (Offered::default(), HashSet::new());
-        let mut offer = |held_out: &HashSet<String>, rollout: RolloutRow, episode: Episode| {
-            let reasons = [
-                ("held_out", rollout.split > Some(Split::Train) || held_out.contains(&rollout.rollout_id)),
-                ("failure", rollout.stop_reason.is_failure()),
-                ("malformed_call", episode.policy_calls().any(|call| call.well_formed().is_none())),
-                ("no_tokens", !episode.messages.iter().any(Message::is_imitated)),
-            ];
-            let reason = reasons.into_iter().find_map(|(reason, holds)| holds.then_some(reason));
-            if seen.insert(rollout.rollout_id.clone()) {
-                offered.usable.extend(reason.is_none().then_some((offered.rows.len(), episode)));
-                let excluded_reason = Some(reason.unwrap_or(NOT_DRAWN).to_owned());
-                offered.rows.push(BatchRow { excluded_reason, ..self.batch_row(0, &rollout.rollout_id) });
-            }
+        let splits = inherited_splits(store, &context.tasks(journal)?, "true")?.into_iter();
+        let held_out: HashSet<_> = splits.filter(|row| row.split != Split::Train).map(|row| row.rollout_id).collect();
+        let is_chosen = |rollout: &RolloutRow| chosen.contains(&rollout.rollout_id);
+        EpisodeRows::visit(store, snapshot.files(), is_chosen, |rollout, episode| {
+            let is_held_out_here = held_out.contains(&rollout.rollout_id);
+            offered.add(journal.run(), rollout, episode, is_held_out_here);
             Ok(())
-        };
-        let own = self.ledger.prepared_files();
-        EpisodeRows::visit(&self.store, &own, |_| true, |rollout, episode| offer(&HashSet::new(), rollout, episode))?;
-        if let Some(query) = &self.pipeline.scripts.sft {
-            let snapshot = Snapshot::of_store(&self.store)?;
-            let chosen = snapshot.selection(query)?;
-            if chosen.is_empty() {
-                refuse!("{}: it selects no rollout", query.place);
-            }
-            let splits = inherited_splits(&self.store, &self.tasks()?, "true")?.into_iter();
-            let held_out = splits.filter(|row| row.split != Split::Train).map(|row| row.rollout_id).collect();
-            let is_chosen = |rollout: &RolloutRow| chosen.contains(&rollout.rollout_id);
-            EpisodeRows::visit(&self.store, snapshot.files(), is_chosen, |rollout, episode| {
-                offer(&held_out, rollout, episode)
-            })?;
-            if let Some(unknown) = chosen.iter().find(|id| !seen.contains(*id)) {
-                refuse!("{}: it selects `{unknown}`, which is no rollout", query.place);
-            }
+        })?;
+        if let Some(unknown) = chosen.iter().find(|id| !offered.ids.contains(*id)) {
+            refuse!("{}: it selects `{unknown}`, which is no rollout", query.place);
         }
         Ok(offered)
     }
 
-    /// Without the file's path, which differs with the working folder; its content is pinned.
-    pub(super) fn sft_settings(&self) -> Value {
-        let sft = &self.settings().sft;
-        let query = self.pipeline.scripts.sft.as_ref().map(|query| &query.text);
-        json!({"query": query, "steps": sft.steps, "batch_size": sft.batch_size, "learning_rate": sft.learning_rate, "warmup_steps": sft.warmup_steps})
+    fn add(&mut self, run: &str, rollout: RolloutRow, episode: Episode, is_held_out_here: bool) {
+        if !self.ids.insert(rollout.rollout_id.clone()) {
+            return;
+        }
+        let reasons = [
+            ("held_out", rollout.split > Some(Split::Train) || is_held_out_here),
+            ("failure", rollout.stop_reason.is_failure()),
+            ("malformed_call", episode.policy_calls().any(|call| call.well_formed().is_none())),
+            ("no_tokens", !episode.messages.iter().any(Message::is_imitated)),
+        ];
+        let reason = reasons.into_iter().find_map(|(reason, holds)| holds.then_some(reason));
+        if reason.is_none() {
+            self.usable.push(Usable { row: self.rows.len(), episode });
+        }
+        let excluded_reason = Some(reason.unwrap_or(NOT_DRAWN).to_owned());
+        self.rows.push(BatchRow { excluded_reason, ..BatchRow::undecided(run, 0, &rollout.rollout_id) });
     }
-}
 
-fn left_out(rows: &[BatchRow]) -> String {
-    tally(rows.iter().filter_map(|row| row.excluded_reason.as_deref()).filter(|&reason| reason != NOT_DRAWN))
+    /// Only what is drawn is tokenized, since logs can be far larger than a warm-up.
+    fn next_batch(
+        &mut self,
+        context: &Context<'_>,
+        journal: &Journal,
+        order: &mut impl Iterator<Item = usize>,
+    ) -> Result<Vec<Example>> {
+        let context_length = context.model_files(journal)?.config.context_length;
+        let mut examples = Vec::new();
+        let mut drawn = 0;
+        let mut misses_in_a_row = 0;
+        while drawn < context.settings().sft.batch_size {
+            // Two epochs in a row hold every rollout, wherever in the first they begin.
+            let Some(index) = order.next().filter(|_| misses_in_a_row < 2 * self.usable.len()) else {
+                refuse!("there is nothing to warm up on; of {} rollouts: {}", self.rows.len(), self.left_out());
+            };
+            let Usable { row, episode } = &self.usable[index];
+            let reason = match imitation::sequences(context, journal, episode) {
+                Err(_) => Some("unrenderable"),
+                Ok(sequences) if sequences.iter().any(|sequence| sequence.ids.len() > context_length) => {
+                    Some("too_long")
+                }
+                Ok(sequences) => {
+                    examples.extend(sequences.into_iter().map(|sequence| Example::new(sequence, 1.0, *row, 0.0)));
+                    drawn += 1;
+                    None
+                }
+            };
+            misses_in_a_row = if reason.is_some() { misses_in_a_row + 1 } else { 0 };
+            self.rows[*row].excluded_reason = reason.map(str::to_owned);
+        }
+        Ok(examples)
+    }
+
+    fn left_out(&self) -> String {
+        list_counts(
+            self.rows.iter().filter_map(|row| row.excluded_reason.as_deref()).filter(|&reason| reason != NOT_DRAWN),
+        )
+    }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, Record, did_you_mean, refuse};
-use rollbook_journal::{Ledger, label_of};
+use rollbook_journal::{Journal, label_of};
 use rollbook_query::{Script, ScriptKind};
 use rollbook_store::Store;
 use rollbook_store::rows::{RewardKind, RewardVersionRow};
@@ -23,8 +23,8 @@ pub(super) struct Choices {
 }
 
 impl Choices {
-    pub(super) fn read(rescore: &Rescore, ledgers: &[Ledger]) -> Result<Self> {
-        let by_run = ledgers.iter().map(Ledger::reward_versions).collect::<Result<Vec<_>>>()?;
+    pub(super) fn read(rescore: &Rescore, journals: &[Journal]) -> Result<Self> {
+        let by_run = journals.iter().map(Journal::reward_versions).collect::<Result<Vec<_>>>()?;
         let (stored, none) = (by_run.concat(), Record::new());
         let find = |flag, choice, kind, params, other_than| {
             let terms = Terms::new(kind, &rescore.abstain_on, rescore.skip_failed, params);
@@ -48,14 +48,14 @@ impl Choices {
             .as_ref()
             .map(|choice| find("--against", choice, subject.terms.kind, &none, Some(&subject.version)));
         let against = against.transpose()?;
-        let own_evaluations = ledgers.iter().zip(&by_run).map(|(ledger, versions)| {
-            let is_own = |row: &&RewardVersionRow| ledger.own_evaluation() == Some(label_of(row).as_str());
+        let own_evaluations = journals.iter().zip(&by_run).map(|(journal, versions)| {
+            let is_own = |row: &&RewardVersionRow| journal.own_evaluation() == Some(label_of(row).as_str());
             let evaluations = versions.iter().filter(|row| row.kind == RewardKind::Evaluation);
             Ok(evaluations
                 .max_by_key(is_own)
                 .map(Reward::stored)
                 .transpose()?
-                .or(ledger.imported().map(|_| Reward::imported()))
+                .or(journal.imported().map(|_| Reward::imported()))
                 .filter(|_| rescore.reward.is_some() && against.is_some()))
         });
         Ok(Self { own_evaluations: own_evaluations.collect::<Result<_>>()?, subject, against, evaluation })

@@ -1,16 +1,16 @@
-//! Rescoring one lot, piece by piece.
+//! Rescoring one set, piece by piece.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::Result;
 use rollbook_core::Split;
-use rollbook_journal::Lot;
+use rollbook_journal::RolloutSet;
 use rollbook_store::rows::AdvantageRow;
 
 use super::Job;
 use super::compare::{Brief, Judged, Side, groups};
-use super::tally::Tally;
+use super::totals::Totals;
 use crate::reward::{Pending, Scores, Scoring};
 
 /// An import of more rollouts than this is scored in pieces of whole groups.
@@ -37,22 +37,24 @@ fn pieces(all: Vec<Brief>, is_selected: impl Fn(&Brief) -> bool) -> Vec<Vec<Brie
 }
 
 impl<'r> Job<'r> {
-    pub(super) fn of_lot(&self, run: usize, mut scoring: Scoring<'_>, pending: &mut Pending<'r>) -> Result<Tally> {
-        let (ledger, mut tally) = (&scoring.ledger, Tally::default());
+    pub(super) fn of_set(&self, run: usize, mut scoring: Scoring<'_>, pending: &mut Pending<'r>) -> Result<Totals> {
+        let (journal, mut totals) = (&scoring.journal, Totals::default());
         let all: Vec<Brief> =
-            ledger.store().columns(&ledger.lot_files(scoring.lot, |_| false), "rollouts", &Brief::COLUMNS, |_| true)?;
+            journal
+                .store()
+                .columns(&journal.set_files(scoring.set, |_| false), "rollouts", &Brief::COLUMNS, |_| true)?;
         let (whole, is_selected) =
             (all.len(), |own: &Brief| self.filtered.as_ref().is_none_or(|ids| ids.contains(&own.rollout_id)));
-        let pieces = match scoring.lot {
-            Lot::Round(_) => Vec::from_iter(all.iter().any(is_selected).then_some(all)),
+        let pieces = match scoring.set {
+            RolloutSet::Round(_) => Vec::from_iter(all.iter().any(is_selected).then_some(all)),
             _ => pieces(all, is_selected),
         };
         for piece in pieces {
             scoring.only = (piece.len() < whole)
                 .then(|| Arc::new(BTreeSet::from_iter(piece.iter().map(|own| own.rollout_id.clone()))));
-            tally.add(self.of_piece(run, &mut scoring, &piece, pending)?);
+            totals.add(self.of_piece(run, &mut scoring, &piece, pending)?);
         }
-        Ok(tally)
+        Ok(totals)
     }
 
     fn of_piece(
@@ -61,10 +63,10 @@ impl<'r> Job<'r> {
         scoring: &mut Scoring<'_>,
         piece: &[Brief],
         pending: &mut Pending<'r>,
-    ) -> Result<Tally> {
-        let (choices, method, lot) = (self.choices, self.method, scoring.lot);
-        let is_held_out = matches!(lot, Lot::Round(round) if round.split != Split::Train);
-        let has_advantages = choices.is_training() && !is_held_out && lot != Lot::Demonstrations;
+    ) -> Result<Totals> {
+        let (choices, method, set) = (self.choices, self.method, scoring.set);
+        let is_held_out = matches!(set, RolloutSet::Round(round) if round.split != Split::Train);
+        let has_advantages = choices.is_training() && !is_held_out && set != RolloutSet::Demonstrations;
         let mut judge = |reward| -> Result<_> {
             let scores = scoring.scores(reward)?;
             let advantages = if has_advantages { scoring.advantages(&scores, method)? } else { Vec::new() };
@@ -76,15 +78,16 @@ impl<'r> Job<'r> {
             let named = evaluation.iter().filter(|_| choices.evaluation.is_some());
             [&new.0].into_iter().chain(named).try_for_each(|scores| pending.add_scores(scoring, scores))?;
             pending.add_advantages(scoring, &choices.subject, method, &new.1)?;
-            pending.write(&scoring.ledger)?;
+            pending.write(&scoring.journal)?;
         }
 
-        let step = if let Lot::Round(round) = lot { Some(round.point.step).filter(|_| !is_held_out) } else { None };
+        let step =
+            if let RolloutSet::Round(round) = set { Some(round.policy.step).filter(|_| !is_held_out) } else { None };
         let trained_step = step.filter(|&step| {
             choices
                 .against
                 .as_ref()
-                .is_some_and(|against| scoring.ledger.reward_of(step) == Some(against.label().as_str()))
+                .is_some_and(|against| scoring.journal.reward_of(step) == Some(against.label().as_str()))
         });
         let all = [
             Some((&new.0, &new.1[..])),
@@ -96,7 +99,7 @@ impl<'r> Job<'r> {
             let [new, old, evaluation] = all.each_ref().map(|sides| sides.get(&*rollout.rollout_id).copied());
             Judged { rollout, has_advantages, new, old, evaluation }
         }));
-        Ok(Tally::of(choices, &judged, scoring.ledger.run(), lot, trained_step))
+        Ok(Totals::of(choices, &judged, scoring.journal.run(), set, trained_step))
     }
 }
 

@@ -3,18 +3,18 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
-use rollbook_journal::{Derived, Event, Ledger, Lot};
+use rollbook_journal::{Derived, Event, Journal, RolloutSet};
 use rollbook_query::Script;
 use rollbook_store::rows::AdvantageRow;
 use rollbook_store::{Draft, Row};
 
 use super::{Reward, Scores, Scoring};
 
-/// The rows of one lot under one key.
+/// The rows of one set under one key.
 struct Part<'r> {
     draft: Draft,
     what: Derived,
-    lot: Lot,
+    set: RolloutSet,
     key: String,
     /// How many parts the store had of them.
     stored: usize,
@@ -26,8 +26,8 @@ struct Part<'r> {
 #[derive(Default)]
 pub struct Pending<'r> {
     drafts: Vec<Part<'r>>,
-    /// How many of them each lot has under each key.
-    parts: HashMap<(Lot, String), usize>,
+    /// How many of them each set has under each key.
+    parts: HashMap<(RolloutSet, String), usize>,
     /// How many have been moved out of memory.
     written: usize,
 }
@@ -42,8 +42,8 @@ impl<'r> Pending<'r> {
         rows: &[R],
         id: fn(&R) -> &String,
     ) -> Result<bool> {
-        let (ledger, lot) = (&scoring.ledger, scoring.lot);
-        let stored = ledger.derived(lot, key, |row| scoring.covers(id(row)))?;
+        let (journal, set) = (&scoring.journal, scoring.set);
+        let stored = journal.derived(set, key, |row| scoring.covers(id(row)))?;
         let stored: HashSet<_> = stored.iter().map(id).collect();
         let new = if stored.is_empty() {
             rows
@@ -51,17 +51,17 @@ impl<'r> Pending<'r> {
             &Vec::from_iter(rows.iter().filter(|row| !stored.contains(id(row))).cloned())
         };
         if !new.is_empty() {
-            let earlier = self.parts.entry((lot, key.to_owned())).or_default();
-            let mut draft = Event::Derive { what, lot, key: key.to_owned(), part: ledger.parts(lot, key) + *earlier }
-                .draft(None)?;
+            let earlier = self.parts.entry((set, key.to_owned())).or_default();
+            let mut draft =
+                Event::Derive { what, set, key: key.to_owned(), part: journal.parts(set, key) + *earlier }.draft()?;
             *earlier += 1;
             draft.add_rows(new)?;
             self.drafts.push(Part {
                 draft,
                 what,
-                lot,
+                set,
                 key: key.to_owned(),
-                stored: ledger.parts(lot, key),
+                stored: journal.parts(set, key),
                 reward: None,
             });
         }
@@ -92,30 +92,30 @@ impl<'r> Pending<'r> {
     }
 
     /// Ends one set of rollouts, and moves its rows out of memory.
-    pub fn write(&mut self, ledger: &Ledger) -> Result<()> {
+    pub fn write(&mut self, journal: &Journal) -> Result<()> {
         let start = std::mem::replace(&mut self.written, self.drafts.len());
-        self.drafts[start..].iter_mut().try_for_each(|own| ledger.log().write_part(&mut own.draft))
+        self.drafts[start..].iter_mut().try_for_each(|own| journal.log().write_part(&mut own.draft))
     }
 
-    /// `other` has been written, and is of other lots.
+    /// `other` has been written, and is of other sets.
     pub fn append(&mut self, other: Self) {
         self.drafts.extend(other.drafts);
         self.written = self.drafts.len();
     }
 
-    pub fn abandon(self, ledger: &Ledger) {
-        self.drafts.into_iter().for_each(|own| _ = ledger.log().abandon(&own.draft));
+    pub fn abandon(self, journal: &Journal) {
+        self.drafts.into_iter().for_each(|own| _ = journal.log().abandon(&own.draft));
     }
 
     /// Returns false if another writer has stored some of the same rows, and it is not known which.
-    pub fn commit(mut self, ledger: &mut Ledger) -> Result<bool> {
-        while !self.drafts.is_empty() && !ledger.commit_all(&self.with_versions(ledger)?)? {
+    pub fn commit(mut self, journal: &mut Journal) -> Result<bool> {
+        while !self.drafts.is_empty() && !journal.commit_all(&self.with_versions(journal)?)? {
             let overtaken =
-                Vec::from_iter(self.drafts.extract_if(.., |own| ledger.parts(own.lot, &own.key) > own.stored));
-            overtaken.iter().try_for_each(|own| ledger.log().abandon(&own.draft))?;
+                Vec::from_iter(self.drafts.extract_if(.., |own| journal.parts(own.set, &own.key) > own.stored));
+            overtaken.iter().try_for_each(|own| journal.log().abandon(&own.draft))?;
             // A round's scores and advantages are only ever stored whole.
-            if overtaken.iter().any(|own| own.what == Derived::Verdicts || !matches!(own.lot, Lot::Round(_))) {
-                self.abandon(ledger);
+            if overtaken.iter().any(|own| own.what == Derived::Verdicts || !matches!(own.set, RolloutSet::Round(_))) {
+                self.abandon(journal);
                 return Ok(false);
             }
         }
@@ -123,8 +123,8 @@ impl<'r> Pending<'r> {
     }
 
     /// The first scores of a version bring its text along, and claim its place among those of its name.
-    fn with_versions(&self, ledger: &Ledger) -> Result<Vec<Draft>> {
-        let (mut versions, mut drafts) = (ledger.reward_versions()?, Vec::new());
+    fn with_versions(&self, journal: &Journal) -> Result<Vec<Draft>> {
+        let (mut versions, mut drafts) = (journal.reward_versions()?, Vec::new());
         for Part { draft, reward, .. } in &self.drafts {
             let is_new = |reward: &&Reward| {
                 versions.iter().all(|row| (&row.reward_name, &row.reward_version) != (&reward.name, &reward.version))
@@ -132,7 +132,7 @@ impl<'r> Pending<'r> {
             let mut draft = draft.clone();
             if let Some(reward) = reward.filter(is_new) {
                 draft.add_work(format!("version-{}", versions.len()));
-                versions.push(reward.definition(ledger.run(), &versions));
+                versions.push(reward.definition(journal.run(), &versions));
                 draft.add_rows(&versions[versions.len() - 1..])?;
             }
             drafts.push(draft);

@@ -1,5 +1,5 @@
-//! The scores and advantages of one lot. Computing and keeping them are separate, so that a dry run, or
-//! a mistake that shows only in a later lot, stores nothing.
+//! The scores and advantages of one set. Computing and keeping them are separate, so that a dry run, or
+//! a mistake that shows only in a later set, stores nothing.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ops::Deref;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rollbook_core::Progress;
-use rollbook_journal::{Ledger, Lot};
+use rollbook_journal::{Journal, RolloutSet};
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::rows::{AdvantageRow, RewardRow, VerdictRow};
 use serde_json::Value;
@@ -16,30 +16,30 @@ use super::{How, Pending, Reward};
 
 /// Only a writer stores a program's or a model's verdicts as they come. Readers can work side by side.
 pub enum Access<'a> {
-    Read(&'a Ledger),
-    Write(&'a mut Ledger),
+    Read(&'a Journal),
+    Write(&'a mut Journal),
 }
 
 impl Deref for Access<'_> {
-    type Target = Ledger;
+    type Target = Journal;
 
-    fn deref(&self) -> &Ledger {
+    fn deref(&self) -> &Journal {
         match self {
-            Self::Read(ledger) => ledger,
-            Self::Write(ledger) => ledger,
+            Self::Read(journal) => journal,
+            Self::Write(journal) => journal,
         }
     }
 }
 
 pub struct Scoring<'a> {
-    pub ledger: Access<'a>,
-    pub lot: Lot,
-    /// Whole groups of the lot; `None` for all of it.
+    pub journal: Access<'a>,
+    pub set: RolloutSet,
+    /// Whole groups of the set; `None` for all of it.
     pub only: Option<Arc<BTreeSet<String>>>,
     pub progress: &'a dyn Progress,
 }
 
-/// What one reward says of a lot.
+/// What one reward says of a set.
 pub struct Scores<'r> {
     pub reward: &'r Reward,
     pub rows: Vec<RewardRow>,
@@ -49,9 +49,9 @@ pub struct Scores<'r> {
 }
 
 impl<'a> Scoring<'a> {
-    /// Of a whole lot, as the stages do it.
-    pub fn new(ledger: &'a mut Ledger, lot: Lot, progress: &'a dyn Progress) -> Self {
-        Self { ledger: Access::Write(ledger), lot, only: None, progress }
+    /// Of a whole set, as the stages do it.
+    pub fn new(journal: &'a mut Journal, set: RolloutSet, progress: &'a dyn Progress) -> Self {
+        Self { journal: Access::Write(journal), set, only: None, progress }
     }
 
     pub(super) fn covers(&self, rollout_id: &str) -> bool {
@@ -60,12 +60,12 @@ impl<'a> Scoring<'a> {
 
     /// Its rollouts, with what has been computed from them under the keys that `select` picks.
     pub fn snapshot(&self, select: impl Fn(&str) -> bool) -> Result<Snapshot> {
-        Snapshot::for_stage(self.ledger.store(), self.ledger.lot_files(self.lot, select)).narrowed(self.only.clone())
+        Snapshot::for_stage(self.journal.store(), self.journal.set_files(self.set, select)).narrowed(self.only.clone())
     }
 
     /// Stored scores stand, and only the rest are computed.
     pub fn scores<'r>(&mut self, reward: &'r Reward) -> Result<Scores<'r>> {
-        let mut rows = self.ledger.derived(self.lot, &reward.key(), |row: &RewardRow| self.covers(&row.rollout_id))?;
+        let mut rows = self.journal.derived(self.set, &reward.key(), |row: &RewardRow| self.covers(&row.rollout_id))?;
         let (stored, mut used) = (rows.len(), Vec::new());
         let computed = match &reward.how {
             How::Stored => Vec::new(),
@@ -78,7 +78,7 @@ impl<'a> Scoring<'a> {
         };
         let done: HashSet<_> = rows.iter().map(|row| row.rollout_id.clone()).collect();
         let new = computed.into_iter().filter(|(id, _)| !done.contains(id));
-        rows.extend(new.map(|(id, score)| reward.row(self.ledger.run(), id, score)));
+        rows.extend(new.map(|(id, score)| reward.row(self.journal.run(), id, score)));
         Ok(Scores { reward, rows, stored, used })
     }
 
@@ -105,7 +105,7 @@ impl<'a> Scoring<'a> {
         }
         let method_version = method.version(&Value::Null);
         let rows = advantages.into_iter().map(|own| AdvantageRow {
-            run_id: self.ledger.run().to_owned(),
+            run_id: self.journal.run().to_owned(),
             rollout_id: own.rollout_id,
             turn: own.turn,
             reward_name: scores.reward.name.clone(),
@@ -122,8 +122,8 @@ impl<'a> Scoring<'a> {
         loop {
             let mut pending = Pending::default();
             gather(self, &mut pending)?;
-            let Access::Write(ledger) = &mut self.ledger else { return Ok(()) };
-            if pending.commit(ledger)? {
+            let Access::Write(journal) = &mut self.journal else { return Ok(()) };
+            if pending.commit(journal)? {
                 return Ok(());
             }
         }

@@ -44,7 +44,7 @@ struct Subject {
     rollouts: Vec<String>,
 }
 
-/// The work on one lot.
+/// The work on one set.
 struct Inquiry<'a> {
     reward: &'a Reward,
     asked: &'a Asked,
@@ -82,12 +82,12 @@ impl Scoring<'_> {
 
     /// A verdict for each rollout, except those that the reward abstains on, or fails on and may skip.
     pub(super) fn verdicts(&mut self, reward: &Reward, asked: &Asked) -> Result<Vec<VerdictRow>> {
-        let (store, snapshot) = (self.ledger.store().clone(), self.snapshot(|_| false)?);
+        let (store, snapshot) = (self.journal.store().clone(), self.snapshot(|_| false)?);
         let mut wanted = snapshot.rollouts()?;
         wanted.retain(|rollout| Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on).is_none());
         let (total, wanted) =
             (wanted.len(), HashSet::<_>::from_iter(wanted.into_iter().map(|rollout| rollout.rollout_id)));
-        let rows = self.ledger.derived(self.lot, &asked.key(), |row: &VerdictRow| self.covers(&row.rollout_id))?;
+        let rows = self.journal.derived(self.set, &asked.key(), |row: &VerdictRow| self.covers(&row.rollout_id))?;
         let done: HashSet<_> = rows.iter().map(|row| row.rollout_id.clone()).collect();
         if lock(&asked.known).is_none() {
             let logs = store.logs()?;
@@ -214,7 +214,7 @@ impl Inquiry<'_> {
                 question
                     .subjects
                     .iter()
-                    .for_each(|subject| self.add(&known[&subject.hash], &subject.rollouts, scoring.ledger.run()));
+                    .for_each(|subject| self.add(&known[&subject.hash], &subject.rollouts, scoring.journal.run()));
             } else {
                 unknown.push(question);
             }
@@ -231,7 +231,7 @@ impl Inquiry<'_> {
                 Some((question, Ok(verdicts))) => {
                     for (Subject { hash, rollouts }, verdict) in question.subjects.iter().zip(verdicts) {
                         let verdict = self.row(hash, verdict);
-                        self.add(&verdict, rollouts, scoring.ledger.run());
+                        self.add(&verdict, rollouts, scoring.journal.run());
                         known.insert(hash.clone(), verdict);
                     }
                     self.failures_in_a_row = 0;
@@ -292,7 +292,7 @@ impl Inquiry<'_> {
 
     fn explain(&self, failure: anyhow::Error, scoring: &Scoring<'_>) -> anyhow::Error {
         let (done, total) = (self.rows.len(), self.total);
-        let kept = if matches!(scoring.ledger, Access::Write(_)) {
+        let kept = if matches!(scoring.journal, Access::Write(_)) {
             format!(" {done} of {total} verdicts are stored, and the rest stay pending.")
         } else {
             String::new()

@@ -2,6 +2,7 @@
 
 mod chat;
 mod llama_cpp;
+pub(crate) mod probe;
 mod sglang;
 mod vllm;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use rollbook_chat::Chat;
 use rollbook_core::{BlameInput, Progress, Record, ToolSpec, refuse};
-use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Point, PolicyChoice};
+use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, FoundPolicy, PolicyChoice, PolicyId};
 use rollbook_model::{AdapterFiles, ModelFiles, chat_files};
 use rollbook_store::Store;
 use rollbook_store::rows::PolicyRow;
@@ -44,8 +44,8 @@ pub fn export_policy(
     folder: &Path,
     progress: &dyn Progress,
 ) -> Result<String> {
-    let (ledger, _, policy) = PolicyChoice::parse(choice).or_best().find(store)?;
-    let row = ledger.policy_row(policy)?;
+    let FoundPolicy { journal, policy, .. } = PolicyChoice::parse(choice).or_best().find(store)?;
+    let row = journal.policy_row(policy)?;
     if folder.exists() && folder.read_dir().map_or(true, |mut entries| entries.next().is_some()) {
         refuse!("{} already exists; name a new or empty folder", folder.display());
     }
@@ -57,13 +57,13 @@ pub fn export_policy(
     std::fs::create_dir(&staged)?;
 
     for name in chat_files() {
-        if let Some(bytes) = ledger.policy_file(Point::BASE, name)? {
+        if let Some(bytes) = journal.policy_file(PolicyId::BASE, name)? {
             std::fs::create_dir_all(staged.join(name).with_file_name(""))?;
             std::fs::write(staged.join(name), bytes)?;
         }
     }
     write_settings(&row, &staged)?;
-    let adapter = ledger.adapter(policy)?.map(|files| AdapterFiles { config: files.config, weights: files.weights });
+    let adapter = journal.adapter(policy)?.map(|files| AdapterFiles { config: files.config, weights: files.weights });
     match (adapter, is_merged) {
         (adapter, true) => ModelFiles::pinned(&row.base_model, &row.base_revision, &row.policy_version, progress)?
             .write_merged(adapter.as_ref(), &staged)?,

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use rollbook_core::{Episode, Record, refuse};
-use rollbook_journal::{IMPORTED, Ledger, Selection};
+use rollbook_journal::{IMPORTED, Journal, Selection};
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::rows::{PolicyRow, RewardKind, RewardRow, RolloutRow, Source, TaskRow, from_json_column};
 use rollbook_store::{EpisodeRows, Store};
@@ -15,14 +15,14 @@ use serde_json::{Value, json};
 /// `messages` and `tools`, for services that refuse other fields.
 pub fn export_rollouts(store: &Store, selection: &Selection, is_bare: bool, out: &mut dyn Write) -> Result<usize> {
     let (filtered, mut count) = (selection.filtered(store)?, 0);
-    for ledger in selection.ledgers(store)? {
-        let tasks: Vec<TaskRow> = store.rows(&ledger.files(|_| true))?;
+    for journal in selection.journals(store)? {
+        let tasks: Vec<TaskRow> = store.rows(&journal.files(|_| true))?;
         let (answers, tools): (HashMap<_, _>, _) =
-            (tasks.into_iter().map(|task| (task.task_id, task.expected)).collect(), tools(&ledger)?);
+            (tasks.into_iter().map(|task| (task.task_id, task.expected)).collect(), tools(&journal)?);
         let own_reward =
-            ledger.reward_in_force().and_then(|label| label.rsplit_once('@')).map_or(IMPORTED, |own| own.0);
-        for lot in selection.lots(&ledger) {
-            let (files, mut rewards) = (ledger.lot_files(lot, |_| true), None);
+            journal.reward_in_force().and_then(|label| label.rsplit_once('@')).map_or(IMPORTED, |own| own.0);
+        for set in selection.sets(&journal) {
+            let (files, mut rewards) = (journal.set_files(set, |_| true), None);
             let is_chosen = |rollout: &RolloutRow| {
                 filtered.as_ref().is_none_or(|ids: &BTreeSet<_>| ids.contains(&rollout.rollout_id))
             };
@@ -74,9 +74,9 @@ fn current_rewards(snapshot: &Snapshot) -> Result<HashMap<String, Vec<RewardRow>
 }
 
 /// The tools that a pipeline's run offers, if it has any.
-fn tools(ledger: &Ledger) -> Result<Option<Value>> {
-    let files = ledger.policy_files(ledger.latest_policy());
-    let Some(policy) = ledger.store().rows::<PolicyRow>(&files)?.pop() else { return Ok(None) };
+fn tools(journal: &Journal) -> Result<Option<Value>> {
+    let files = journal.policy_files(journal.latest_policy());
+    let Some(policy) = journal.store().rows::<PolicyRow>(&files)?.pop() else { return Ok(None) };
     let specs = serde_json::from_str::<Value>(&policy.settings)?["tools"].take();
     let tools: Vec<_> =
         specs.as_array().into_iter().flatten().map(|spec| json!({"type": "function", "function": spec})).collect();

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use anyhow::Result;
 use rollbook_core::{Role, content_hash, fingerprint};
 use rollbook_ingest::Imported;
-use rollbook_journal::{Event, Ledger, Lot};
+use rollbook_journal::{Event, Journal, RolloutSet};
 use rollbook_reward::Reward;
 use rollbook_store::rows::{ImportRow, RewardRow, RolloutRow, Source, TaskRow, to_json_column};
 use rollbook_store::{Draft, EpisodeRows};
@@ -45,7 +45,7 @@ pub(super) struct Parts<'a> {
     pub muddled: BTreeSet<String>,
     /// The ids whose prompts differ between files, with nothing else to tell whether the tasks do.
     pub reworded: BTreeSet<String>,
-    ledger: &'a Ledger,
+    journal: &'a Journal,
     draft: Draft,
     reward: Reward,
     rollout_ids: HashSet<String>,
@@ -66,15 +66,15 @@ struct Part {
 }
 
 impl<'a> Parts<'a> {
-    pub(super) fn new(ledger: &'a Ledger) -> Result<Self> {
-        let (mut rollout_ids, mut identities, number) = (HashSet::new(), HashMap::new(), ledger.lots().len() + 1);
-        for file in ledger.files(|event| event.lot().is_some()).chunks(1) {
-            rollout_ids.extend(ledger.store().rows::<RolloutRow>(file)?.into_iter().map(|row| row.rollout_id));
-            for task in ledger.store().rows::<TaskRow>(file)? {
+    pub(super) fn new(journal: &'a Journal) -> Result<Self> {
+        let (mut rollout_ids, mut identities, number) = (HashSet::new(), HashMap::new(), journal.sets().len() + 1);
+        for file in journal.files(|event| event.set().is_some()).chunks(1) {
+            rollout_ids.extend(journal.store().rows::<RolloutRow>(file)?.into_iter().map(|row| row.rollout_id));
+            for task in journal.store().rows::<TaskRow>(file)? {
                 identities.insert(task.task_id.clone(), Identity::of(&task));
             }
         }
-        let draft = Event::Import { number, rollouts: 0, with_logprobs: 0 }.draft(None)?;
+        let draft = Event::Import { number, rollouts: 0, with_logprobs: 0 }.draft()?;
         let (counts, has_expected, renamed, muddled, reworded, groups, part) = Default::default();
         Ok(Self {
             number,
@@ -83,7 +83,7 @@ impl<'a> Parts<'a> {
             renamed,
             muddled,
             reworded,
-            ledger,
+            journal,
             draft,
             reward: Reward::imported(),
             rollout_ids,
@@ -95,7 +95,7 @@ impl<'a> Parts<'a> {
 
     /// `copy` counts the equal records before it in its file.
     pub(super) fn add(&mut self, record: Imported, copy: usize, file: &str) -> Result<()> {
-        let run = self.ledger.run();
+        let run = self.journal.run();
         let rollout_id =
             format!("{run}/{}{}", record.fingerprint, if copy > 0 { format!("-{copy}") } else { String::new() });
         if !self.rollout_ids.insert(rollout_id.clone()) {
@@ -105,7 +105,7 @@ impl<'a> Parts<'a> {
         let task_id = self.add_task(&record);
         self.has_expected |= record.expected.is_some();
         let Imported { line, episode, split, score, metadata, .. } = record;
-        let group_id = format!("{run}/{}/{task_id}", Lot::Import(self.number));
+        let group_id = format!("{run}/{}/{task_id}", RolloutSet::Import(self.number));
         let counts = &mut self.counts;
         counts.rollouts += 1;
         counts.groups += usize::from(self.groups.insert(task_id.clone()));
@@ -139,7 +139,7 @@ impl<'a> Parts<'a> {
             .sum::<usize>();
         if part.bytes >= PART_BYTES {
             self.add_part_to_draft()?;
-            self.ledger.log().write_part(&mut self.draft)?;
+            self.journal.log().write_part(&mut self.draft)?;
         }
         Ok(())
     }
@@ -149,7 +149,7 @@ impl<'a> Parts<'a> {
     fn add_task(&mut self, record: &Imported) -> String {
         let (episode, prompt) = (&record.episode, record.episode.prompt().unwrap_or_default());
         let mut task = TaskRow {
-            run_id: self.ledger.run().to_owned(),
+            run_id: self.journal.run().to_owned(),
             task_id: record.task_id.clone(),
             split: record.split,
             family: None,
@@ -222,13 +222,13 @@ impl<'a> Parts<'a> {
         self.add_part_to_draft()?;
         let (number, ImportCounts { rollouts, with_logprobs, .. }) = (self.number, self.counts.clone());
         if number == 1 {
-            self.draft.add_rows(&[self.reward.definition(self.ledger.run(), &[])])?;
+            self.draft.add_rows(&[self.reward.definition(self.journal.run(), &[])])?;
         }
         self.draft.set_event(&Event::Import { number, rollouts, with_logprobs })?;
         Ok((self.draft, self.counts))
     }
 
     pub(super) fn abandon(self) -> Result<()> {
-        self.ledger.log().abandon(&self.draft)
+        self.journal.log().abandon(&self.draft)
     }
 }

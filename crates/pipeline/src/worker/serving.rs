@@ -1,0 +1,140 @@
+//! Getting a policy onto an inference server, and old ones off it.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+use rollbook_core::{Split, fingerprint, refuse, sha256};
+use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Journal, PolicyId, StoredAdapter};
+use rollbook_rollout::{SamplerKind, Served, Server};
+use rollbook_settings::Settings;
+use serde_json::json;
+
+use crate::context::Context;
+use crate::learner::LazyLearner;
+use crate::server_probe;
+
+pub(super) struct Serving {
+    server: Server,
+    /// These adapters have passed their probe. `None` is the base model.
+    probed: HashSet<Option<String>>,
+}
+
+impl Serving {
+    pub(super) fn new(settings: &Settings) -> Result<Option<Self>> {
+        let server = Server::new(&settings.sampler, &settings.model.name)?;
+        Ok(server.map(|server| Self { server, probed: HashSet::new() }))
+    }
+
+    /// Does `work` while the server is awake, and has been seen to run `policy`.
+    pub(super) fn with_policy<T>(
+        &mut self,
+        context: &Context<'_>,
+        journal: &Journal,
+        learner: &mut LazyLearner,
+        policy: PolicyId,
+        split: Split,
+        work: impl FnOnce(Served<'_>) -> T,
+    ) -> Result<T> {
+        let sleeps = context.settings().sampler.sleep;
+        let context_length = context.model_files(journal)?.config.context_length;
+        if sleeps {
+            self.server.set_awake(true)?;
+        }
+        let loaded = self.load(context, journal, learner, policy, split);
+        let done = loaded.map(|name| work(Served { server: &self.server, adapter: name.as_deref(), context_length }));
+        let asleep = if sleeps { self.server.set_awake(false) } else { Ok(()) };
+        let done = done?;
+        asleep.map(|()| done)
+    }
+
+    /// Gives the name that the policy has on the server. It is sent every time, since the server may have been restarted.
+    fn load(
+        &mut self,
+        context: &Context<'_>,
+        journal: &Journal,
+        learner: &mut LazyLearner,
+        policy: PolicyId,
+        split: Split,
+    ) -> Result<Option<String>> {
+        let settings = &context.settings().sampler;
+        let folder = &settings.adapter_folder;
+        // Evaluation has its own copies, since it may be at a policy that sampling has long left behind.
+        let is_training = split == Split::Train;
+        let prefix = format!(
+            "{}-{}-",
+            journal.run(),
+            fingerprint(json!([journal.store().describe(""), journal.run(), is_training]))
+        );
+        let ordinal = journal.policies().iter().position(|&other| other == policy).unwrap_or(0);
+        let mut name = None;
+        if let Some(adapter) = journal.adapter(policy)? {
+            // A server's cache can outlive an adapter, so no name is ever used for other weights.
+            let name = name.insert(format!("{prefix}{ordinal}-{}", &sha256(&adapter.weights)[..8]));
+            write_adapter(folder, name, adapter).with_context(|| format!("cannot write to {}", folder.display()))?;
+            let seen = settings.server_adapter_folder.clone().map_or_else(|| std::path::absolute(folder), Ok)?;
+            self.server.load(name, &seen.join(&name).display().to_string())?;
+        }
+        if !self.probed.contains(&name) {
+            self.probe(context, journal, learner, policy, name.as_deref())?;
+            self.probed.insert(name.clone());
+        }
+        // Another worker may still be sampling from any policy within the bound.
+        let kept = if is_training { context.settings().train.max_steps_off_policy + 1 } else { 1 };
+        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+            let old = entry.file_name().to_string_lossy().into_owned();
+            let old_ordinal = old.strip_prefix(&prefix).and_then(|rest| rest.split('-').next()?.parse::<usize>().ok());
+            if old_ordinal.is_some_and(|old_ordinal| old_ordinal + kept <= ordinal) {
+                // Another worker, or a restart, may have seen to either.
+                self.server.unload(&old).ok();
+                std::fs::remove_dir_all(entry.path()).ok();
+            }
+        }
+        Ok(name)
+    }
+
+    fn probe(
+        &self,
+        context: &Context<'_>,
+        journal: &Journal,
+        learner: &mut LazyLearner,
+        policy: PolicyId,
+        name: Option<&str>,
+    ) -> Result<()> {
+        let settings = &context.settings().sampler;
+        if settings.kind == SamplerKind::LlamaCpp {
+            let ids = server_probe::ids(context, journal)?;
+            self.server.check_vocabulary(&ids, &context.chat(journal)?.decode(&ids)?)?;
+        } else if settings.kind.loads_adapters() {
+            // The base model has no stored probe, and nor has a policy that was made for another sampler.
+            let probe = match journal.policy_file(policy, server_probe::FILE)? {
+                Some(json) => serde_json::from_slice(&json)?,
+                None => server_probe::of(context, journal, learner.for_sampling(context, journal, policy)?)?,
+            };
+            if let Some(objection) =
+                probe.run(&self.server, name, settings.max_probe_gap).context("probing the sampler")?
+            {
+                refuse!("the server does not run {}: {objection}", journal.version(policy));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The adapter appears whole or not at all, since the server or another worker may look at any moment.
+fn write_adapter(folder: &Path, name: &str, adapter: StoredAdapter) -> Result<()> {
+    let path = folder.join(name);
+    if path.exists() {
+        return Ok(());
+    }
+    std::fs::create_dir_all(folder)?;
+    let scratch = tempfile::tempdir_in(folder)?;
+    let staged = scratch.path().join(name);
+    std::fs::create_dir(&staged)?;
+    std::fs::write(staged.join(ADAPTER_CONFIG), adapter.config)?;
+    std::fs::write(staged.join(ADAPTER_WEIGHTS), adapter.weights)?;
+    match std::fs::rename(staged, &path) {
+        Err(error) if !path.exists() => Err(error.into()),
+        _ => Ok(()),
+    }
+}
