@@ -3,7 +3,7 @@
 use burn::tensor::DType;
 use cubecl::prelude::*;
 use half::bf16;
-use rollbook_model::Slopes;
+use rollbook_model::RequiresGrad;
 use rollbook_model::internal::{Distribution, Draw, Scores};
 
 use crate::Tuned;
@@ -34,7 +34,7 @@ fn kept_token(distributions: &Distributions, first_kept: usize, kept: usize, ind
     token
 }
 
-/// It writes the first `slopes` of `residuals` and `d_entropies`.
+/// It writes the first `requires_grad` of `residuals` and `d_entropies`.
 #[cube(launch_unchecked)]
 fn score_logits(
     logits: &Array<f32>,
@@ -45,7 +45,7 @@ fn score_logits(
     d_entropies: &mut Array<bf16>,
     vocabulary: usize,
     pitch: usize,
-    slopes: usize,
+    requires_grad: usize,
 ) {
     let start = row() * vocabulary;
     let first_token = distributions.starts[2 * row()] as usize;
@@ -53,10 +53,10 @@ fn score_logits(
     let kept = distributions.starts[2 * row() + 3] as usize - first_kept;
     let count = select(kept > 0, kept, vocabulary);
     let coldness = 1.0 / distributions.temperatures[row()];
-    if kept > 0 && slopes > 0 {
+    if kept > 0 && requires_grad > 0 {
         for token in range_stepped(thread(), vocabulary, THREADS) {
             residuals[row() * pitch + token] = bf16::cast_from(0.0f32);
-            if slopes > 1 {
+            if requires_grad > 1 {
                 d_entropies[row() * pitch + token] = bf16::cast_from(0.0f32);
             }
         }
@@ -84,21 +84,21 @@ fn score_logits(
     for index in range_stepped(first_token + thread(), distributions.starts[2 * row() + 2] as usize, THREADS) {
         logprobs[index] = (logits[start + distributions.tokens[index] as usize] - largest) * coldness - log_total;
     }
-    if slopes > 0 {
+    if requires_grad > 0 {
         let drawn = distributions.tokens[first_token] as usize;
         for index in range_stepped(thread(), count, THREADS) {
             let token = kept_token(distributions, first_kept, kept, index);
             let logprob = (logits[start + token] - largest) * coldness - log_total;
             let probability = quick_exp(logprob);
             residuals[row() * pitch + token] = bf16::cast_from(probability - f32::cast_from(token == drawn));
-            if slopes > 1 {
+            if requires_grad > 1 {
                 d_entropies[row() * pitch + token] = bf16::cast_from(-probability * (logprob + entropy));
             }
         }
     }
 }
 
-pub(crate) fn score(logits: &Buffer, distributions: &[Distribution<'_>], slopes: Slopes) -> Scores<Tuned> {
+pub(crate) fn score(logits: &Buffer, distributions: &[Distribution<'_>], requires_grad: RequiresGrad) -> Scores<Tuned> {
     let (mut starts, mut tokens, mut kept_ids) = (vec![0, 0], Vec::new(), Vec::new());
     for own in distributions {
         tokens.extend(&own.tokens);
@@ -107,8 +107,9 @@ pub(crate) fn score(logits: &Buffer, distributions: &[Distribution<'_>], slopes:
     }
     let logprobs = logits.blank([tokens.len(), 1], DType::F32);
     let entropies = logits.blank([distributions.len(), 1], DType::F32);
-    let residuals = (slopes != Slopes::None).then(|| logits.blank(logits.shape(), DType::BF16));
-    let d_entropies = (slopes == Slopes::LogprobsAndEntropies).then(|| logits.blank(logits.shape(), DType::BF16));
+    let residuals = (requires_grad != RequiresGrad::None).then(|| logits.blank(logits.shape(), DType::BF16));
+    let d_entropies =
+        (requires_grad == RequiresGrad::LogprobsAndEntropies).then(|| logits.blank(logits.shape(), DType::BF16));
     let temperatures = Buffer::floats(distributions.iter().map(|own| own.temperature), logits.device());
     let [starts, tokens, kept_ids] = [starts, tokens, kept_ids].map(|values| Buffer::table(values, logits.device()));
     unsafe {

@@ -8,7 +8,7 @@ use burn_cuda::{Cuda, CudaDevice};
 use rollbook_core::DeviceFailed;
 use rollbook_kernels::Heads;
 use rollbook_model::internal::{Distribution, Draw, Drawn, ReadRow, Scores, Shaping, draw_anywhere, read_rows};
-use rollbook_model::{Kernels, Precision, PrefixTree, Slopes};
+use rollbook_model::{Kernels, Precision, PrefixTree, RequiresGrad};
 
 use crate::attention::Plan;
 use crate::buffer::{Buffer, Matrix, VECTOR};
@@ -127,7 +127,7 @@ impl Kernels for Tuned {
         product::compute(&[term(rows, matrix)], None, [rows.rows(), matrix.shape[0]], DType::BF16).into()
     }
 
-    fn outer(onto: Option<Matrix>, narrow: &Matrix, wide: &Buffer) -> Matrix {
+    fn add_outer(onto: Option<Matrix>, narrow: &Matrix, wide: &Buffer) -> Matrix {
         let narrow = Self::operand(narrow, Precision::Bf16);
         let term = [&narrow, wide].map(|values| Side { values, is_transposed: true });
         let onto = onto.as_ref().map(Buffer::from);
@@ -166,7 +166,7 @@ impl Kernels for Tuned {
         rows::swiglu(&Buffer::from(&gate_and_up[0]))
     }
 
-    fn swiglu_backward(gradient: &Matrix, gate_and_up: &[Matrix], _: Precision) -> Vec<Buffer> {
+    fn swiglu_input_gradients(gradient: &Matrix, gate_and_up: &[Matrix], _: Precision) -> Vec<Buffer> {
         vec![rows::swiglu_backward(&gradient.into(), &Buffer::from(&gate_and_up[0]))]
     }
 
@@ -180,7 +180,7 @@ impl Kernels for Tuned {
         table.into()
     }
 
-    fn plan(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, device: &CudaDevice) -> Plan {
+    fn plan_attention(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, device: &CudaDevice) -> Plan {
         Plan::new(tree, nodes, heads, device)
     }
 
@@ -192,8 +192,13 @@ impl Kernels for Tuned {
         plan.backward(&gradient.into(), &buffers(inputs), &buffers(attended)).map(Matrix::from)
     }
 
-    fn score(logits: Matrix, distributions: &[Distribution<'_>], slopes: Slopes, _: Precision) -> Scores<Self> {
-        logits::score(&Buffer::from(&logits), distributions, slopes)
+    fn score_rows(
+        logits: Matrix,
+        distributions: &[Distribution<'_>],
+        requires_grad: RequiresGrad,
+        _: Precision,
+    ) -> Scores<Self> {
+        logits::score(&Buffer::from(&logits), distributions, requires_grad)
     }
 
     fn draw(logits: Matrix, draws: &[Draw]) -> Vec<Result<Drawn>> {

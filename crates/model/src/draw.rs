@@ -2,10 +2,8 @@
 
 use anyhow::{Result, anyhow, ensure};
 use rayon::prelude::*;
-use rollbook_core::{DeviceFailed, Sampling};
+use rollbook_core::Sampling;
 use rollbook_kernels::{sum, to_odds};
-
-use crate::kernels::{Kernels, Matrix};
 
 const NOT_FINITE: &str = "the model gave logits that are not finite numbers";
 /// A run of this many tokens is drawn first, and then one of those, since a running sum does not vectorise.
@@ -40,27 +38,10 @@ impl Draw {
 
 impl Drawn {
     /// From a device's answer: a token, whose id an f32 holds exactly, and its log-probability.
-    fn from_pair(pair: &[f32]) -> Result<Self> {
+    pub(crate) fn from_pair(pair: &[f32]) -> Result<Self> {
         ensure!(pair[1].is_finite(), NOT_FINITE);
         Ok(Self { token: pair[0] as u32, logprob: pair[1], kept_ids: None })
     }
-}
-
-/// `on_device` gives a pair for each draw. The set that top-p or top-k keeps is stored, so for those the logits come back.
-pub fn draw_anywhere<K: Kernels>(
-    logits: Matrix<K>,
-    draws: &[Draw],
-    on_device: impl FnOnce(Matrix<K>) -> Matrix<K>,
-) -> Vec<Result<Drawn>> {
-    let [_, vocabulary] = logits.dims();
-    let drawn = match draws.iter().any(|draw| draw.sampling.truncates()) {
-        true => K::read(vec![logits]).map(|logits| draw_on_host(&logits[0], vocabulary, draws)),
-        false => K::read(vec![on_device(logits)])
-            .map(|pairs| pairs[0].chunks(2).take(draws.len()).map(Drawn::from_pair).collect()),
-    };
-    let cause =
-        |error: &anyhow::Error| error.downcast_ref().map_or(error.to_string(), |DeviceFailed(cause)| cause.clone());
-    drawn.unwrap_or_else(|error| draws.iter().map(|_| Err(DeviceFailed(cause(&error)).into())).collect())
 }
 
 /// Draws of one row under one setting share their work.

@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, Progress, Sha256Writer, refuse};
+use safetensors::Dtype;
 use serde::Deserialize;
 
 use crate::config::Config;
 use crate::hub::{Hub, OnDownload, Snapshot};
-use crate::weights::has_own_head;
+use crate::precision::Precision;
+use crate::shards::{EMBEDDING, Shards, has_own_head};
 
 pub(crate) const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
@@ -84,6 +86,12 @@ impl ModelFiles {
             refuse!("the model in {name} has changed since {policy_version} was trained on it");
         }
         Ok(files)
+    }
+
+    /// Gives bf16 if the weights were saved so, and otherwise f32: the least that changes none of them.
+    pub fn saved_precision(&self) -> Result<Precision> {
+        let format = Shards::new(&self.shards)?.open(&[EMBEDDING], |files| Ok(files[0].tensor(EMBEDDING)?.dtype()))?;
+        Ok(if format == Dtype::BF16 { Precision::Bf16 } else { Precision::F32 })
     }
 
     /// The configuration comes first, so that an unsupported model is refused before its weights are fetched.

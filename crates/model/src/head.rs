@@ -10,32 +10,10 @@
 use anyhow::Result;
 use burn::tensor::DType;
 
+use crate::base::Model;
+use crate::distribution::{Distribution, RequiresGrad};
 use crate::kernels::{Kernels, Matrix, padded};
 use crate::tensors::zeros;
-use crate::transformer::Model;
-
-/// What a backward pass can start from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Slopes {
-    /// There will be no backward pass.
-    None,
-    /// The log-probabilities.
-    Logprobs,
-    /// Those and the entropies, which takes one more product with the head.
-    LogprobsAndEntropies,
-}
-
-/// The next-token distribution at a node, and the distinct tokens that were drawn from it.
-pub struct Distribution<'a> {
-    /// The row of its hidden state.
-    pub node: usize,
-    /// Above 0.
-    pub temperature: f32,
-    /// The tokens that top-p and top-k left; `None` if all were left.
-    pub kept_ids: Option<&'a [u32]>,
-    /// At least one.
-    pub tokens: Vec<usize>,
-}
 
 /// The head's results for some distributions.
 pub(crate) struct Head<'a, K: Kernels> {
@@ -59,13 +37,13 @@ impl<'a, K: Kernels> Head<'a, K> {
         model: &Model<K>,
         hidden: Matrix<K>,
         distributions: Vec<Distribution<'a>>,
-        wanted: Slopes,
+        wanted: RequiresGrad,
     ) -> Result<Self> {
         let [mut logprobs, mut entropies, mut slopes, mut entropy_slopes] = [const { Vec::new() }; 4];
-        let transposed = (wanted != Slopes::None).then(|| K::transposed(model.weights.head()));
+        let transposed = (wanted != RequiresGrad::None).then(|| K::transposed(model.weights.head()));
         for chunk in distributions.chunks(K::LOGIT_ROWS) {
             let logits = model.logits(&K::gather(&hidden, &nodes::<K>(chunk)));
-            let scores = K::score(logits, chunk, wanted, model.precision);
+            let scores = K::score_rows(logits, chunk, wanted, model.precision);
             let slope = |rows: Option<K::Operand>| Some(K::product(None, &[(&rows?, transposed.as_ref()?)]));
             logprobs.push(scores.logprobs);
             entropies.push(scores.entropies);

@@ -88,7 +88,7 @@ impl<K: Kernels> Layer<'_, K> {
         };
 
         let d_gated = project_backward(Down, K::swiglu(&gate_and_up, precision), vec![operand(&d_output)]);
-        let d_gate_and_up = K::swiglu_backward(&d_gated, &gate_and_up, precision);
+        let d_gate_and_up = K::swiglu_input_gradients(&d_gated, &gate_and_up, precision);
         drop((d_gated, gate_and_up));
         let normed = K::normalised_operand(&middle, mlp_norm, epsilon, precision);
         let d_normed = project_backward(GateAndUp, normed, d_gate_and_up);
@@ -137,7 +137,7 @@ impl<K: Kernels> Layer<'_, K> {
         let parts = K::map(products.collect(), |(index, [d_a, d_b])| {
             let Factors { a, b } = &self.factors[group as usize][index];
             let d_low = K::narrow_product(&d_outputs[index], &K::transposed(b));
-            let gradients = [K::outer(d_a, &d_low, &x), K::outer(d_b, &lows[index], &d_outputs[index])];
+            let gradients = [K::add_outer(d_a, &d_low, &x), K::add_outer(d_b, &lows[index], &d_outputs[index])];
             let transposed = [&self.weights.linears[group as usize][index].weight, a].map(K::transposed);
             (gradients, K::operand(&d_low, self.shaping.precision), transposed)
         });

@@ -1,7 +1,8 @@
 //! How much memory a model needs, from its shape alone, and how to spend what is left.
 
 use crate::config::Config;
-use crate::kernels::{Kernels, Precision};
+use crate::kernels::Kernels;
+use crate::precision::Precision;
 use crate::projections::{PROJECTIONS, Product};
 
 const F32: usize = 4;

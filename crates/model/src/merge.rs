@@ -11,8 +11,8 @@ use serde_json::Value;
 use crate::adapter::{Adapter, AdapterFiles};
 use crate::files::{CONFIG, INDEX, ModelFiles};
 use crate::kernels::Cpu;
+use crate::shards::map;
 use crate::tensors::{Saved, serialize, to_floats};
-use crate::weights::map;
 
 impl ModelFiles {
     /// Writes the configuration and the weights into `folder`, one shard at a time. They are f32, because

@@ -7,13 +7,13 @@ use burn::prelude::*;
 use rayon::prelude::*;
 
 use crate::adapter::{Adapter, Lora};
+use crate::base::Model;
 use crate::config::Config;
 use crate::factors::{Layout, Pitched};
 use crate::kernels::{Cpu, Kernels, Matrix};
 use crate::layer::{FactorGradients, Factors};
 use crate::projections::Grouped;
 use crate::tensors::matrix;
-use crate::transformer::Model;
 
 /// A model with an adapter's factors on its device. Clones share their memory.
 #[derive(Clone)]

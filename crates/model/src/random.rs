@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use crate::config::Config;
 use crate::files::{CONFIG, INDEX};
-use crate::weights::EMBEDDING;
+use crate::shards::EMBEDDING;
 
 /// Name, family, whether the head is tied, and then vocabulary, hidden size, MLP size, layers, heads, KV heads and head size.
 const SHAPES: [(&str, &str, bool, [usize; 7]); 5] = [

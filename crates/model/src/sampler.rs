@@ -6,11 +6,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rollbook_core::{Completion, Finish, Request, Rng, Sampler};
 
 use crate::adapter::Adapter;
+use crate::base::Model;
 use crate::cache::NodeTable;
 use crate::draw::{Draw, Drawn};
 use crate::kernels::{Kernels, padded};
 use crate::policy::Policy;
-use crate::transformer::{Model, Pass};
+use crate::transformer::Pass;
 use crate::tree::PrefixTree;
 
 /// Computes each distinct prefix once: across requests, across turns, and for requests that have so

@@ -7,10 +7,12 @@ use burn::prelude::*;
 use rollbook_core::Sequence;
 
 use crate::adapter::Adapter;
-use crate::head::{Distribution, Head, Slopes};
+use crate::base::Model;
+use crate::distribution::{Distribution, RequiresGrad};
+use crate::head::Head;
 use crate::kernels::{Kernels, Matrix};
 use crate::policy::{Policy, Sums};
-use crate::transformer::{Model, Pass, Tape};
+use crate::transformer::{Pass, Tape};
 use crate::tree::PrefixTree;
 
 /// A sequence and the temperature that it was sampled at.
@@ -37,15 +39,15 @@ impl<K: Kernels> Model<K> {
         &'a self,
         adapter: &Adapter<K::Backend>,
         sequences: &[Tempered<'a>],
-        slopes: Slopes,
+        requires_grad: RequiresGrad,
     ) -> Result<Scored<'a, K>> {
-        self.under(adapter).logprobs(sequences, slopes)
+        self.under(adapter).logprobs(sequences, requires_grad)
     }
 }
 
 impl<K: Kernels> Policy<K> {
     /// As [`Model::logprobs`].
-    pub fn logprobs<'a>(&self, sequences: &[Tempered<'a>], slopes: Slopes) -> Result<Scored<'a, K>> {
+    pub fn logprobs<'a>(&self, sequences: &[Tempered<'a>], requires_grad: RequiresGrad) -> Result<Scored<'a, K>> {
         let (mut tree, mut numbers) = (PrefixTree::default(), HashMap::new());
         let (mut distributions, mut places) = (Vec::new(), Vec::new());
         for &(sequence, temperature) in sequences {
@@ -76,13 +78,13 @@ impl<K: Kernels> Policy<K> {
         ensure!(!places.is_empty(), "no token carries loss");
 
         let pass = Pass::new(self.clone(), &tree, 0..tree.size());
-        let (hidden, tape) = if slopes == Slopes::None {
+        let (hidden, tape) = if requires_grad == RequiresGrad::None {
             (pass.forward(|_, keys_and_values| keys_and_values), None)
         } else {
             let (hidden, tape) = pass.record();
             (hidden, Some(tape))
         };
-        let head = Head::new(&self.model, hidden, distributions, slopes)?;
+        let head = Head::new(&self.model, hidden, distributions, requires_grad)?;
         Ok(Scored {
             logprobs: places.iter().map(|&[number, place]| head.logprobs[number][place]).collect(),
             entropies: places.iter().map(|&[number, _]| head.entropies[number]).collect(),
@@ -97,7 +99,7 @@ impl<K: Kernels> Policy<K> {
 
 impl<K: Kernels> Scored<'_, K> {
     /// From the gradient of a loss by [`Self::logprobs`] and by [`Self::entropies`], its gradient by each of the
-    /// adapter's parameters. The entropies count only if their slopes were asked for.
+    /// adapter's parameters. The entropies count only if they were to require a gradient.
     pub fn backward(self, d_logprobs: &[f32], d_entropies: &[f32]) -> Result<Vec<Matrix<K>>> {
         let policy = self.policy.clone();
         let mut sums = policy.sums();
@@ -113,7 +115,7 @@ impl<K: Kernels> Scored<'_, K> {
         self.places.iter().zip(d_logprobs).for_each(|(&[number, place], part)| of_tokens[number][place] += part);
         let mut of_entropies = vec![0.0; of_tokens.len()];
         self.places.iter().zip(d_entropies).for_each(|(&[number, _], part)| of_entropies[number] += part);
-        let tape = self.tape.context("no slopes were kept for a backward pass")?;
+        let tape = self.tape.context("nothing was kept for a backward pass")?;
         tape.backward(self.head.backward(&self.policy.model, &of_tokens, &of_entropies), sums);
         Ok(())
     }

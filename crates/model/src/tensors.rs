@@ -12,7 +12,10 @@ use rollbook_core::DeviceFailed;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::kernels::{Precision, ReadRow};
+use crate::precision::Precision;
+
+/// Fills one row of a matrix, given its index.
+pub type ReadRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
 pub(crate) fn indices<B: Backend>(values: &[usize], device: &B::Device) -> Tensor<B, 1, Int> {
     let values: Vec<i32> = values.iter().map(|&value| value as i32).collect();

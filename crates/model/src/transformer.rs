@@ -1,33 +1,13 @@
 //! The transformer's passes over the nodes of a prefix tree.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use burn::prelude::*;
-
-use crate::config::Config;
-use crate::files::ModelFiles;
-use crate::kernels::{Kernels, Matrix, Precision, Shaping, padded};
+use crate::base::Model;
+use crate::kernels::{Kernels, Matrix, Shaping, padded};
 use crate::layer::{Activations, Layer};
-use crate::memory::Budget;
 use crate::policy::{Policy, Sums};
-use crate::tensors::{matrix, scaled};
+use crate::tensors::matrix;
 use crate::tree::PrefixTree;
-use crate::weights::Weights;
-
-/// A base model on a device. Clones share their memory.
-#[derive(Clone)]
-pub struct Model<K: Kernels> {
-    /// Its shape.
-    pub config: Config,
-    /// Where its weights are.
-    pub device: Device<K::Backend>,
-    /// The memory that it may use to save work. No result depends on it.
-    pub budget: Budget,
-    pub(crate) precision: Precision,
-    pub(crate) weights: Arc<Weights<K>>,
-}
 
 /// Some nodes on their way through the model, followed by padding.
 pub(crate) struct Pass<K: Kernels> {
@@ -45,39 +25,6 @@ pub(crate) struct Tape<K: Kernels> {
     last_output: Matrix<K>,
 }
 
-impl<K: Kernels> Model<K> {
-    /// Reads the weights, with no limit on the memory that it then uses.
-    pub fn read(files: &ModelFiles, precision: Precision) -> Result<Self> {
-        Self::read_onto(files, precision, Default::default())
-    }
-
-    /// The same, on one of several devices.
-    #[doc(hidden)]
-    pub fn read_onto(files: &ModelFiles, precision: Precision, device: Device<K::Backend>) -> Result<Self> {
-        let config = files.config.clone();
-        let weights = Arc::new(Weights::read(&files.shards, &config, precision, &device)?);
-        Ok(Self { config, device, budget: Budget::UNLIMITED, precision, weights })
-    }
-
-    /// Checks that the model can read `ids`, as a mismatched tokenizer would otherwise crash a kernel.
-    pub(crate) fn check(&self, ids: &[u32]) -> Result<()> {
-        let Config { vocab_size, context_length, .. } = self.config;
-        ensure!(ids.len() <= context_length, "{} tokens exceed the model's context of {context_length}", ids.len());
-        let largest = ids.iter().max().map_or(0, |&id| id as usize);
-        ensure!(largest < vocab_size, "token {largest} is outside the model's vocabulary of {vocab_size}");
-        Ok(())
-    }
-
-    fn embed(&self, tokens: &[usize]) -> Matrix<K> {
-        scaled(K::select(&self.weights.embedding, tokens), self.config.scales.embedding)
-    }
-
-    /// `[rows, vocabulary]` from final hidden states.
-    pub(crate) fn logits(&self, hidden: &Matrix<K>) -> Matrix<K> {
-        K::product(None, &[(&K::operand(hidden, self.precision), self.weights.head())])
-    }
-}
-
 impl<K: Kernels> Pass<K> {
     pub(crate) fn new(policy: Policy<K>, tree: &PrefixTree, nodes: Range<usize>) -> Self {
         let Model { config, device, .. } = &policy.model;
@@ -86,7 +33,7 @@ impl<K: Kernels> Pass<K> {
         Self {
             tokens: padded::<K>(tree.tokens(nodes.clone())),
             angles: matrix(angles, [positions.len(), config.head_size], device),
-            plan: K::plan(tree, nodes, config.attention_heads(), device),
+            plan: K::plan_attention(tree, nodes, config.attention_heads(), device),
             policy,
         }
     }

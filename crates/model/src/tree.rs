@@ -10,7 +10,7 @@ const FREE_PAIRS: f64 = 512.0;
 
 /// How to cut a tree into the runs of nodes that attend together.
 #[derive(Clone, Copy)]
-pub(crate) struct Blocking {
+pub struct Blocking {
     pub max_queries: usize,
     /// A block may score this many times the query-key pairs that its queries can see.
     pub max_waste: f64,

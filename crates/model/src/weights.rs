@@ -1,23 +1,16 @@
 //! The frozen weights of a model, and reading them from one safetensors file or several.
 
-use std::collections::HashMap;
-use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use burn::prelude::*;
-use memmap2::Mmap;
-use rollbook_core::BlameInput;
-use safetensors::{Dtype, SafeTensors};
 
 use crate::config::Config;
-use crate::files::ModelFiles;
-use crate::kernels::{Kernels, Matrix, Precision};
+use crate::kernels::{Kernels, Matrix};
+use crate::precision::Precision;
 use crate::projections::{Grouped, Product};
+use crate::shards::{EMBEDDING, HEAD, Shards};
 use crate::tensors::{Saved, matrix, scaled};
-
-pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
-const HEAD: &str = "lm_head.weight";
 
 /// Vectors are kept as one-row matrices in f32.
 pub(crate) struct Weights<K: Kernels> {
@@ -40,53 +33,6 @@ pub(crate) struct LayerWeights<K: Kernels> {
 pub(crate) struct Linear<K: Kernels> {
     pub weight: K::Frozen,
     pub bias: Option<Matrix<K>>,
-}
-
-/// The file that holds each tensor.
-struct Shards<'a>(HashMap<String, &'a Path>);
-
-impl<'a> Shards<'a> {
-    fn new(paths: &'a [PathBuf]) -> Result<Self> {
-        let mut holders = HashMap::new();
-        for path in paths {
-            let (_, header) = SafeTensors::read_metadata(&map(path).blame(path.display())?).blame(path.display())?;
-            holders.extend(header.offset_keys().into_iter().map(|name| (name, path.as_path())));
-        }
-        Ok(Self(holders))
-    }
-
-    /// Gives `read` the file of each tensor. Files are mapped anew each time, so that what has been read does not
-    /// stay in the process's memory.
-    fn open<T>(&self, names: &[&str], read: impl FnOnce(&[SafeTensors<'_>]) -> Result<T>) -> Result<T> {
-        let mut maps = Vec::new();
-        for &name in names {
-            let path = self.0.get(name).with_context(|| format!("the tensor `{name}` is missing"))?;
-            maps.push((path, map(path).blame(path.display())?));
-        }
-        let files = maps.iter().map(|(path, bytes)| SafeTensors::deserialize(bytes).blame(path.display()));
-        read(&files.collect::<Result<Vec<_>>>()?)
-    }
-
-    fn vector(&self, name: &str, size: usize) -> Result<Vec<f32>> {
-        self.open(&[name], |files| Ok(Saved::find(&files[0], name, &[size])?.values()))
-    }
-}
-
-/// Whether the files hold an output head that is not a copy of the embedding.
-pub(crate) fn has_own_head(paths: &[PathBuf]) -> Result<bool> {
-    let shards = Shards::new(paths)?;
-    if !shards.0.contains_key(HEAD) {
-        return Ok(false);
-    }
-    shards.open(&[HEAD, EMBEDDING], |files| Ok(files[0].tensor(HEAD)? != files[1].tensor(EMBEDDING)?))
-}
-
-impl ModelFiles {
-    /// bf16 if the weights were saved so, and otherwise f32: the least that changes none of them.
-    pub fn saved_precision(&self) -> Result<Precision> {
-        let format = Shards::new(&self.shards)?.open(&[EMBEDDING], |files| Ok(files[0].tensor(EMBEDDING)?.dtype()))?;
-        Ok(if format == Dtype::BF16 { Precision::Bf16 } else { Precision::F32 })
-    }
 }
 
 impl<K: Kernels> Weights<K> {
@@ -169,11 +115,4 @@ impl<K: Kernels> Linear<K> {
         }
         Ok(Self { weight, bias: (!bias.is_empty()).then(|| matrix(bias, [1, product.outputs()], device)) })
     }
-}
-
-#[allow(unsafe_code)]
-pub(crate) fn map(path: &Path) -> std::io::Result<Mmap> {
-    // SAFETY: the map is only read, and only while the weights load. Downloads are renamed into
-    // place whole, so nothing of ours changes a weights file that is open.
-    unsafe { Mmap::map(&File::open(path)?) }
 }

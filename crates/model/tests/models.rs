@@ -46,7 +46,7 @@ fn sampler<K: Kernels>(model: &Model<K>) -> TreeSampler<K> {
 fn base_logprobs<K: Kernels>(model: &Model<K>, lists: &[Value]) -> Vec<f32> {
     let sequences: Vec<_> = lists.iter().map(whole).collect();
     let tempered: Vec<_> = sequences.iter().map(|sequence| (sequence, 1.0)).collect();
-    model.logprobs(&neutral(model), &tempered, rollbook_model::Slopes::None).unwrap().logprobs
+    model.logprobs(&neutral(model), &tempered, rollbook_model::RequiresGrad::None).unwrap().logprobs
 }
 
 fn request(context: &[u32], temperature: f64, seed: u64) -> Request<'_> {

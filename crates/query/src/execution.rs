@@ -41,6 +41,7 @@ fn on_cluster(error: &anyhow::Error) -> anyhow::Error {
 impl Snapshot {
     /// Runs one query. It cannot change the store or touch any other file.
     pub fn query(&self, script: &Script) -> Result<Rows> {
+        tracing::trace!(script = script.place, files = self.files().len(), "query");
         if script.text.len() > MAX_QUERY_BYTES {
             refuse!("{}: a query can have at most {MAX_QUERY_BYTES} bytes", script.place);
         }

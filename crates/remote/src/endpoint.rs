@@ -147,6 +147,8 @@ impl Endpoint {
                             cause.context(format!("after {retries} retries"))
                         });
                     }
+                    // A server's answer and its address may hold a secret, so neither is logged.
+                    tracing::debug!(retries, ?wait, "a request failed, and will be sent again");
                     std::thread::sleep(wait);
                     retries += 1;
                 }

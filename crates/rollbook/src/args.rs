@@ -18,17 +18,24 @@ use crate::import::ImportArgs;
 use crate::init::Template;
 use crate::rescore::RescoreArgs;
 use crate::serve::ServeArgs;
+use crate::variables;
+
+const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 bad usage or input, 3 a check or a gate found a problem.";
 
 /// Trains multi-turn, tool-using LLM agents with reinforcement learning, as a batch pipeline over Parquet.
 #[derive(Parser)]
 #[command(
     name = "rollbook",
     version,
-    after_help = "Exit codes: 0 done, 1 failed, 2 bad usage or input, 3 a check or a gate found a problem."
+    after_help = EXIT_CODES,
+    after_long_help = format!("{EXIT_CODES}\n\n{}", variables::help())
 )]
 pub(crate) struct Args {
     #[command(subcommand)]
     pub command: Command,
+    /// Log each stage, update and commit to standard error; twice, each query too
+    #[arg(short, long, global = true, action = clap::ArgAction::Count, display_order = 1000)]
+    pub verbose: u8,
 }
 
 #[derive(Subcommand)]
@@ -120,7 +127,7 @@ pub(crate) enum Command {
         store: StoreArg,
         /// RUN@STEP, RUN@sft, RUN@base, or a run: its best policy, or its imported rollouts
         a: String,
-        /// The same. The difference is its success less that of the first
+        /// The other policy or run. The difference is its success less that of the first
         b: String,
         /// How to print the comparison
         #[arg(long, value_enum, default_value_t = ReportFormat::Table)]

@@ -1,4 +1,7 @@
 //! The `rollbook` command: arguments, output and exit codes.
+//!
+//! Results go to standard output, and progress and logs to standard error. `main` alone prints an error, and its kind
+//! decides the exit code: 2 for [`BadInput`], 3 for [`Gated`], and otherwise 1.
 
 mod allocator;
 mod args;
@@ -8,7 +11,10 @@ mod export;
 mod findings;
 mod import;
 mod init;
+mod logs;
 mod progress;
+#[cfg(test)]
+mod reference;
 mod rescore;
 mod rescore_text;
 mod rows;
@@ -23,6 +29,7 @@ mod summary;
 mod support;
 mod text;
 mod upkeep;
+mod variables;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -38,14 +45,16 @@ use crate::stages::single;
 
 fn main() -> ExitCode {
     allocator::keep_freed_memory();
-    let command = Args::parse().command;
+    let Args { command, verbose } = Args::parse();
+    let console = Console::default();
+    logs::start(verbose, console.bars.clone());
     // As one of the workers, this thread need not sleep and wake for each of the many small products. Under
     // `schedule` it only waits, and would leave a core idle.
     if !matches!(&command, Command::Schedule { .. } | Command::Serve(serve::ServeArgs { pipeline: Some(_), .. })) {
         rayon::ThreadPoolBuilder::new().use_current_thread().build_global().ok();
     }
     let mut out = io::BufWriter::new(io::stdout());
-    let Err(error) = execute(command, &mut out).and_then(|()| Ok(out.flush()?)) else {
+    let Err(error) = execute(command, &console, &mut out).and_then(|()| Ok(out.flush()?)) else {
         return ExitCode::SUCCESS;
     };
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
@@ -62,8 +71,7 @@ fn main() -> ExitCode {
     })
 }
 
-fn execute(command: Command, out: &mut impl Write) -> Result<()> {
-    let console = &Console::default();
+fn execute(command: Command, console: &Console, out: &mut impl Write) -> Result<()> {
     match command {
         Command::Run { pipeline, steps, time } => stages::run(&pipeline, steps, time.limit, console, out),
         Command::Schedule { pipeline, stages, steps, time } => {

@@ -14,7 +14,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub(crate) struct Console {
-    bars: MultiProgress,
+    pub bars: MultiProgress,
     activities: Mutex<HashMap<String, Activity>>,
 }
 
@@ -59,9 +59,13 @@ impl Progress for Console {
     }
 
     fn note(&self, line: &str) {
-        // A closed standard error is no reason to stop training.
-        self.bars.suspend(|| writeln!(io::stderr(), "{}", printable(line)).ok());
+        print_line(&self.bars, line);
     }
+}
+
+pub(crate) fn print_line(bars: &MultiProgress, line: &str) {
+    // A closed standard error is no reason to stop training.
+    bars.suspend(|| writeln!(io::stderr(), "{}", printable(line)).ok());
 }
 
 fn time_left(time: Duration) -> String {

@@ -5,10 +5,10 @@ use std::ops::Range;
 use anyhow::Result;
 use burn::prelude::*;
 use rollbook_model::internal::Policy;
-use rollbook_model::{Adapter, Cpu, Kernels, Model, Native, Scored, Slopes};
+use rollbook_model::{Adapter, Cpu, Kernels, Model, Native, RequiresGrad, Scored};
 
 use crate::example::{Example, Measured};
-use crate::objective::{Objective, Whole};
+use crate::objective::{BatchLoss, Objective};
 use crate::replica::{Replica, in_parallel};
 
 /// The gradient of a batch's loss.
@@ -54,14 +54,15 @@ pub(crate) fn gradient_on<K: Kernels>(
     objective: Objective,
     token_budget: usize,
 ) -> Result<Gradient<Cpu>> {
-    let mut whole = Whole::new(objective, examples);
-    let branches = Vec::from_iter(examples.iter().filter(|example| whole.needs_drift(example)));
+    let mut batch_loss = BatchLoss::new(objective, examples);
+    let branches = Vec::from_iter(examples.iter().filter(|example| batch_loss.needs_other_sequences(example)));
     for (example, logprobs) in branches.iter().zip(logprobs(replicas, adapter, &branches, token_budget)?) {
-        *whole.drifts.entry(example.rollout).or_default() += whole.drift(example, &logprobs)?;
+        *batch_loss.sequence_log_ratios.entry(example.rollout).or_default() +=
+            batch_loss.log_ratio_share(example, &logprobs)?;
     }
-    let slopes = match objective {
-        Objective::Rl(loss) if loss.entropy_bonus != 0.0 => Slopes::LogprobsAndEntropies,
-        _ => Slopes::Logprobs,
+    let requires_grad = match objective {
+        Objective::Rl(loss) if loss.entropy_bonus != 0.0 => RequiresGrad::LogprobsAndEntropies,
+        _ => RequiresGrad::Logprobs,
     };
 
     let passes = passes(&Vec::from_iter(examples), token_budget, replicas.len());
@@ -69,11 +70,11 @@ pub(crate) fn gradient_on<K: Kernels>(
         let (mut sums, mut measured, mut computed_tokens) = (policy.sums(), Vec::new(), 0);
         for &indices in passes {
             let members = Vec::from_iter(indices.iter().map(|&index| &examples[index]));
-            let scored = score(policy, &members, slopes)?;
-            let part = whole.part(&members, &scored.logprobs, &scored.entropies)?;
-            measured.extend(indices.iter().copied().zip(part.measured));
+            let scored = score(policy, &members, requires_grad)?;
+            let loss = batch_loss.of(&members, &scored.logprobs, &scored.entropies)?;
+            measured.extend(indices.iter().copied().zip(loss.measured));
             computed_tokens += scored.computed_tokens;
-            scored.add_gradient(&part.d_logprobs, &part.d_entropies, &mut sums)?;
+            scored.add_gradient(&loss.d_logprobs, &loss.d_entropies, &mut sums)?;
         }
         Ok(Share { tensors: policy.gradient(sums)?, measured, computed_tokens })
     })?;
@@ -104,7 +105,7 @@ pub(crate) fn logprobs<K: Kernels>(
         let mut found = Vec::new();
         for &indices in passes {
             let members = Vec::from_iter(indices.iter().map(|&index| examples[index]));
-            let mut all = score(policy, &members, Slopes::None)?.logprobs.into_iter();
+            let mut all = score(policy, &members, RequiresGrad::None)?.logprobs.into_iter();
             for &index in indices {
                 found.push((index, all.by_ref().take(examples[index].sequence.targets.len()).collect()));
             }
@@ -130,8 +131,12 @@ fn deal<K: Kernels, T: Send>(
     results.into_iter().collect()
 }
 
-fn score<'a, K: Kernels>(policy: &Policy<K>, examples: &[&'a Example], slopes: Slopes) -> Result<Scored<'a, K>> {
-    policy.logprobs(&Vec::from_iter(examples.iter().map(|own| (&own.sequence, own.temperature))), slopes)
+fn score<'a, K: Kernels>(
+    policy: &Policy<K>,
+    examples: &[&'a Example],
+    requires_grad: RequiresGrad,
+) -> Result<Scored<'a, K>> {
+    policy.logprobs(&Vec::from_iter(examples.iter().map(|own| (&own.sequence, own.temperature))), requires_grad)
 }
 
 /// The indices of the examples in each pass through the model.

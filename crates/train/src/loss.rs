@@ -26,12 +26,11 @@ pub enum Surrogate {
 impl Surrogate {
     /// The bounds that suit it. A mean over a rollout moves far less than one token's ratio.
     pub fn default_clip(self) -> Clip {
-        let [low, high] = match self {
-            Self::Ppo | Self::ImportanceSampling => [0.8, 1.2],
-            Self::Cispo => [0.0, 6.0],
-            Self::Gspo => [0.9997, 1.0004],
-        };
-        Clip { low, high, dual: None }
+        match self {
+            Self::Ppo | Self::ImportanceSampling => Clip { low: 0.8, high: 1.2, dual: None },
+            Self::Cispo => Clip { low: 0.0, high: 6.0, dual: None },
+            Self::Gspo => Clip { low: 0.9997, high: 1.0004, dual: None },
+        }
     }
 }
 
@@ -58,41 +57,143 @@ pub enum KlEstimator {
     K3,
 }
 
-/// The loss of each token, and whether a bound held it.
-///
-/// `log_ratio` has the gradient of `logprobs`. One branch is selected, rather than the maximum of two
-/// taken, so that the gradient comes out exactly once where both are equal.
-pub(crate) fn surrogate<B: Backend>(
-    kind: Surrogate,
-    clip: Clip,
-    [logprobs, log_ratio, advantages]: [Tensor<B, 1>; 3],
-) -> (Tensor<B, 1>, Tensor<B, 1, Bool>) {
-    let ratio = match kind {
-        Surrogate::Gspo => log_ratio.clamp_max(MAX_SEQUENCE_LOG_RATIO).exp(),
-        _ => weight(log_ratio),
-    };
-    let (fixed, cost) = (ratio.clone().detach(), advantages.neg());
-    let bounded = fixed.clone().clamp(clip.low, clip.high);
-    match kind {
-        Surrogate::ImportanceSampling => (ratio * cost, fixed.lower_elem(0.0)),
-        Surrogate::Cispo => (bounded.clone() * cost * logprobs, bounded.not_equal(fixed)),
-        Surrogate::Ppo | Surrogate::Gspo => {
-            let (unclipped, clipped) = (ratio * cost.clone(), bounded * cost.clone());
-            let is_clipped = clipped.clone().greater(unclipped.clone());
-            let losses = unclipped.mask_where(is_clipped.clone(), clipped);
-            let Some(dual) = clip.dual else { return (losses, is_clipped) };
-            let is_far = cost.clone().greater_elem(0.0).bool_and(fixed.greater_elem(dual));
-            (losses.mask_where(is_far, cost * dual), is_clipped)
+/// How the losses of tokens become that of a batch. The names are verl's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Aggregation {
+    /// Every token counts the same.
+    TokenMean,
+    /// Every rollout counts the same.
+    SeqMeanTokenMean,
+    /// The mean of each rollout's sum, over a fixed length.
+    SeqMeanTokenSumNorm,
+    /// The plain sum.
+    TokenSum,
+}
+
+/// A loss of RL, with all its terms.
+#[derive(Clone, Copy, Debug)]
+pub struct Loss {
+    /// Its main term.
+    pub surrogate: Surrogate,
+    /// The bounds of that term's ratio.
+    pub clip: Clip,
+    /// It applies to every term.
+    pub aggregation: Aggregation,
+    /// The fixed length of [`Aggregation::SeqMeanTokenSumNorm`].
+    pub norm_length: usize,
+    /// A penalty for leaving the reference, and its coefficient.
+    pub kl: Option<(KlEstimator, f64)>,
+    /// The coefficient of the entropy, which is subtracted.
+    pub entropy_bonus: f64,
+    /// If set, ratios are taken to the policy at the start of the step, and weighted by that policy's ratio to
+    /// the sampler (Hilton et al., 2022). A token whose weight exceeds this has no loss, as in AReaL.
+    pub max_decoupled_weight: Option<f64>,
+}
+
+impl Loss {
+    /// Makes a loss of the main term alone, with the default bounds, as a mean over tokens.
+    pub fn plain(surrogate: Surrogate) -> Self {
+        Self {
+            surrogate,
+            clip: surrogate.default_clip(),
+            aggregation: if surrogate == Surrogate::Gspo {
+                Aggregation::SeqMeanTokenMean
+            } else {
+                Aggregation::TokenMean
+            },
+            norm_length: 1,
+            kl: None,
+            entropy_bonus: 0.0,
+            max_decoupled_weight: None,
         }
     }
 }
 
-pub(crate) fn weight<B: Backend>(log_ratio: Tensor<B, 1>) -> Tensor<B, 1> {
+/// What the loss knows of some sampled tokens. Each tensor has one value for each token.
+pub(crate) struct Tokens<B: Backend> {
+    /// The gradient flows into these, and into the entropies.
+    pub trainer_logprobs: Tensor<B, 1>,
+    pub entropies: Tensor<B, 1>,
+    pub sampler_logprobs: Tensor<B, 1>,
+    /// These are the trainer's at the start of the step.
+    pub proximal_logprobs: Tensor<B, 1>,
+    /// Only a KL penalty needs these.
+    pub reference_logprobs: Option<Tensor<B, 1>>,
+    /// Only GSPO needs these: for each token, its whole rollout's mean log-ratio of trainer to sampler.
+    pub sequence_log_ratios: Option<Tensor<B, 1>>,
+    pub advantages: Tensor<B, 1>,
+}
+
+pub(crate) struct TokenLosses<B: Backend> {
+    pub losses: Tensor<B, 1>,
+    /// This marks the tokens that a bound held.
+    pub is_clipped: Tensor<B, 1, Bool>,
+}
+
+/// Gives the RL loss of each token.
+pub(crate) fn token_losses<B: Backend>(loss: Loss, tokens: Tokens<B>) -> TokenLosses<B> {
+    let Tokens {
+        trainer_logprobs,
+        entropies,
+        sampler_logprobs,
+        proximal_logprobs,
+        reference_logprobs,
+        sequence_log_ratios,
+        advantages,
+    } = tokens;
+
+    // The ratio says how much likelier a token has become since it was sampled or, if decoupled, since the step began.
+    let old_logprobs = if loss.max_decoupled_weight.is_some() { &proximal_logprobs } else { &sampler_logprobs };
+    let ratio = match sequence_log_ratios {
+        None => ratio_of(trainer_logprobs.clone() - old_logprobs.clone()),
+        Some(sequence_log_ratios) => {
+            // It has the rollout's value, and each token's own gradient.
+            let log_ratio = trainer_logprobs.clone() - trainer_logprobs.clone().detach() + sequence_log_ratios;
+            log_ratio.clamp_max(MAX_SEQUENCE_LOG_RATIO).exp()
+        }
+    };
+    let detached_ratio = ratio.clone().detach();
+    let clipped_ratio = detached_ratio.clone().clamp(loss.clip.low, loss.clip.high);
+    let cost = advantages.neg();
+
+    let (mut losses, mut is_clipped) = match loss.surrogate {
+        Surrogate::ImportanceSampling => (ratio * cost, detached_ratio.zeros_like().bool()),
+        Surrogate::Cispo => {
+            (clipped_ratio.clone() * cost * trainer_logprobs.clone(), clipped_ratio.not_equal(detached_ratio))
+        }
+        Surrogate::Ppo | Surrogate::Gspo => {
+            let unclipped = ratio * cost.clone();
+            let clipped = clipped_ratio * cost.clone();
+            // One branch is selected, and no maximum taken, so that the gradient comes out once where both are equal.
+            let is_clipped = clipped.clone().greater(unclipped.clone());
+            let mut losses = unclipped.mask_where(is_clipped.clone(), clipped);
+            if let Some(dual) = loss.clip.dual {
+                let is_far = cost.clone().greater_elem(0.0).bool_and(detached_ratio.greater_elem(dual));
+                losses = losses.mask_where(is_far, cost * dual);
+            }
+            (losses, is_clipped)
+        }
+    };
+
+    if let Some(max_weight) = loss.max_decoupled_weight {
+        let staleness_ratio = ratio_of(proximal_logprobs - sampler_logprobs);
+        let is_too_stale = staleness_ratio.clone().greater_elem(max_weight);
+        losses = losses * staleness_ratio.mask_fill(is_too_stale.clone(), 0.0);
+        is_clipped = is_clipped.bool_or(is_too_stale);
+    }
+    if let Some(((estimator, coefficient), reference_logprobs)) = loss.kl.zip(reference_logprobs) {
+        losses = losses + kl(estimator, trainer_logprobs - reference_logprobs) * coefficient;
+    }
+    TokenLosses { losses: losses - entropies * loss.entropy_bonus, is_clipped }
+}
+
+fn ratio_of<B: Backend>(log_ratio: Tensor<B, 1>) -> Tensor<B, 1> {
     log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 }
 
 /// `log_ratio` is the trainer's log-probability less the reference's.
-pub(crate) fn kl<B: Backend>(estimator: KlEstimator, log_ratio: Tensor<B, 1>) -> Tensor<B, 1> {
+fn kl<B: Backend>(estimator: KlEstimator, log_ratio: Tensor<B, 1>) -> Tensor<B, 1> {
     match estimator {
         KlEstimator::K1 => log_ratio,
         KlEstimator::K2 => log_ratio.clone() * log_ratio / 2.0,

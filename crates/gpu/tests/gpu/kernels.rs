@@ -7,7 +7,7 @@ use rollbook_gpu::{Gpu, Tuned};
 use rollbook_kernels::Heads;
 use rollbook_model::Precision::F32;
 use rollbook_model::internal::{Distribution, Draw, Shaping};
-use rollbook_model::{Cpu, Kernels, Matrix, Native, Portable, PrefixTree, Slopes, to_floats};
+use rollbook_model::{Cpu, Kernels, Matrix, Native, Portable, PrefixTree, RequiresGrad, to_floats};
 
 type Reference = Portable<Cpu>;
 type Rows = Tensor<Cpu, 2>;
@@ -93,8 +93,8 @@ fn products_agree_in_both_directions_in_large_tiles_and_when_split() {
         assert_agree!(EXACT, |K| {
             let [weight, a, b] = [&weight, &a, &b].map(frozen::<K>);
             let [left, d_left, low_left] = [&x, &d_y, &low].map(|rows| K::operand(&put::<K>(rows), F32));
-            let once = K::outer(None, &put::<K>(&low), &d_left);
-            let twice = unpadded(take::<K>(K::outer(Some(once), &put::<K>(&low), &d_left)), outputs);
+            let once = K::add_outer(None, &put::<K>(&low), &d_left);
+            let twice = unpadded(take::<K>(K::add_outer(Some(once), &put::<K>(&low), &d_left)), outputs);
             [
                 take::<K>(K::product(Some(put::<K>(&d_y)), &[(&left, &weight), (&low_left, &b)])),
                 take::<K>(K::product(None, &[(&d_left, &K::transposed(&weight)), (&low_left, &K::transposed(&a))])),
@@ -134,7 +134,7 @@ fn the_kernels_on_rows_agree() {
             let gate_and_up = projections::<K>(&[x.clone() * 60.0, up.clone()]);
             [
                 operands::<K>(vec![K::swiglu(&gate_and_up, F32)], width),
-                operands::<K>(K::swiglu_backward(&put::<K>(&gradient), &gate_and_up, F32), 2 * width),
+                operands::<K>(K::swiglu_input_gradients(&put::<K>(&gradient), &gate_and_up, F32), 2 * width),
                 operands::<K>(vec![K::normalised_operand(&put::<K>(&x), &put::<K>(&weight), 0.1, F32)], width),
             ]
         });
@@ -201,7 +201,7 @@ fn attention_and_its_gradients_agree_on_trees() {
         // The CPU's own kernels are tested against burn's, and need no padding.
         fn attend<K: Kernels>(tree: &PrefixTree, heads: Heads, gradient: &Rows) -> [Rows; 5] {
             let (plan, inputs) =
-                (K::plan(tree, 0..tree.size(), heads, &Default::default()), shaped::<K>(heads, tree.size()));
+                (K::plan_attention(tree, 0..tree.size(), heads, &Default::default()), shaped::<K>(heads, tree.size()));
             let attended = K::attend(&plan, &inputs);
             let [d_q, d_k, d_v] = K::attend_backward(&plan, &put::<K>(gradient), &inputs, &attended).map(take::<K>);
             let [output, log_totals] = attended.map(take::<K>);
@@ -228,7 +228,7 @@ fn new_nodes_attend_to_a_cache_whose_sequences_are_interleaved() {
     fn attend<K: Kernels>(tree: &PrefixTree, heads: Heads, new: usize) -> [Rows; 2] {
         let [q, ..] = shaped::<K>(heads, new);
         let [_, k, v] = shaped::<K>(heads, tree.size());
-        let plan = K::plan(tree, tree.size() - new..tree.size(), heads, &Default::default());
+        let plan = K::plan_attention(tree, tree.size() - new..tree.size(), heads, &Default::default());
         let [output, log_totals] = K::attend(&plan, &[q, k, v]).map(take::<K>);
         [log_totals, unpadded(output, heads.kv * heads.group * heads.size)]
     }
@@ -253,14 +253,14 @@ fn scoring_agrees_under_temperature_and_truncation() {
     };
     let distributions = Vec::from_iter((0..16).map(distribution));
     let logits = random([16, 2101], 0) * 3.0;
-    for slopes in [Slopes::None, Slopes::Logprobs, Slopes::LogprobsAndEntropies] {
+    for requires_grad in [RequiresGrad::None, RequiresGrad::Logprobs, RequiresGrad::LogprobsAndEntropies] {
         assert_agree!(EXACT, |K| {
-            let scores = K::score(put::<K>(&logits), &distributions, slopes, F32);
+            let scores = K::score_rows(put::<K>(&logits), &distributions, requires_grad, F32);
             [scores.logprobs, scores.entropies].map(take::<K>)
         });
     }
     assert_agree!(ROUNDED, |K| {
-        let scores = K::score(put::<K>(&logits), &distributions, Slopes::LogprobsAndEntropies, F32);
+        let scores = K::score_rows(put::<K>(&logits), &distributions, RequiresGrad::LogprobsAndEntropies, F32);
         [scores.residuals, scores.d_entropies].map(|rows| operands::<K>(vec![rows.unwrap()], 2101))
     });
 }

@@ -3,10 +3,12 @@
 //! Autodiff would keep every intermediate result of every layer. With the backward passes written out, a
 //! layer keeps a few, or only its input.
 
+mod device_draw;
 mod native;
 mod portable;
 mod portable_attention;
 mod portable_draw;
+mod portable_ops;
 mod separate;
 #[cfg(test)]
 mod tests;
@@ -16,14 +18,17 @@ use std::ops::Range;
 use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::IndexingUpdateOp;
-use rollbook_kernels::Heads;
+use rollbook_kernels::{Block, Heads};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::distribution::{Distribution, RequiresGrad};
 use crate::draw::{Draw, Drawn};
-use crate::head::{Distribution, Slopes};
-use crate::tensors::{column, indices, to_floats};
-use crate::tree::PrefixTree;
+use crate::precision::Precision;
+use crate::tensors::{ReadRow, column, indices, to_floats};
+use crate::tree::{Blocking, PrefixTree};
+
+pub use device_draw::draw_anywhere;
 pub use native::Native;
 pub use portable::Portable;
 
@@ -32,31 +37,6 @@ pub type Cpu = burn_flex::Flex;
 
 /// Rows on the device of `K`. They are f32 unless said otherwise.
 pub type Matrix<K> = Tensor<<K as Kernels>::Backend, 2>;
-
-/// The number format of the frozen weights, and of both sides of a product with them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Precision {
-    /// 32 bits.
-    F32,
-    /// 16 bits, with sums in f32.
-    Bf16,
-}
-
-impl Precision {
-    pub(crate) fn bytes(self) -> usize {
-        if self == Self::Bf16 { 2 } else { 4 }
-    }
-}
-
-impl std::fmt::Display for Precision {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.serialize(formatter)
-    }
-}
-
-/// Fills one row of a matrix, given its index.
-pub type ReadRow<'a> = &'a (dyn Fn(usize, &mut [f32]) + Sync);
 
 /// What happens to heads between their projection and attention.
 pub struct Shaping<'a, K: Kernels> {
@@ -84,7 +64,7 @@ pub struct Scores<K: Kernels> {
     pub d_entropies: Option<K::Operand>,
 }
 
-/// One implementation of the transformer's operations. Only rollbook's own crates implement it or call its methods.
+/// One implementation of the transformer's operations. Only rollbook's own crates can implement it.
 ///
 /// A matrix that only these methods read may be rounded, and wider than its values.
 pub trait Kernels: Clone + Send + Sync + 'static {
@@ -146,13 +126,13 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     /// `onto + Σ rows · matrixᵀ` over one or more terms.
     fn product(onto: Option<Matrix<Self>>, terms: &[(&Self::Operand, &Self::Frozen)]) -> Matrix<Self>;
 
-    /// `rows · matrixᵀ`, for [`Self::operand`] and [`Self::outer`] alone.
+    /// `rows · matrixᵀ`, for [`Self::operand`] and [`Self::add_outer`] alone.
     fn narrow_product(rows: &Self::Operand, matrix: &Self::Frozen) -> Matrix<Self> {
         Self::product(None, &[(rows, matrix)])
     }
 
     /// `onto + narrowᵀ · wide`.
-    fn outer(onto: Option<Matrix<Self>>, narrow: &Matrix<Self>, wide: &Self::Operand) -> Matrix<Self>;
+    fn add_outer(onto: Option<Matrix<Self>>, narrow: &Matrix<Self>, wide: &Self::Operand) -> Matrix<Self>;
 
     /// RMS normalisation of each row. A set that keeps projections separate also takes rows of several heads.
     fn normalise(input: &Matrix<Self>, weight: &Matrix<Self>, epsilon: f32) -> Matrix<Self>;
@@ -189,7 +169,7 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     fn swiglu(gate_and_up: &[Matrix<Self>], precision: Precision) -> Self::Operand;
 
     /// The gradients of `gate` and `up`.
-    fn swiglu_backward(
+    fn swiglu_input_gradients(
         gradient: &Matrix<Self>,
         gate_and_up: &[Matrix<Self>],
         precision: Precision,
@@ -202,7 +182,12 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     fn write_rows(table: Matrix<Self>, start: usize, rows: Matrix<Self>) -> Matrix<Self>;
 
     /// The queries are `nodes`, and then padding. A key's row is its node.
-    fn plan(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, device: &Device<Self::Backend>) -> Self::Plan;
+    fn plan_attention(
+        tree: &PrefixTree,
+        nodes: Range<usize>,
+        heads: Heads,
+        device: &Device<Self::Backend>,
+    ) -> Self::Plan;
 
     /// From queries, keys and values: the output, and the log of each query head's sum of exponentials.
     fn attend(plan: &Self::Plan, inputs: &[Matrix<Self>; 3]) -> [Matrix<Self>; 2];
@@ -216,15 +201,79 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     ) -> [Matrix<Self>; 3];
 
     /// `logits` has a row for each distribution, and then padding.
-    fn score(
+    fn score_rows(
         logits: Matrix<Self>,
         distributions: &[Distribution<'_>],
-        slopes: Slopes,
+        requires_grad: RequiresGrad,
         precision: Precision,
     ) -> Scores<Self>;
 
     /// One token for each of `draws`.
     fn draw(logits: Matrix<Self>, draws: &[Draw]) -> Vec<Result<Drawn>>;
+
+    /// Says how to cut the tree, for a set whose attention works in blocks.
+    fn blocking(_: Heads) -> Blocking {
+        portable_ops::blocking()
+    }
+
+    /// Rotates each head. A row of `angles` has half a head of cosines, and then their sines.
+    fn rotate(rows: Matrix<Self>, angles: &Matrix<Self>, is_backward: bool) -> Matrix<Self> {
+        portable_ops::rotate(rows, angles, is_backward)
+    }
+
+    // The transformer does not call the rest. They were released, and so they stay.
+
+    #[doc(hidden)]
+    fn freeze(matrix: Matrix<Self>, precision: Precision) -> Self::Frozen {
+        let shape @ [_, width] = matrix.dims();
+        let values = Vec::from_iter(matrix.to_data().iter::<f32>());
+        Self::load(
+            shape,
+            &|row, into| into.copy_from_slice(&values[row * width..][..width]),
+            precision,
+            &matrix.device(),
+        )
+    }
+
+    #[doc(hidden)]
+    fn outer(narrow: &Matrix<Self>, wide: &Self::Operand) -> Matrix<Self> {
+        Self::add_outer(None, narrow, wide)
+    }
+
+    #[doc(hidden)]
+    fn swiglu_backward(
+        gradient: &Matrix<Self>,
+        gate_and_up: [Matrix<Self>; 2],
+        precision: Precision,
+    ) -> [Self::Operand; 2] {
+        let [gate, up] = gate_and_up;
+        portable_ops::swiglu_backward(gradient, gate, up).map(|rows| Self::operand(&rows, precision))
+    }
+
+    #[doc(hidden)]
+    fn plan(blocks: Vec<Block>, rows: usize, heads: Heads, device: &Device<Self::Backend>) -> Self::Plan
+    where
+        Self: Separate,
+    {
+        Self::plan_blocks(blocks, rows, heads, device)
+    }
+
+    #[doc(hidden)]
+    fn score(logits: Matrix<Self>, distributions: &[Distribution<'_>]) -> [Matrix<Self>; 3]
+    where
+        Self: Separate,
+    {
+        Self::softmax(logits, distributions)
+    }
+}
+
+/// A set of kernels that keeps each projection separate, and takes several steps over a row.
+pub trait Separate: Kernels {
+    /// The blocks cover the first of `rows` queries, and the rest are padding.
+    fn plan_blocks(blocks: Vec<Block>, rows: usize, heads: Heads, device: &Device<Self::Backend>) -> Self::Plan;
+
+    /// Gives the log-probabilities, the entropies and the residuals of [`Scores`].
+    fn softmax(logits: Matrix<Self>, distributions: &[Distribution<'_>]) -> [Matrix<Self>; 3];
 }
 
 /// `values`, with the last repeated up to a bucket's length.

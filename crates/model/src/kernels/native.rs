@@ -7,12 +7,14 @@ use burn::prelude::*;
 use burn::tensor::TensorPrimitive;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
-use rollbook_kernels::{self as cpu, Attention, Heads, Packed, Softmax};
+use rollbook_kernels::{self as cpu, Attention, Block, Heads, Packed, Softmax};
 
-use super::separate::{self, Separate};
-use super::{Cpu, Kernels, Precision, ReadRow, Scores, Shaping};
+use super::separate::{self};
+use super::{Cpu, Kernels, Scores, Separate, Shaping};
+use crate::distribution::{Distribution, RequiresGrad};
 use crate::draw::{Draw, Drawn, draw_on_host};
-use crate::head::{Distribution, Slopes};
+use crate::precision::Precision;
+use crate::tensors::ReadRow;
 use crate::tree::{Blocking, PrefixTree};
 
 type Matrix = Tensor<Cpu, 2>;
@@ -122,7 +124,7 @@ impl Kernels for Native {
         }
     }
 
-    fn outer(onto: Option<Matrix>, narrow: &Matrix, Words { words, shape, is_bf16 }: &Words) -> Matrix {
+    fn add_outer(onto: Option<Matrix>, narrow: &Matrix, Words { words, shape, is_bf16 }: &Words) -> Matrix {
         let [_, rank] = narrow.dims();
         onto.into_iter().fold(matrix(cpu::outer(&dense(narrow), words, [rank, shape[1]], *is_bf16), rank), Tensor::add)
     }
@@ -163,7 +165,7 @@ impl Kernels for Native {
         words
     }
 
-    fn swiglu_backward(gradient: &Matrix, gate_and_up: &[Matrix], precision: Precision) -> Vec<Words> {
+    fn swiglu_input_gradients(gradient: &Matrix, gate_and_up: &[Matrix], precision: Precision) -> Vec<Words> {
         let (gate, up) = (dense(&gate_and_up[0]), dense(&gate_and_up[1]));
         let [_, width] = gradient.dims();
         Words::like(gradient, precision, |is_bf16| cpu::swiglu_backward(&dense(gradient), [&gate, &up], width, is_bf16))
@@ -180,7 +182,16 @@ impl Kernels for Native {
         in_place(table, |table| table[start * width..][..rows.len()].copy_from_slice(&rows))
     }
 
-    fn plan(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, _: &Device<Cpu>) -> Attention {
+    fn blocking(heads: Heads) -> Blocking {
+        Blocking { max_queries: (64 / heads.group).max(1), max_waste: 1.3, max_pairs: usize::MAX }
+    }
+
+    fn rotate(rows: Matrix, angles: &Matrix, is_backward: bool) -> Matrix {
+        let ([_, width], [_, head_size]) = (rows.dims(), angles.dims());
+        in_place(rows, |values| cpu::rotate(values, width, &dense(angles), head_size, is_backward))
+    }
+
+    fn plan_attention(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, _: &Device<Cpu>) -> Attention {
         Attention::new(tree.blocks(nodes, Self::blocking(heads)), heads)
     }
 
@@ -200,8 +211,13 @@ impl Kernels for Native {
         gradients.map(|values| matrix(values, gradient.dims()[0]))
     }
 
-    fn score(logits: Matrix, distributions: &[Distribution<'_>], slopes: Slopes, precision: Precision) -> Scores<Self> {
-        separate::score(logits, distributions, slopes, precision)
+    fn score_rows(
+        logits: Matrix,
+        distributions: &[Distribution<'_>],
+        requires_grad: RequiresGrad,
+        precision: Precision,
+    ) -> Scores<Self> {
+        separate::score(logits, distributions, requires_grad, precision)
     }
 
     fn draw(logits: Matrix, draws: &[Draw]) -> Vec<Result<Drawn>> {
@@ -211,13 +227,8 @@ impl Kernels for Native {
 
 impl Separate for Native {
     /// A block's heads fill four vectors at most.
-    fn blocking(heads: Heads) -> Blocking {
-        Blocking { max_queries: (64 / heads.group).max(1), max_waste: 1.3, max_pairs: usize::MAX }
-    }
-
-    fn rotate(rows: Matrix, angles: &Matrix, is_backward: bool) -> Matrix {
-        let ([_, width], [_, head_size]) = (rows.dims(), angles.dims());
-        in_place(rows, |values| cpu::rotate(values, width, &dense(angles), head_size, is_backward))
+    fn plan_blocks(blocks: Vec<Block>, _: usize, heads: Heads, _: &Device<Cpu>) -> Attention {
+        Attention::new(blocks, heads)
     }
 
     fn softmax(logits: Matrix, distributions: &[Distribution<'_>]) -> [Matrix; 3] {

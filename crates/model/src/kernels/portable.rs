@@ -7,20 +7,18 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::activation::sigmoid;
 use burn::tensor::{DType, IndexingUpdateOp};
-use rollbook_kernels::Heads;
+use rollbook_kernels::{Block, Heads};
 
 use super::portable_attention::Plan;
-use super::separate::{self, Separate};
-use super::{Kernels, Precision, ReadRow, Scores, Shaping, portable_draw};
-use crate::draw::{Draw, Drawn, draw_anywhere};
-use crate::head::{Distribution, Slopes};
-use crate::tensors::{column, indices, read_rows, rounded};
-use crate::tree::{Blocking, PrefixTree};
-
-/// Above this many rows, buckets grow by this step and no longer double.
-const STEP: usize = 1024;
-/// Far enough below any score, and still a number when it is multiplied by 0.
-pub(super) const MASKED: f32 = -1e30;
+use super::portable_ops::{self, MASKED, pick};
+use super::separate::{self};
+use super::{Kernels, Scores, Separate, Shaping, portable_draw};
+use crate::distribution::{Distribution, RequiresGrad};
+use crate::draw::{Draw, Drawn};
+use crate::kernels::draw_anywhere;
+use crate::precision::Precision;
+use crate::tensors::{ReadRow, column, indices, read_rows, rounded};
+use crate::tree::PrefixTree;
 
 /// The kernels for any burn backend.
 #[derive(Clone)]
@@ -29,17 +27,6 @@ pub struct Portable<B>(PhantomData<B>);
 /// One row for each run of values that is as wide as `weight`.
 fn runs<B: Backend>(rows: Tensor<B, 2>, weight: &Tensor<B, 2>) -> Tensor<B, 2> {
     rows.reshape([-1, weight.dims()[1] as i64])
-}
-
-/// As `select`, whose kernel on a GPU reads past the end of `places` when another dimension is longer.
-pub(super) fn pick<B: Backend, const D: usize>(
-    from: Tensor<B, D>,
-    dim: usize,
-    places: Tensor<B, 1, Int>,
-) -> Tensor<B, D> {
-    let (mut shape, mut along) = (from.dims(), [1; D]);
-    [shape[dim], along[dim]] = [places.dims()[0]; 2];
-    from.gather(dim, places.reshape(along).expand(shape))
 }
 
 fn inverse_rms<B: Backend>(rows: &Tensor<B, 2>, epsilon: f32) -> Tensor<B, 2> {
@@ -57,7 +44,7 @@ impl<B: Backend> Kernels for Portable<B> {
     }
 
     fn bucket(rows: usize) -> usize {
-        if rows <= STEP { rows.next_power_of_two().max(16) } else { rows.next_multiple_of(STEP) }
+        portable_ops::bucket(rows)
     }
 
     fn map<T: Send, U: Send>(items: Vec<T>, compute: impl Fn(T) -> U + Sync + Send) -> Vec<U> {
@@ -92,7 +79,7 @@ impl<B: Backend> Kernels for Portable<B> {
         onto.into_iter().fold(sum, Tensor::add)
     }
 
-    fn outer(onto: Option<Tensor<B, 2>>, narrow: &Tensor<B, 2>, wide: &Tensor<B, 2>) -> Tensor<B, 2> {
+    fn add_outer(onto: Option<Tensor<B, 2>>, narrow: &Tensor<B, 2>, wide: &Tensor<B, 2>) -> Tensor<B, 2> {
         let product = narrow.clone().cast(wide.dtype()).transpose().matmul(wide.clone()).cast(DType::F32);
         onto.into_iter().fold(product, Tensor::add)
     }
@@ -146,17 +133,13 @@ impl<B: Backend> Kernels for Portable<B> {
         rounded(gate.clone() * sigmoid(gate.clone()) * up.clone(), precision)
     }
 
-    fn swiglu_backward(
+    fn swiglu_input_gradients(
         gradient: &Tensor<B, 2>,
         gate_and_up: &[Tensor<B, 2>],
         precision: Precision,
     ) -> Vec<Tensor<B, 2>> {
-        let (gate, up) = (gate_and_up[0].clone(), gate_and_up[1].clone());
-        let open = sigmoid(gate.clone());
-        let passed = gradient.clone() * open.clone();
-        [passed.clone() * up * (gate.clone() * (open.neg() + 1.0) + 1.0), passed * gate]
-            .map(|rows| rounded(rows, precision))
-            .into()
+        let gradients = portable_ops::swiglu_backward(gradient, gate_and_up[0].clone(), gate_and_up[1].clone());
+        gradients.map(|rows| rounded(rows, precision)).into()
     }
 
     fn cache_precision(precision: Precision) -> Precision {
@@ -168,7 +151,7 @@ impl<B: Backend> Kernels for Portable<B> {
         table.slice_assign([start..start + count, 0..width], rows)
     }
 
-    fn plan(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, device: &B::Device) -> Plan<B> {
+    fn plan_attention(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, device: &B::Device) -> Plan<B> {
         let rows = Self::bucket(nodes.len());
         Plan::new(tree.blocks(nodes, Self::blocking(heads)), rows, heads, device)
     }
@@ -186,13 +169,13 @@ impl<B: Backend> Kernels for Portable<B> {
         plan.backward(gradient, inputs, attended)
     }
 
-    fn score(
+    fn score_rows(
         logits: Tensor<B, 2>,
         distributions: &[Distribution<'_>],
-        slopes: Slopes,
+        requires_grad: RequiresGrad,
         precision: Precision,
     ) -> Scores<Self> {
-        separate::score(logits, distributions, slopes, precision)
+        separate::score(logits, distributions, requires_grad, precision)
     }
 
     fn draw(logits: Tensor<B, 2>, draws: &[Draw]) -> Vec<Result<Drawn>> {
@@ -202,18 +185,8 @@ impl<B: Backend> Kernels for Portable<B> {
 
 impl<B: Backend> Separate for Portable<B> {
     /// On a GPU, a masked score costs far less than a further launch.
-    fn blocking(_: Heads) -> Blocking {
-        Blocking { max_queries: STEP, max_waste: f64::INFINITY, max_pairs: STEP * 8192 }
-    }
-
-    fn rotate(rows: Tensor<B, 2>, angles: &Tensor<B, 2>, is_backward: bool) -> Tensor<B, 2> {
-        let ([count, width], [_, size]) = (rows.dims(), angles.dims());
-        let halves = |all: Tensor<B, 3>| [0, size / 2].map(|start| all.clone().narrow(2, start, size / 2));
-        let [first, second] = halves(rows.reshape([count, width / size, size]));
-        let [cos, sin] = halves(angles.clone().unsqueeze_dim(1));
-        let sin = if is_backward { sin.neg() } else { sin };
-        let rotated = vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin];
-        Tensor::cat(rotated, 2).reshape([count, width])
+    fn plan_blocks(blocks: Vec<Block>, rows: usize, heads: Heads, device: &B::Device) -> Plan<B> {
+        Plan::new(blocks, rows, heads, device)
     }
 
     fn softmax(mut logits: Tensor<B, 2>, distributions: &[Distribution<'_>]) -> [Tensor<B, 2>; 3] {

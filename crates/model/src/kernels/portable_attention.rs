@@ -7,8 +7,7 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use rollbook_kernels::{Block, Heads};
 
-use super::portable::{MASKED, pick};
-use super::{Kernels, Portable, padded};
+use super::portable_ops::{MASKED, bucket, padded, pick};
 use crate::tensors::indices;
 
 /// Which keys each query attends to.
@@ -33,11 +32,11 @@ impl<B: Backend> Plan<B> {
         let last = blocks.len() - 1;
         let blocks = blocks.into_iter().enumerate().map(|(index, Block { queries, keys, shared, visible })| {
             let real = keys.into_iter().flatten();
-            let keys = padded::<Portable<B>>(real.clone());
+            let keys = padded(real.clone());
             let mut places = vec![keys.len(); rows];
             real.take_while(|&key| key < rows).enumerate().for_each(|(place, key)| places[key] = place);
             let count = if index == last { rows - queries.start } else { queries.len() };
-            let masked = Portable::<B>::bucket(keys.len() - shared).min(keys.len());
+            let masked = bucket(keys.len() - shared).min(keys.len());
             let mut mask = vec![MASKED; count * masked];
             for (query, row) in mask.chunks_mut(masked).enumerate() {
                 let (seen, rest) = row.split_at_mut(shared + masked - keys.len());

@@ -2,8 +2,7 @@
 
 use burn::prelude::*;
 
-use super::portable::pick;
-use super::{Portable, padded};
+use super::portable_ops::{padded, pick};
 use crate::draw::Draw;
 use crate::tensors::{column, indices};
 
@@ -13,7 +12,7 @@ const RUN: usize = 256;
 /// A row of token and log-probability for each draw.
 pub(super) fn pairs<B: Backend>(logits: Tensor<B, 2>, draws: &[Draw]) -> Tensor<B, 2> {
     let ([_, vocabulary], device) = (logits.dims(), logits.device());
-    let draws: Vec<_> = padded::<Portable<B>>(0..draws.len()).into_iter().map(|index| &draws[index]).collect();
+    let draws: Vec<_> = padded(0..draws.len()).into_iter().map(|index| &draws[index]).collect();
     let (count, runs) = (draws.len(), vocabulary.div_ceil(RUN));
     let logits = pick(logits, 0, indices(&Vec::from_iter(draws.iter().map(|draw| draw.row)), &device));
     let temperatures = column(draws.iter().map(|draw| draw.temperature()), &device);

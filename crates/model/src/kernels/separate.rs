@@ -4,21 +4,10 @@ use burn::prelude::*;
 use burn::tensor::IndexingUpdateOp;
 use rollbook_kernels::Heads;
 
-use super::{Kernels, Matrix, Precision, Scores, Shaping, padded};
-use crate::head::{Distribution, Slopes};
+use super::{Kernels, Matrix, Scores, Separate, Shaping, padded};
+use crate::distribution::{Distribution, RequiresGrad};
+use crate::precision::Precision;
 use crate::tensors::{indices, rounded};
-use crate::tree::Blocking;
-
-pub(super) trait Separate: Kernels {
-    /// How to cut the tree for attention.
-    fn blocking(heads: Heads) -> Blocking;
-
-    /// Rotates each head.
-    fn rotate(rows: Matrix<Self>, angles: &Matrix<Self>, is_backward: bool) -> Matrix<Self>;
-
-    /// The log-probabilities, the entropies and the residuals of [`Scores`].
-    fn softmax(logits: Matrix<Self>, distributions: &[Distribution<'_>]) -> [Matrix<Self>; 3];
-}
 
 /// One block's scores.
 pub(super) fn attention_bytes<K: Separate>(heads: Heads, rows: usize) -> usize {
@@ -60,15 +49,15 @@ pub(super) fn shape_heads_backward<K: Separate>(
 pub(super) fn score<K: Separate>(
     logits: Matrix<K>,
     distributions: &[Distribution<'_>],
-    slopes: Slopes,
+    requires_grad: RequiresGrad,
     precision: Precision,
 ) -> Scores<K> {
     let [logprobs, entropies, residuals] = K::softmax(logits, distributions);
     Scores {
         logprobs,
         entropies,
-        residuals: (slopes != Slopes::None).then(|| K::operand(&residuals, precision)),
-        d_entropies: (slopes == Slopes::LogprobsAndEntropies)
+        residuals: (requires_grad != RequiresGrad::None).then(|| K::operand(&residuals, precision)),
+        d_entropies: (requires_grad == RequiresGrad::LogprobsAndEntropies)
             .then(|| K::operand(&d_entropies::<K>(residuals, distributions), precision)),
     }
 }

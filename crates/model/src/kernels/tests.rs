@@ -3,8 +3,8 @@
 use half::bf16;
 use rollbook_core::{Rng, Sampling};
 
-use super::separate::Separate;
 use super::*;
+use crate::precision::Precision;
 
 type Plain = Portable<Cpu>;
 type Rows = Tensor<Cpu, 2>;
@@ -54,7 +54,7 @@ fn products_agree_in_both_precisions_and_both_directions() {
                 Native::product(Some(d_y.clone()), &[(&forward, &packed), (&forward, &packed)]),
                 Native::product(None, &[(&backward, &packed.transposed())]),
                 Native::select(&packed, &[outputs - 1, 0]),
-                Native::outer(None, &x, &backward),
+                Native::add_outer(None, &x, &backward),
             ];
             // burn would round the sums to bf16 too, so it is given rounded values in f32.
             let [x, left, weight] = [&x, &d_y, &weight].map(|rows| {
@@ -66,7 +66,7 @@ fn products_agree_in_both_precisions_and_both_directions() {
                 Plain::product(Some(d_y.clone()), &[(&x, &weight), (&x, &weight)]),
                 Plain::product(None, &[(&left, &Plain::transposed(&weight))]),
                 Plain::select(&weight, &[outputs - 1, 0]),
-                Plain::outer(None, &x, &left),
+                Plain::add_outer(None, &x, &left),
             ];
             assert_same((ours, plain));
         }
@@ -89,7 +89,7 @@ fn the_kernels_on_rows_agree() {
         assert_same(both!(|K| {
             let (inputs, identity) =
                 ([x.clone() * 40.0, up.clone()], freeze::<K>(Tensor::eye(width, &x.device()), Precision::F32));
-            let [d_gate, d_up] = K::swiglu_backward(&gradient, &inputs, Precision::F32).try_into().ok().unwrap();
+            let [d_gate, d_up] = K::swiglu_input_gradients(&gradient, &inputs, Precision::F32).try_into().ok().unwrap();
             let normed = K::normalised_operand(&x, &random([1, width], 6), 0.1, Precision::F32);
             [K::swiglu(&inputs, Precision::F32), d_gate, d_up, normed]
                 .map(|rows| K::product(None, &[(&rows, &identity)]))
@@ -105,7 +105,7 @@ fn rows_that_are_written_in_bf16_are_the_rounded_rows_of_f32() {
     };
     let [exact, rounded] = [Precision::F32, Precision::Bf16].map(|precision| {
         let inputs = [x.clone(), up.clone()];
-        let [d_gate, d_up] = Native::swiglu_backward(&gradient, &inputs, precision).try_into().ok().unwrap();
+        let [d_gate, d_up] = Native::swiglu_input_gradients(&gradient, &inputs, precision).try_into().ok().unwrap();
         let normed = Native::normalised_operand(&x, &random([1, 115], 6), 0.1, precision);
         [Native::swiglu(&inputs, precision), d_gate, d_up, normed].map(|rows| through(rows, precision))
     });
@@ -128,7 +128,7 @@ fn attention_agrees_on_a_tree_that_needs_several_blocks_of_either_size() {
             let rows = K::bucket(tree.size());
             let pad =
                 |real: &Rows| K::write_rows(Tensor::zeros([rows, real.dims()[1]], &real.device()), 0, real.clone());
-            let plan = K::plan(&tree, 0..tree.size(), heads, &q.device());
+            let plan = K::plan_attention(&tree, 0..tree.size(), heads, &q.device());
             let inputs = [&q, &k, &v].map(pad);
             let attended = K::attend(&plan, &inputs);
             let ([d_q, d_k, d_v], [output, log_totals]) =

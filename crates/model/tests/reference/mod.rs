@@ -31,7 +31,7 @@ pub(crate) fn check_lora<K: Kernels>(folder: &Path, precision: Precision, [nats,
             .logprobs(
                 &adapter,
                 &Vec::from_iter(sequences.iter().map(|sequence| (sequence, 1.0))),
-                rollbook_model::Slopes::Logprobs,
+                rollbook_model::RequiresGrad::Logprobs,
             )
             .unwrap();
         assert_close(&scored.logprobs, &numbers(&expected["lora"]["logprobs"]), [nats, 0.0], "logprobs");

@@ -7,9 +7,10 @@ mod support;
 use rollbook_core::{Sequence, Target};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use support::*;
 
 use super::*;
+use crate::loss::Clip;
+use support::*;
 
 fn parse<T: DeserializeOwned>(value: &Value) -> T {
     serde_json::from_value(value.clone()).unwrap()
@@ -62,10 +63,10 @@ fn reference_losses_and_gradients() {
         }));
 
         // Each sequence is a micro-batch of its own.
-        let whole = Whole::new(Objective::Rl(loss), &examples);
+        let batch_loss = BatchLoss::new(Objective::Rl(loss), &examples);
         let parts = Vec::from_iter(examples.iter().filter(|example| !example.advantages.is_empty()).map(|example| {
             let logprobs = trained(batch, &batch["logprobs"], example.rollout);
-            whole.part(&[example], &logprobs, &vec![0.0; logprobs.len()]).unwrap()
+            batch_loss.of(&[example], &logprobs, &vec![0.0; logprobs.len()]).unwrap()
         }));
         let what = format!("{} {} {}", batch["name"], result["loss_fn"], result["aggregation"]);
         let total = |value: fn(&Measured) -> f64| parts.iter().flat_map(|part| &part.measured).map(value).sum::<f64>();
@@ -97,7 +98,7 @@ fn decoupled_ppo_clips_the_move_since_the_step_began_and_only_weighs_the_move_be
     let examples = [Example { proximal, ..example(0, vec![-3.0; 4], vec![1.0; 4]) }];
     let gradient = |max_decoupled_weight| {
         let loss = Loss { max_decoupled_weight, aggregation: Aggregation::TokenSum, ..Loss::plain(Surrogate::Ppo) };
-        Whole::new(Objective::Rl(loss), &examples).part(&[&examples[0]], &logprobs, &[0.0; 4]).unwrap().d_logprobs
+        BatchLoss::new(Objective::Rl(loss), &examples).of(&[&examples[0]], &logprobs, &[0.0; 4]).unwrap().d_logprobs
     };
     assert_close(&gradient(Some(5.0)), &cases.map(|case| case.2), [1e-5, 0.0], "decoupled");
     assert_close(&gradient(None), &[0.0, 0.0, -0.65, 0.0], [1e-5, 0.0], "plain");

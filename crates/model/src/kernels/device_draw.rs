@@ -1,0 +1,24 @@
+//! Draws tokens from logits that are on a device.
+
+use anyhow::Result;
+use rollbook_core::DeviceFailed;
+
+use super::{Kernels, Matrix};
+use crate::draw::{Draw, Drawn, draw_on_host};
+
+/// `on_device` gives a pair for each draw. The set that top-p or top-k keeps is stored, so for those the logits come back.
+pub fn draw_anywhere<K: Kernels>(
+    logits: Matrix<K>,
+    draws: &[Draw],
+    on_device: impl FnOnce(Matrix<K>) -> Matrix<K>,
+) -> Vec<Result<Drawn>> {
+    let [_, vocabulary] = logits.dims();
+    let drawn = match draws.iter().any(|draw| draw.sampling.truncates()) {
+        true => K::read(vec![logits]).map(|logits| draw_on_host(&logits[0], vocabulary, draws)),
+        false => K::read(vec![on_device(logits)])
+            .map(|pairs| pairs[0].chunks(2).take(draws.len()).map(Drawn::from_pair).collect()),
+    };
+    let cause =
+        |error: &anyhow::Error| error.downcast_ref().map_or(error.to_string(), |DeviceFailed(cause)| cause.clone());
+    drawn.unwrap_or_else(|error| draws.iter().map(|_| Err(DeviceFailed(cause(&error)).into())).collect())
+}
