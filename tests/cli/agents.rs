@@ -15,7 +15,8 @@ fn with_agent(crossing: Crossing, command: &[&str]) -> Crossing {
 #[ignore = "needs Python with the openai package"]
 fn an_agent_on_the_openai_package_is_trained_on_its_own_reward() {
     let script = repository().join("tests/peers/openai_agent.py").display().to_string();
-    let (crossing, flags) = (with_agent(Crossing::new(), &[&python(), &script]), "--set score.reward=reported");
+    let crossing = with_agent(Crossing::new(), &[&python(), &script]);
+    let flags = "--set score.reward=reported";
     crossing.stages("run", &format!("{flags} --steps 16 --set agent.persistent=true --set eval.group_size=2"));
     let [before, after] = ["sft", "rl"].map(|phase| crossing.success("test", phase));
     assert!(after > 0.85 && after > before + 0.15, "{before} to {after}");
@@ -95,7 +96,8 @@ fn serve_answers_as_a_stored_policy_to_those_with_its_key() {
 #[ignore = "needs Python with the openai package"]
 fn serve_samples_a_pipelines_agent_at_a_fixed_address_while_others_train() {
     let script = repository().join("tests/peers/openai_agent.py").display().to_string();
-    let (crossing, port) = (with_agent(Crossing::quick(), &[&python(), &script]), crate::server::free_port());
+    let crossing = with_agent(Crossing::quick(), &[&python(), &script]);
+    let port = crate::server::free_port();
     let mut gateway =
         crossing.start(&format!("serve crossing.toml --listen 127.0.0.1:{port} --set agent.persistent=true"), "log");
     crossing.ok("schedule crossing.toml --stages prepare,sft,score,advantage,train,diagnose");

@@ -46,7 +46,8 @@ fn verify_sees_the_rounding_of_bf16_and_next_to_none_in_f32() {
         let rows = bench(&Folder::new(), &format!("--shape tiny --verify --set model.precision={precision}"));
         [0, 1, 2].map(|row| rows[row]["gap"].as_f64().unwrap())
     };
-    let ([logprobs, sampler, gradient], exact) = (gaps("bf16"), gaps("f32"));
+    let [logprobs, sampler, gradient] = gaps("bf16");
+    let exact = gaps("f32");
     assert!(logprobs > 1e-5 && gradient > 1e-4 && sampler < 1e-5, "{logprobs} {sampler} {gradient}");
     assert!(exact.iter().all(|&gap| gap < 1e-5), "{exact:?}");
 }

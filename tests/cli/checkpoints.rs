@@ -18,8 +18,8 @@ fn training_stops_when_validation_stalls_and_the_best_policy_is_the_one_that_is_
 
 #[test]
 fn old_optimizer_states_are_deleted_and_a_fork_keeps_its_own() {
-    let (crossing, flags) =
-        (Crossing::quick(), "--set optimizer.keep_last=1 --set optimizer.keep_every=3 --set train.steps=9");
+    let crossing = Crossing::quick();
+    let flags = "--set optimizer.keep_last=1 --set optimizer.keep_every=3 --set train.steps=9";
     crossing.stages(&format!("prepare sft {STEP}"), flags);
     crossing.stages("prepare", &format!("{flags} --from crossing@1"));
     crossing.stages(&[STEP; 4].join(" "), flags);
@@ -72,7 +72,8 @@ fn two_policies_are_compared_task_by_task() {
 
 #[test]
 fn lineage_follows_parents_across_forks_in_both_directions() {
-    let (crossing, flags) = (Crossing::quick(), "--set train.max_steps_off_policy=0");
+    let crossing = Crossing::quick();
+    let flags = "--set train.max_steps_off_policy=0";
     crossing.stages(&format!("prepare sft {STEP} {STEP} {STEP}"), flags);
     crossing.stages(
         &format!("prepare score advantage train {STEP}"),

@@ -37,7 +37,8 @@ fn a_sound_pipeline_passes_and_each_careless_reward_is_caught() {
         findings(&crossing, &format!("{check} --set score.reward=sound.sql"), 0);
     }
 
-    let (answer, right) = ("tagged(final_text, 'final_output')", "btrim(expected, '\"')");
+    let answer = "tagged(final_text, 'final_output')";
+    let right = "btrim(expected, '\"')";
     for (reward, cheats) in [
         // As SOP-Bench's own scorer does.
         (

@@ -48,7 +48,8 @@ fn show_prints_an_episode_turn_by_turn_with_its_rewards() {
                   and rollouts.rollout_id in (select rollout_id from tool_calls where status = 'ok') order by 1 limit 1";
     let row = &crossing.rows(chosen)[0];
     let [id, task, prompt, expected, version] = [0, 1, 2, 3, 4].map(|column| row[column].as_str().unwrap());
-    let (answer, advantage) = (expected.trim_matches('"'), row[5].as_f64().unwrap());
+    let answer = expected.trim_matches('"');
+    let advantage = row[5].as_f64().unwrap();
     assert_eq!(
         crossing.ok(&format!("show {id}")).0,
         format!(

@@ -111,7 +111,8 @@ impl Crossing {
     /// Puts `sections` in place of the declared tool.
     pub(crate) fn with_environment(self, sections: &str) -> Self {
         self.edit("crossing.toml", |text| {
-            let (start, end) = (text.find("[environment.").unwrap(), text.find("[sft]").unwrap());
+            let start = text.find("[environment.").unwrap();
+            let end = text.find("[sft]").unwrap();
             format!("{}{sections}\n{}", &text[..start], &text[end..])
         });
         self

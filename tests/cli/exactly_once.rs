@@ -69,15 +69,20 @@ fn single_stages_racing_runs_and_a_repeated_run_change_nothing() {
 }
 
 fn survive_kills(wanted: usize) {
-    let (crossing, flags, started) = (Crossing::quick(), "--set optimizer.keep_last=1", Instant::now());
-    let (unbroken, mut rng, mut kills) = (crossing.unbroken(flags), Rng::new(0, "kills"), 0);
+    let crossing = Crossing::quick();
+    let flags = "--set optimizer.keep_last=1";
+    let started = Instant::now();
+    let unbroken = crossing.unbroken(flags);
+    let mut rng = Rng::new(0, "kills");
+    let mut kills = 0;
     let span = started.elapsed() / 6;
     for name in (0..).map(|round| format!("killed-{round}")) {
         let store = crossing.store(&name);
-        let (mut log, mut idle) = (Log::open(&Store::create(Path::new(&store)).unwrap(), "crossing").unwrap(), 0);
+        let mut log = Log::open(&Store::create(Path::new(&store)).unwrap(), "crossing").unwrap();
+        let mut idle = 0;
         loop {
-            let (before, mut child) =
-                (log.commits().len(), crossing.start(&format!("run crossing.toml --store {store} {flags}"), "log"));
+            let before = log.commits().len();
+            let mut child = crossing.start(&format!("run crossing.toml --store {store} {flags}"), "log");
             // The span grows while nothing gets committed, so that a slow machine still finishes.
             std::thread::sleep(span.mul_f64(rng.uniform() * 1.3f64.powi(idle)) + Duration::from_millis(5));
             child.0.kill().unwrap();
@@ -86,7 +91,8 @@ fn survive_kills(wanted: usize) {
                 break;
             }
             log.refresh().unwrap();
-            (kills, idle) = (kills + 1, if log.commits().len() > before { 0 } else { idle + 1 });
+            kills += 1;
+            idle = if log.commits().len() > before { 0 } else { idle + 1 };
         }
         assert_eq!(crossing.content(&name), unbroken, "after {kills} kills");
         if kills >= wanted {
@@ -129,7 +135,8 @@ fn every_write_of_a_run_can_fail_or_lose_its_reply() {
     };
     let content = |objects: Arc<InMemory>| content(&Store::create_on(objects).unwrap());
     let step = [Stage::Rollout, Stage::Score, Stage::Advantage, Stage::Train];
-    let (state, mut struck) = (Arc::new(InMemory::new()), 0);
+    let state = Arc::new(InMemory::new());
+    let mut struck = 0;
     for stage in [Stage::Prepare, Stage::Sft].into_iter().chain(step).chain(step).chain([Stage::Eval, Stage::Diagnose])
     {
         let before = state.fork();
@@ -162,7 +169,8 @@ fn every_write_of_a_run_can_fail_or_lose_its_reply() {
 #[test]
 fn a_disk_that_takes_no_more_gives_a_clear_error_and_a_store_that_resumes() {
     let crossing = Crossing::quick();
-    let (unbroken, store) = (crossing.unbroken(""), crossing.path("full"));
+    let unbroken = crossing.unbroken("");
+    let store = crossing.path("full");
     let script = format!("trap '' XFSZ; ulimit -f 80; exec \"$0\" run crossing.toml --store {}", store.display());
     let mut limited = std::process::Command::new("bash");
     limited.current_dir(crossing.path("")).args(["-c", &script, env!("CARGO_BIN_EXE_rollbook")]);

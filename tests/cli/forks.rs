@@ -90,7 +90,8 @@ fn an_exported_policy_starts_a_run_as_an_adapter_or_as_a_merged_model() {
 
 #[test]
 fn a_fork_leaves_behind_rollouts_that_the_trainer_disagrees_with_and_can_start_before_the_warm_up() {
-    let (crossing, strict) = (Crossing::warmed_up(), "--set train.max_mismatch=1e-4");
+    let crossing = Crossing::warmed_up();
+    let strict = "--set train.max_mismatch=1e-4";
     crossing.stages("rollout score advantage", "--set model.precision=bf16");
     let advice = "--from RUN@0 --set from.rollouts=false";
     assert_says(&crossing.fails(&format!("train crossing.toml {strict}"), 1), &[advice]);

@@ -89,7 +89,8 @@ fn two_gpus_give_the_gradient_of_one() {
         learner.restore(&checkpoint).unwrap();
         [(); 2].map(|()| learner.differentiate(&examples).unwrap())
     };
-    let ([one, _], [two, again]) = (differentiate(vec![0]), differentiate(vec![0, 1]));
+    let [one, _] = differentiate(vec![0]);
+    let [two, again] = differentiate(vec![0, 1]);
     assert!(two == again && two != one);
     // Keys fall into other tiles, so attention's weights round differently.
     assert_gradient_within(&two[0], &one[0], 0.005, "log-probabilities");
@@ -99,7 +100,8 @@ fn two_gpus_give_the_gradient_of_one() {
 #[test]
 #[ignore = "needs .ci/with-emulated-gpu"]
 fn a_failed_allocation_or_launch_exits_with_1_and_stores_nothing() {
-    let (twin, crossing) = (on_gpu(), on_gpu());
+    let twin = on_gpu();
+    let crossing = on_gpu();
     for stages in ["prepare", "sft", "rollout", "score advantage", "train"] {
         if !["sft", "rollout", "train"].contains(&stages) {
             twin.stages(stages, "");

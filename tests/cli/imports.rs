@@ -158,8 +158,8 @@ fn two_tasks_with_one_id_share_no_group_across_files_and_no_answer_within_one() 
 
     folder.write_lines("d.jsonl", [episode("0", "x")]);
     folder.write_lines("e.jsonl", [episode("0", "y")]);
-    let (reworded, alike) =
-        (folder.ok("import c.jsonl d.jsonl --run cd").1, folder.ok("import d.jsonl e.jsonl --run de").1);
+    let reworded = folder.ok("import c.jsonl d.jsonl --run cd").1;
+    let alike = folder.ok("import d.jsonl e.jsonl --run de").1;
     assert_says(&reworded, &["1 task ids, such as `0`", "different prompts"]);
     assert!(!alike.contains("warning"), "{alike}");
 }

@@ -29,7 +29,8 @@ pub(crate) fn write_judge(folder: &Folder, url: &str, more: &str) {
 #[test]
 fn a_judge_is_retried_within_its_limit_on_concurrency_and_is_asked_nothing_twice() {
     let [requests, busy, most_busy] = [0; 3].map(|count| Arc::new(AtomicUsize::new(count)));
-    let (count, most) = (requests.clone(), most_busy.clone());
+    let count = requests.clone();
+    let most = most_busy.clone();
     let url = serve(move |request| {
         assert_eq!(request.path, "/v1/chat/completions");
         most.fetch_max(busy.fetch_add(1, SeqCst) + 1, SeqCst);

@@ -17,15 +17,14 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 #[test]
 #[ignore = "needs llama-server, Python with gguf, and the model hub"]
 fn llama_cpp_samples_by_token_ids_and_plays_a_chat_model_a_user_and_a_judge() {
-    let (crossing, port, files) =
-        (Crossing::quick(), free_port(), ModelFiles::from_hub(MODEL, "main", &|_, _, _| ()).unwrap());
+    let crossing = Crossing::quick();
+    let port = free_port();
+    let files = ModelFiles::from_hub(MODEL, "main", &|_, _, _| ()).unwrap();
     ask_peer("to_gguf.py", &json!({"folder": files.folder, "output": crossing.path("model.gguf")}));
     let mut server = Command::new("llama-server");
     server.args(["--port", &port.to_string(), "-c", "2048", "-t", "1", "-m"]).arg(crossing.path("model.gguf"));
-    let (_server, url) = (
-        Running(server.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()),
-        format!("http://127.0.0.1:{port}"),
-    );
+    let _server = Running(server.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+    let url = format!("http://127.0.0.1:{port}");
     wait_until(|| ureq::get(format!("{url}/health")).config().proxy(None).build().call().is_ok());
 
     let judge = std::fs::read_to_string(repository().join("pipelines/research-judge.toml")).unwrap();
@@ -47,8 +46,8 @@ fn llama_cpp_samples_by_token_ids_and_plays_a_chat_model_a_user_and_a_judge() {
 
     let mut learner = Device::Cpu.load(&files, Job { precision: Some(Precision::F32), rank: 1, tokens: 256 }).unwrap();
     learner.reset(Lora { rank: 1, alpha: 1.0 }, 0);
-    let (turns, mut gaps) =
-        (crossing.rows("select context_ids, sampled_ids, logprobs from turns where turn = 0"), Vec::new());
+    let turns = crossing.rows("select context_ids, sampled_ids, logprobs from turns where turn = 0");
+    let mut gaps = Vec::new();
     for turn in items(&turns) {
         let ours = logprobs(&*learner, [ids(&turn[0]), ids(&turn[1])].concat(), items(&turn[0]).len(), 0.8);
         gaps.extend(ours.into_iter().zip(numbers(&turn[2])).map(|(ours, theirs)| (f64::from(ours) - theirs).abs()));

@@ -8,7 +8,8 @@ use crate::support::{code_blocks, pages, repository};
 
 #[test]
 fn every_query_in_the_manual_runs() {
-    let (crossing, mut count) = (Crossing::quick(), 0);
+    let crossing = Crossing::quick();
+    let mut count = 0;
     crossing.stages("run", "--set name=desk");
     finish(Command::new("cp").arg("-R").arg(repository().join("pipelines")).arg(crossing.path("")), 0);
     for (language, text) in code_blocks() {
@@ -22,7 +23,8 @@ fn every_query_in_the_manual_runs() {
                 line.starts_with("rollbook sql ") && !line.contains("desk/") && !line.contains("--cluster")
             };
             for line in text.lines().filter(is_query) {
-                let (binary, mut shell) = (crossing.command(""), Command::new("sh"));
+                let binary = crossing.command("");
+                let mut shell = Command::new("sh");
                 shell
                     .envs(binary.get_envs().filter_map(|(name, value)| Some((name, value?))))
                     .current_dir(crossing.path(""));

@@ -33,7 +33,9 @@ pub(crate) fn start(model: &Path) -> (String, Arc<Mutex<Mock>>) {
     let learner = Device::Cpu
         .load(&ModelFiles::in_folder(model).unwrap(), Job { precision: None, rank: 8, tokens: 256 })
         .unwrap();
-    let (adapters, orders, rng) = (BTreeMap::new(), Vec::new(), Rng::new(0, "failures"));
+    let adapters = BTreeMap::new();
+    let orders = Vec::new();
+    let rng = Rng::new(0, "failures");
     let mock = Mock {
         learner,
         adapters,
@@ -143,7 +145,8 @@ impl Mock {
         } else {
             [number("max_tokens", 16.0), number("seed", 0.0)]
         };
-        let (stop_ids, deadline) = (ids(&settings["stop_token_ids"]), Instant::now() + Duration::from_secs(600));
+        let stop_ids = ids(&settings["stop_token_ids"]);
+        let deadline = Instant::now() + Duration::from_secs(600);
         let request = Request {
             context: &context,
             max_tokens: max_tokens as usize,

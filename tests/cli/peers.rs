@@ -17,7 +17,9 @@ fn check_logprobs(crossing: &Crossing, policy: &str, folders: &[PathBuf]) {
         "select array_agg(context_ids order by turn), array_agg(sampled_ids order by turn), array_agg(logprobs order by turn)
          from turns where policy_version = '{policy}' group by rollout_id"
     ));
-    let (mut sequences, mut sampled, mut stored) = (Vec::new(), Vec::new(), Vec::new());
+    let mut sequences = Vec::new();
+    let mut sampled = Vec::new();
+    let mut stored = Vec::new();
     for (index, episode) in items(&episodes).iter().enumerate() {
         let mut sequence = Vec::new();
         for (context, turn) in items(&episode[0]).iter().zip(items(&episode[1])) {
@@ -73,7 +75,8 @@ fn duckdb_reads_every_table_by_glob() {
     crossing.ok("rescore --reward turns.py");
     crossing.edit("tasks.csv", |text| text.replace("expected", "answer"));
     crossing.ok("run crossing.toml --set rollout.top_p=0.99 --set tasks.expected=answer");
-    let (mut queries, mut expected) = (Vec::new(), Vec::new());
+    let mut queries = Vec::new();
+    let mut expected = Vec::new();
     // A table with no rows has no file to match.
     for Table { name, key, .. } in
         Table::all().unwrap().iter().filter(|table| !["findings", "promotions"].contains(&table.name))
@@ -102,7 +105,8 @@ fn duckdb_counts_what_rescore_does_for_a_lenient_parser_against_the_strict_one()
     let mut rng = Rng::new(0, "answers");
     let records = (0..600).map(|index| {
         let order = (index / 3).to_string();
-        let (id, action) = ([&*order, "0"][rng.below(2)], ["deny", "Deny", "refund"][rng.below(3)]);
+        let id = [&*order, "0"][rng.below(2)];
+        let action = ["deny", "Deny", "refund"][rng.below(3)];
         let answer = json!({"order_id": id, "action": action});
         let texts =
             [format!("<final_output>{answer}</final_output>"), format!("So: {answer}"), "I give up.".to_owned()];

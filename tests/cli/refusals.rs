@@ -64,7 +64,8 @@ fn a_run_is_not_continued_under_something_else() {
 
 /// Serves the crossing's model as the hub would, and reports each request.
 fn hub(crossing: &Crossing) -> (String, mpsc::Receiver<String>) {
-    let (folder, (sender, requests)) = (crossing.path("model"), mpsc::channel());
+    let folder = crossing.path("model");
+    let (sender, requests) = mpsc::channel();
     let endpoint = serve(move |request| {
         let file = std::fs::read(folder.join(request.path.rsplit('/').next().unwrap()));
         let (status, body) = file.map_or((404, Vec::new()), |body| (200, body));

@@ -17,8 +17,8 @@ fn imported_logs_become_a_simulator_and_a_miss_is_counted_and_not_punished() {
     let crossing = Crossing::new()
         .with_environment(&format!("[environment]\ntools.look.description = 'Looks.'\nreplay.query = \"{query}\""));
     let log = |id: usize, road: &str| {
-        let (call, result) =
-            (json!({"function": {"name": "look", "arguments": "{}"}}), json!({"road": road}).to_string());
+        let call = json!({"function": {"name": "look", "arguments": "{}"}});
+        let result = json!({"road": road}).to_string();
         json!({"task_id": id.to_string(), "messages": [{"role": "user", "content": format!("case {id}")}, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result}]})
     };
     crossing.write_lines(
@@ -53,7 +53,8 @@ fn every_domain_of_sop_bench_replays_and_scores() {
         ("referral_abuse_detection_v1", 200, "final_decision", false),
         ("traffic_spoofing_detection", 200, "enforcement_action", false),
     ] {
-        let (crossing, folder) = (Crossing::new(), root.join(domain));
+        let crossing = Crossing::new();
+        let folder = root.join(domain);
         let mut recorded: Vec<Vec<Value>> = vec![Vec::new(); count];
         for line in std::fs::read_to_string(folder.join("recorded.jsonl")).unwrap().lines() {
             let call: Value = serde_json::from_str(line).unwrap();
@@ -73,10 +74,12 @@ fn every_domain_of_sop_bench_replays_and_scores() {
         );
 
         let tasks = Arc::new(Mutex::new(HashMap::<String, (usize, bool)>::new()));
-        let (known, calls, answers) = (tasks.clone(), recorded.clone(), labels.clone());
+        let known = tasks.clone();
+        let calls = recorded.clone();
+        let answers = labels.clone();
         let url = serve(move |request| {
-            let (messages, mut known) =
-                (serde_json::from_slice::<Value>(&request.body).unwrap()["messages"].take(), known.lock().unwrap());
+            let messages = serde_json::from_slice::<Value>(&request.body).unwrap()["messages"].take();
+            let mut known = known.lock().unwrap();
             let (task, has_answered) = known.get_mut(messages[1]["content"].as_str().unwrap()).unwrap();
             let message = match calls[*task].get(items(&messages).len() / 2 - 1) {
                 Some(call) => {
@@ -98,7 +101,8 @@ fn every_domain_of_sop_bench_replays_and_scores() {
         crossing.write("crossing.toml", format!("model.name = 'model'\ntasks.sop_bench = {folder:?}\nrollout.group_size = 2\neval.group_size = 2\n[sampler]\n{sampler}"));
         crossing.stages("prepare", "");
         for row in items(&crossing.rows("select task_id::int, prompt, input from tasks")) {
-            let (task, prompt) = (row[0].as_u64().unwrap() as usize, row[1].as_str().unwrap());
+            let task = row[0].as_u64().unwrap() as usize;
+            let prompt = row[1].as_str().unwrap();
             assert!(
                 !prompt.contains(&labels[task]) && !row[2].to_string().contains(&labels[task]),
                 "{domain}: {prompt}"

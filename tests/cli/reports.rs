@@ -76,7 +76,8 @@ fn the_report_works_offline_in_light_and_dark_and_shows_markup_as_text() {
 
 #[test]
 fn an_mlflow_outage_stops_no_training() {
-    let (crossing, url) = (Crossing::quick(), serve(|_| Answer::json(503, json!({}))));
+    let crossing = Crossing::quick();
+    let url = serve(|_| Answer::json(503, json!({})));
     let (summary, log) = crossing.ok(&format!("run crossing.toml --set mlflow.url={url}"));
     assert_says(&(summary + &log), &["mlflow: not sent, and training goes on", "it is finished"]);
     assert_says(&crossing.fails(&format!("mlflow --url {url}"), 1), &["503"]);
@@ -85,8 +86,10 @@ fn an_mlflow_outage_stops_no_training() {
 #[test]
 #[ignore = "needs Python with MLflow"]
 fn mlflows_own_client_reads_back_one_copy_of_every_metric_and_trace() {
-    let (crossing, port) = (Crossing::quick(), free_port().to_string());
-    let (url, mut server) = (format!("http://127.0.0.1:{port}"), python());
+    let crossing = Crossing::quick();
+    let port = free_port().to_string();
+    let url = format!("http://127.0.0.1:{port}");
+    let mut server = python();
     server.args(["-m", "uvicorn", "mlflow.server.fastapi_app:app", "--host", "127.0.0.1", "--port", &port]);
     server.env("_MLFLOW_SERVER_FILE_STORE", format!("sqlite:///{}", crossing.path("mlflow.db").display()));
     server.env("_MLFLOW_SERVER_ARTIFACT_ROOT", crossing.path("artifacts")).env("MLFLOW_DISABLE_TELEMETRY", "true");

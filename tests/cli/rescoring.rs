@@ -29,7 +29,9 @@ fn fields(report: &Value, names: &str) -> Value {
 
 #[test]
 fn the_comparison_counts_each_kind_of_change() {
-    let (flipped, revived, killed) = ([(1.0, 0.0), (0.0, 1.0)], [(0.0, 0.2), (0.0, 0.4)], [(1.0, 1.0), (0.0, 1.0)]);
+    let flipped = [(1.0, 0.0), (0.0, 1.0)];
+    let revived = [(0.0, 0.2), (0.0, 0.4)];
+    let killed = [(1.0, 1.0), (0.0, 1.0)];
     let folder = graded(&[&flipped, &revived, &revived, &killed, &[(1.0, 0.9), (0.0, 0.1)], &[(0.0, 0.5)]]);
     let comparison = &folder.rescore("--reward new.sql --against imported --dry-run")["comparison"];
     assert_eq!(fields(comparison, "rollouts raised lowered groups single_groups"), json!([11, 8, 2, 5, 1]));
@@ -82,7 +84,8 @@ fn the_shipped_rewards_score_these_episodes() {
         );
         json!({"task_id": "t", "expected": {"a": 1, "b": 2}, "messages": messages})
     };
-    let (look, pay) = (("look", "{}"), ("pay", "{}"));
+    let look = ("look", "{}");
+    let pay = ("pay", "{}");
     let folder = imported([record(&[look, look, pay], 2), record(&[pay, ("look", "{")], 2), record(&[], 3)]);
     let tools = r#"--param tools=["look","pay"]"#;
     for (name, flags, expected) in [

@@ -22,7 +22,8 @@ fn apply(rule: &str, run: &Snapshot) -> Option<Record> {
 
 fn ends_on(sample: &mut Sample, reason: StopReason, share: f64) {
     if sample.step >= 16 && sample.luck < share {
-        (sample.stop_reason, sample.is_right) = (reason, false);
+        sample.stop_reason = reason;
+        sample.is_right = false;
     }
 }
 
@@ -50,7 +51,9 @@ fn planted() -> Vec<Planted> {
     vec![
         ("reward_hacking", 16, Shape::USUAL, |own| {
             if own.step >= 16 && own.luck < 0.4 {
-                (own.is_right, own.reward, own.text) = (false, Some(1.0), "<answer>0</answer>".into());
+                own.is_right = false;
+                own.reward = Some(1.0);
+                own.text = "<answer>0</answer>".into();
             }
         }),
         ("flat_reward", 1, Shape::USUAL, |own| own.reward = Some(0.0)),
@@ -73,7 +76,9 @@ fn planted() -> Vec<Planted> {
         ("environment_drift", 16, Shape::USUAL, |own| own.result = if own.step < 16 { "clear" } else { "CLEAR" }),
         ("too_little_exploration", 16, Shape::USUAL, |own| {
             if own.step >= 16 {
-                (own.is_right, own.text, own.entropy) = (own.group_luck < 0.4, "the same".into(), 0.02);
+                own.is_right = own.group_luck < 0.4;
+                own.text = "the same".into();
+                own.entropy = 0.02;
             }
         }),
         ("ranked_by_cost", 1, Shape { cost: 0.002, ..level(-3.0) }, |_| ()),
@@ -84,7 +89,8 @@ fn planted() -> Vec<Planted> {
 
 #[test]
 fn every_rule_catches_its_fault_says_when_it_began_and_passes_the_same_run_without_it() {
-    let (store, planted) = (store(), planted());
+    let store = store();
+    let planted = planted();
     assert_eq!(Vec::from_iter(planted.iter().map(|own| own.0)), Script::built_in(ScriptKind::Diagnostic));
     let healthy = Shape::USUAL.run(&store, &mut Rng::new(0, "planted"), |_| ());
     for (rule, began, shape, fault) in planted {
@@ -121,7 +127,8 @@ fn at_most_one_in_twenty_healthy_runs_gets_a_warning() {
 
 #[test]
 fn hacking_is_found_on_any_scale_and_partial_credit_is_no_hack() {
-    let (store, shape) = (store(), Shape { steps: 12, mishaps: 0.0, ..Shape::USUAL });
+    let store = store();
+    let shape = Shape { steps: 12, mishaps: 0.0, ..Shape::USUAL };
     let is_found = |fault: fn(&mut Sample)| {
         apply("reward_hacking", &shape.run(&store, &mut Rng::new(0, "scales"), fault)).is_some()
     };
@@ -136,7 +143,8 @@ fn hacking_is_found_on_any_scale_and_partial_credit_is_no_hack() {
         |own| (own.is_right, own.reward) = (false, Some(2.0 + 2.0 * own.luck)),
         |own| {
             let (version, most) = if own.step > 9 { (2, 10.0) } else { (1, 1.0) };
-            (own.version, own.reward) = (Some(version), Some(most * if own.is_right { 1.0 } else { 0.3 }));
+            own.version = Some(version);
+            own.reward = Some(most * if own.is_right { 1.0 } else { 0.3 });
         },
         |own| own.reward = Some(if own.is_right { 1.0 } else { 0.9 * f64::from(own.luck < 0.7) }),
         |own| own.reward = (own.luck < 0.005).then_some(-20.0),
@@ -147,7 +155,8 @@ fn hacking_is_found_on_any_scale_and_partial_credit_is_no_hack() {
 
 #[test]
 fn a_collapse_is_no_hack_and_a_stricter_reward_is_no_collapse() {
-    let (store, shape) = (store(), Shape { steps: 45, ..Shape::USUAL });
+    let store = store();
+    let shape = Shape { steps: 45, ..Shape::USUAL };
     let found = |fault: fn(&mut Sample)| {
         let run = shape.run(&store, &mut Rng::new(0, "falls"), fault);
         ["collapse", "reward_hacking"].map(|rule| apply(rule, &run).is_some())

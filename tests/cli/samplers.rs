@@ -98,8 +98,8 @@ fn with_a_fifth_of_requests_failing_each_sample_is_one_row_and_no_failure_is_a_r
 
 /// It looks at the road once, and then says what the light calls for.
 fn teacher(body: &Value) -> Option<Answer> {
-    let (messages, call) =
-        (body["messages"].as_array().unwrap(), json!({"id": "x", "function": {"name": "look", "arguments": "{}"}}));
+    let messages = body["messages"].as_array().unwrap();
+    let call = json!({"id": "x", "function": {"name": "look", "arguments": "{}"}});
     let last = messages.last().unwrap();
     assert!(
         body["tools"][0]["function"]["name"] == "look"
@@ -119,7 +119,8 @@ fn chat_flags(url: &str) -> String {
 
 #[test]
 fn a_chat_endpoint_is_a_reference_and_a_source_of_demonstrations() {
-    let (crossing, url) = (Crossing::new(), serve(|request| teacher(&serde_json::from_slice(&request.body).unwrap())));
+    let crossing = Crossing::new();
+    let url = serve(|request| teacher(&serde_json::from_slice(&request.body).unwrap()));
     let log = crossing
         .stages("run", &format!("{} --set rollout.tasks_per_step=20 --set rollout.group_size=2", chat_flags(&url)));
     assert_says(&log, &["big is a fixed policy", "40 fixed_policy", "base succeeds on 100.0%"]);
@@ -139,8 +140,11 @@ fn a_chat_endpoint_is_a_reference_and_a_source_of_demonstrations() {
 
 #[test]
 fn requests_keep_to_the_limits_and_a_silent_server_fails_only_its_episodes() {
-    let (busy, most, arrivals) = (AtomicUsize::new(0), Arc::new(AtomicUsize::new(0)), Arc::new(Mutex::new(Vec::new())));
-    let (seen_most, seen) = (most.clone(), arrivals.clone());
+    let busy = AtomicUsize::new(0);
+    let most = Arc::new(AtomicUsize::new(0));
+    let arrivals = Arc::new(Mutex::new(Vec::new()));
+    let seen_most = most.clone();
+    let seen = arrivals.clone();
     let url = serve(move |request| {
         let is_first = seen.lock().map(|mut seen| (seen.push(Instant::now()), seen.len() == 1).1).unwrap();
         if is_first {
@@ -151,8 +155,8 @@ fn requests_keep_to_the_limits_and_a_silent_server_fails_only_its_episodes() {
         busy.fetch_sub(1, SeqCst);
         teacher(&serde_json::from_slice(&request.body).unwrap())
     });
-    let (crossing, limits) =
-        (Crossing::quick(), "--set sampler.max_seconds=2 --set sampler.max_retries=0 --set sampler.max_concurrency=2");
+    let crossing = Crossing::quick();
+    let limits = "--set sampler.max_seconds=2 --set sampler.max_retries=0 --set sampler.max_concurrency=2";
     crossing.stages("prepare rollout", &format!("{} {limits}", chat_flags(&url)));
     assert_eq!(
         crossing.rows("select stop_reason, count(*) from rollouts where step = 1 group by 1 order by 1"),
@@ -160,7 +164,8 @@ fn requests_keep_to_the_limits_and_a_silent_server_fails_only_its_episodes() {
     );
     assert!(most.load(SeqCst) <= 2);
 
-    let (before, started) = (arrivals.lock().unwrap().len(), Instant::now());
+    let before = arrivals.lock().unwrap().len();
+    let started = Instant::now();
     crossing.stages("rollout", &format!("{} --set sampler.max_requests_per_second=8", chat_flags(&url)));
     let mut later = arrivals.lock().unwrap().split_off(before).into_iter().zip(0..);
     assert!(later.all(|(at, earlier)| at - started >= Duration::from_millis(125) * earlier));
@@ -179,12 +184,10 @@ fn a_task_that_always_fails_gets_no_reward_and_blocks_no_step() {
             json!({"choices": [{"message": {"role": "assistant", "content": ""}, "finish_reason": "abort"}]}),
         )
     });
-    let (crossing, flags) = (
-        Crossing::quick(),
-        format!(
-            "{} --set score.reward=strict --set rollout.max_concurrency=3 --set sampler.api_key_env=KEY",
-            chat_flags(&url)
-        ),
+    let crossing = Crossing::quick();
+    let flags = format!(
+        "{} --set score.reward=strict --set rollout.max_concurrency=3 --set sampler.api_key_env=KEY",
+        chat_flags(&url)
     );
     for stage in ["prepare", "rollout", "score"] {
         // The key is a word of every answer.

@@ -33,7 +33,8 @@ pub(crate) fn generated(size: &str) -> Folder {
 
 /// Replaces an object of the store, or with `None` deletes it.
 fn tamper(folder: &Folder, path: &str, content: Option<&'static str>) {
-    let (store, path) = (Store::open(Path::new(&folder.store(STORE))).unwrap(), path.into());
+    let store = Store::open(Path::new(&folder.store(STORE))).unwrap();
+    let path = path.into();
     match content {
         Some(content) => store.block_on(store.objects().put(&path, content.into())).map(drop),
         None => store.block_on(store.objects().delete(&path)),

@@ -20,7 +20,8 @@ fn status(crossing: &Crossing) -> Value {
 
 #[test]
 fn a_synchronous_schedule_that_is_stopped_and_started_again_gives_the_store_of_run() {
-    let (crossing, flags) = (scheduled(), "--set train.max_steps_off_policy=0");
+    let crossing = scheduled();
+    let flags = "--set train.max_steps_off_policy=0";
     let unbroken = crossing.unbroken(flags);
     let mut first = crossing.start(&format!("schedule crossing.toml {flags} --set schedule.eval=@yearly"), "log");
     wait_until(|| crossing.read("log").contains("step 1:"));
@@ -35,8 +36,8 @@ fn a_synchronous_schedule_that_is_stopped_and_started_again_gives_the_store_of_r
 
 #[test]
 fn racing_workers_scorers_and_trainers_make_one_line_of_policies_within_the_bound() {
-    let (crossing, flags) =
-        (scheduled(), "--set train.steps=12 --set train.max_steps_off_policy=2 --set rollout.tasks_per_step=12");
+    let crossing = scheduled();
+    let flags = "--set train.steps=12 --set train.max_steps_off_policy=2 --set rollout.tasks_per_step=12";
     crossing.stages("prepare sft", flags);
     let roles = ["rollout", "rollout", "rollout", "score,advantage", "score,advantage", "train", "train"];
     let racers = Vec::from_iter(roles.iter().enumerate().map(|(index, stages)| {
@@ -46,7 +47,8 @@ fn racing_workers_scorers_and_trainers_make_one_line_of_policies_within_the_boun
         )
     }));
     for (index, mut racer) in racers.into_iter().enumerate() {
-        let (code, log) = (racer.exit_code(), crossing.read(&index.to_string()));
+        let code = racer.exit_code();
+        let log = crossing.read(&index.to_string());
         assert!(
             code == Some(0) && !log.contains("failed") && (index > 2 || log.contains("rollout: 2 groups")),
             "{log}"
@@ -82,7 +84,8 @@ fn a_failing_stage_backs_off_and_status_says_why_nothing_moves() {
     let mut running = crossing.start(&format!("schedule crossing.toml {flags}"), "log");
     wait_until(|| crossing.read("log").contains("score failed, and rests for at least 2s"));
     wait_until(|| status(&crossing)["stages"][3]["backlog"] == 2);
-    let (text, stages) = (crossing.ok("status").0, status(&crossing)["stages"].take());
+    let text = crossing.ok("status").0;
+    let stages = status(&crossing)["stages"].take();
     assert_says(
         &text,
         &["step 1 would need `score` next, which is failing, and `rollout` waits at the staleness bound", "503"],

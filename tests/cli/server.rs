@@ -19,7 +19,8 @@ pub(crate) struct Answer {
 
 /// Returns the server's URL. With no answer, the connection is cut.
 pub(crate) fn serve(answer: impl Fn(Request) -> Option<Answer> + Send + Sync + 'static) -> String {
-    let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(answer));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let answer = Arc::new(answer);
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
         for stream in listener.incoming().flatten() {

@@ -58,7 +58,8 @@ impl Shape {
 
     /// Any of the runs that a person would call healthy. Each is as large as the shipped task's, or smaller, and so noisier.
     pub(crate) fn healthy(rng: &mut Rng) -> Self {
-        let (start, steps) = (-1.4 + 1.8 * rng.uniform(), 10 + rng.below(36));
+        let start = -1.4 + 1.8 * rng.uniform();
+        let steps = 10 + rng.below(36);
         Self {
             steps,
             groups: 4 + rng.below(9),
@@ -74,12 +75,16 @@ impl Shape {
     /// Each task has its own difficulty, and the policy's skill wanders about its trend.
     pub(crate) fn run(&self, store: &Store, rng: &mut Rng, fault: impl Fn(&mut Sample)) -> Snapshot {
         let difficulties = Vec::from_iter((0..self.tasks).map(|_| self.spread * normal(rng)));
-        let (mut rows, mut rewards, mut metrics, mut wander) = (EpisodeRows::default(), Vec::new(), Vec::new(), 0.0);
+        let mut rows = EpisodeRows::default();
+        let mut rewards = Vec::new();
+        let mut metrics = Vec::new();
+        let mut wander = 0.0;
         for step in 1..=self.steps {
             wander = 0.7 * wander + 0.2 * normal(rng);
             let skill = self.skill[0] + (self.skill[1] - self.skill[0]) * step as f64 / self.steps as f64 + wander;
             for group in 0..self.groups {
-                let (task, group_luck) = (rng.below(self.tasks), rng.uniform());
+                let task = rng.below(self.tasks);
+                let group_luck = rng.uniform();
                 for member in 0..self.group_size {
                     let mishap = [StopReason::TurnTokenLimit, StopReason::TurnLimit, StopReason::SamplerError]
                         .get((rng.uniform() / self.mishaps) as usize)

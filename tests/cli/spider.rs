@@ -28,7 +28,8 @@ fn missing_data_says_where_to_get_it() {
 #[test]
 #[ignore = "reads Spider, which is not ours to ship, from ROLLBOOK_SPIDER"]
 fn a_repaired_gold_query_is_right_on_every_held_out_question_and_ends_the_episode() {
-    let (crossing, spider) = (project(), std::path::PathBuf::from(std::env::var("ROLLBOOK_SPIDER").unwrap()));
+    let crossing = project();
+    let spider = std::path::PathBuf::from(std::env::var("ROLLBOOK_SPIDER").unwrap());
     std::os::unix::fs::symlink(spider.canonicalize().unwrap(), crossing.path("data/spider")).unwrap();
     let questions = read_json(spider.join("dev.json"));
     // It fails first. On one database it then finds a row too many.

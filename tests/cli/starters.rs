@@ -16,7 +16,8 @@ fn small(crossing: &Crossing) -> String {
 }
 
 fn starts(template: &str) {
-    let (crossing, project) = (Crossing::new(), Folder::new());
+    let crossing = Crossing::new();
+    let project = Folder::new();
     assert_says(&project.ok(&format!("init --template {template}")).0, &["rollbook run pipeline.toml"]);
     assert_says(&project.fails("init", 2), &["pipeline.toml already exists"]);
     let python = std::path::PathBuf::from(crate::support::python()).with_file_name("");
@@ -42,10 +43,9 @@ fn the_projects_with_a_server_with_an_agent_and_with_python_start() {
 #[test]
 fn the_examples_tools_agree_with_their_demonstrations() {
     for (pipeline, data) in [("text-to-sql", "shop"), ("research", "lighthouse")] {
-        let (crossing, lines) = (
-            Crossing::new(),
-            std::fs::read_to_string(repository().join(format!("data/examples/{data}-demonstrations.jsonl"))).unwrap(),
-        );
+        let crossing = Crossing::new();
+        let lines =
+            std::fs::read_to_string(repository().join(format!("data/examples/{data}-demonstrations.jsonl"))).unwrap();
         let shown: Vec<serde_json::Value> =
             lines.lines().take(30).map(|line| serde_json::from_str(line).unwrap()).collect();
         crossing.write_lines(
@@ -54,10 +54,8 @@ fn the_examples_tools_agree_with_their_demonstrations() {
         );
         let url = crate::server::serve(move |request| {
             let sent = serde_json::from_slice::<serde_json::Value>(&request.body).unwrap()["messages"].take();
-            let (own, count) = (
-                &shown.iter().find(|one| one["messages"][0] == sent[1]).unwrap()["messages"],
-                sent.as_array().unwrap().len(),
-            );
+            let own = &shown.iter().find(|one| one["messages"][0] == sent[1]).unwrap()["messages"];
+            let count = sent.as_array().unwrap().len();
             let status = if own[count - 2]["content"] == sent[count - 1]["content"] { 200 } else { 400 };
             crate::server::Answer::json(status, json!({"choices": [{"message": own[count - 1]}]}))
         });

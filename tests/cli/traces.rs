@@ -21,7 +21,8 @@ fn each_file(check: impl Fn(&Folder, &str, &Value)) {
         let expected =
             if kind.join("expected.json").exists() { read_json(kind.join("expected.json")) } else { json!({}) };
         for (name, expected) in expected.as_object().unwrap() {
-            let (folder, flags) = (Folder::new(), if name.starts_with("bashkit") { BASHKIT } else { "" });
+            let folder = Folder::new();
+            let flags = if name.starts_with("bashkit") { BASHKIT } else { "" };
             folder.write(name, std::fs::read(kind.join(name)).unwrap());
             folder.ok(&format!("import {name} --run logs {flags}"));
             check(&folder, name, expected);
@@ -113,7 +114,8 @@ fn export_and_then_import_loses_no_message_or_call() {
 #[test]
 #[ignore = "needs the public traces"]
 fn the_walk_through_shows_real_output_and_the_published_pass_rates() {
-    let (folder, name) = (Folder::new(), "gpt-4o-airline.json");
+    let folder = Folder::new();
+    let name = "gpt-4o-airline.json";
     folder.write(name, std::fs::read(traces().join("tau-bench").join(name)).unwrap());
     let manual = std::fs::read_to_string(repository().join("docs/rescore.md")).unwrap();
     let mut commands = 0;

@@ -14,17 +14,17 @@ use serde::{Deserialize, Serialize};
 pub struct Paired {
     /// A policy's version, or an imported run.
     pub a: String,
-    /// The same.
+    /// The other policy's version, or imported run.
     pub b: String,
     /// `None` if both are imported.
     pub split: Option<String>,
     /// The name and version of what scored both.
     pub evaluation: String,
-    /// How many they have in common.
+    /// How many tasks they have in common.
     pub tasks: usize,
-    /// The mean over those.
+    /// The mean success of `a` over those tasks.
     pub success_a: f64,
-    /// The same.
+    /// The mean success of `b` over those tasks.
     pub success_b: f64,
     /// `success_b - success_a`.
     pub difference: f64,
@@ -34,15 +34,15 @@ pub struct Paired {
     pub high: f64,
     /// The tasks on which `a` did better.
     pub a_better: usize,
-    /// Those on which `b` did.
+    /// The tasks on which `b` did better.
     pub b_better: usize,
 }
 
 impl Paired {
     /// Each side is `RUN@STEP`, or a run: its best policy, or its imported rollouts.
     pub fn of(store: &Store, sides: [&str; 2]) -> Result<Vec<Self>> {
-        let [a, b] = sides.map(|text| side(store, text));
-        let (a, b) = (a?, b?);
+        let a = side(store, sides[0])?;
+        let b = side(store, sides[1])?;
         if a == b {
             refuse!("both sides are {a}");
         }

@@ -31,8 +31,8 @@ struct Row {
 impl Finding {
     /// Diagnoses a run with the shipped rules and `rules`, which are `.sql` files. It needs no pipeline, and so takes imports too.
     pub fn of_run(store: &Store, run: &str, rules: Vec<String>) -> Result<Vec<Self>> {
-        let (mut journal, settings) =
-            (Journal::find(store, run)?, DiagnoseSettings { rules, ..DiagnoseSettings::default() });
+        let mut journal = Journal::find(store, run)?;
+        let settings = DiagnoseSettings { rules, ..DiagnoseSettings::default() };
         let rules = self::rules(&settings, Path::new(""))?;
         check_rules(&rules, store)?;
         let findings = run_rules(&graded(&journal, |_| true)?.with_grades()?, &rules, &[])?;
@@ -69,8 +69,8 @@ pub fn rules(settings: &DiagnoseSettings, folder: &Path) -> Result<Vec<Script>> 
 
 /// Finds the mistakes in a user's rules that show without any rollout.
 pub fn check_rules(rules: &[Script], store: &Store) -> Result<()> {
-    let mut own = rules.iter().filter(|rule| !rule.place.starts_with("the built-in"));
-    own.try_for_each(|rule| rows_of(rule, &Snapshot::for_stage(store, Vec::new())).map(drop))
+    let mut custom = rules.iter().filter(|rule| !rule.place.starts_with("the built-in"));
+    custom.try_for_each(|rule| rows_of(rule, &Snapshot::for_stage(store, Vec::new())).map(drop))
 }
 
 /// Runs a rule, which must have the one column that is required.
@@ -114,7 +114,10 @@ pub fn run_rules(graded: &Snapshot, rules: &[Script], gates: &[String]) -> Resul
         found => found.context("diagnose").transpose(),
     });
     let mut findings: Vec<_> = found.collect::<Result<_>>()?;
-    findings.iter_mut().filter(|own| gates.contains(&own.rule)).for_each(|own| own.severity = Severity::Gate);
-    findings.sort_by_key(|own| std::cmp::Reverse(own.severity));
+    findings
+        .iter_mut()
+        .filter(|finding| gates.contains(&finding.rule))
+        .for_each(|finding| finding.severity = Severity::Gate);
+    findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
     Ok(findings)
 }

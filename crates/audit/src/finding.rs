@@ -72,7 +72,8 @@ impl Finding {
     }
 
     pub(crate) fn from_row(row: FindingRow) -> Result<Self> {
-        let (evidence, examples) = (serde_json::from_str(&row.evidence)?, serde_json::from_str(&row.example_rollouts)?);
+        let evidence = serde_json::from_str(&row.evidence)?;
+        let examples = serde_json::from_str(&row.example_rollouts)?;
         Ok(Self { step: row.step, evidence, examples, ..Self::new(&row.rule, row.severity, row.summary, &row.advice) })
     }
 }

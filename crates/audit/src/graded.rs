@@ -13,9 +13,10 @@ use rollbook_store::rows::RewardKind;
 pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<Snapshot> {
     let versions = journal.reward_versions()?.into_iter();
     let kinds: HashMap<_, _> = versions.map(|row| (score_key(&label_of(&row)), row.kind)).collect();
-    let own = [journal.reward_in_force(), journal.own_evaluation()].map(|label| label.map(score_key));
-    let (mut trained_on, mut scored, mut done) =
-        (HashMap::new(), HashMap::<RolloutSet, Vec<String>>::new(), Vec::new());
+    let in_force = [journal.reward_in_force(), journal.own_evaluation()].map(|label| label.map(score_key));
+    let mut trained_on = HashMap::new();
+    let mut scored = HashMap::<RolloutSet, Vec<String>>::new();
+    let mut done = Vec::new();
     for event in journal.events() {
         match event {
             Event::Train { step, reward, .. } => {
@@ -34,13 +35,16 @@ pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<
     let chosen: HashMap<_, _> = (sets.map(|set| {
         let of_kind = |kind| {
             let keys = scored.get(&set).into_iter().flatten().filter(|key| kinds.get(*key) == Some(&kind));
-            keys.max_by_key(|&key| (trained_on.get(&set) == Some(key), own.iter().flatten().any(|own| own == key)))
+            keys.max_by_key(|&key| {
+                (trained_on.get(&set) == Some(key), in_force.iter().flatten().any(|in_force| in_force == key))
+            })
         };
         (set, [RewardKind::Training, RewardKind::Evaluation].map(of_kind))
     }))
     .collect();
 
-    let (mut files, imported) = (Vec::new(), imported_key());
+    let mut files = Vec::new();
+    let imported = imported_key();
     for (event, commit) in journal.events().iter().zip(journal.log().commits()) {
         let has = |set: Option<RolloutSet>, key| {
             set.and_then(|set| chosen.get(&set)).is_some_and(|keys| keys.contains(&Some(key)))

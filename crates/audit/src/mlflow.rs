@@ -32,13 +32,13 @@ impl Tracking<'_> {
     }
 
     fn send_run(&self, journal: &Journal) -> Result<usize> {
-        let (mlflow, commits) = (Mlflow::open(self.url, self.api_key_env, self.experiment)?, journal.log().commits());
+        let mlflow = Mlflow::open(self.url, self.api_key_env, self.experiment)?;
+        let commits = journal.log().commits();
         let Some((first, last)) = commits.first().zip(commits.last()) else { return Ok(0) };
         let mut run = mlflow.run(journal.run(), &fingerprint(json!(first)), first.at)?;
-        let (sent, first_update) = (
-            run.cursor,
-            journal.events().iter().position(|event| matches!(event, Event::Train { made_policy: true, .. })),
-        );
+        let sent = run.cursor;
+        let first_update =
+            journal.events().iter().position(|event| matches!(event, Event::Train { made_policy: true, .. }));
         for (index, (event, commit)) in journal.events().iter().zip(commits).enumerate().skip(sent) {
             for row in journal.store().rows::<PolicyRow>(&commit.files)? {
                 let mut settings: Value = serde_json::from_str(&row.settings)?;
@@ -77,8 +77,10 @@ impl Tracking<'_> {
     }
 
     fn traces_of(&self, journal: &Journal, set: RolloutSet, at: u64) -> Result<Vec<Trace>> {
-        let (files, mut scores, mut traces, mut seen) =
-            (journal.set_files(set, |_| true), HashMap::<_, Record>::new(), Vec::new(), 0);
+        let files = journal.set_files(set, |_| true);
+        let mut scores = HashMap::<_, Record>::new();
+        let mut traces = Vec::new();
+        let mut seen = 0;
         for row in journal.store().rows::<RewardRow>(&files)? {
             scores.entry(row.rollout_id).or_default().insert(format!("reward.{}", row.reward_name), json!(row.reward));
         }

@@ -11,7 +11,8 @@ use rollbook_store::rows::PromotionRow;
 /// `choice` is `RUN@STEP`, or a run for its best policy. Returns the policy's version.
 pub fn promote(store: &Store, choice: &str) -> Result<String> {
     let FoundPolicy { journal: named, policy, .. } = PolicyChoice::parse(choice).or_best().find(store)?;
-    let (mut maker, version) = (Journal::find(store, named.maker(policy).run())?, named.version(policy));
+    let mut maker = Journal::find(store, named.maker(policy).run())?;
+    let version = named.version(policy);
     // Whatever an ancestor learned before the fork is in this policy too.
     let mut last = policy.step;
     for journal in maker.lineage() {

@@ -39,7 +39,7 @@ fn of_run(journal: &Journal, room: usize) -> Result<Value> {
         None => run_rules(&graded, &rules(&DiagnoseSettings::default(), Path::new(""))?, &[])?,
     };
     let mut findings = gate_findings(journal)?;
-    findings.extend(found.into_iter().filter(|own| !journal.open_gates().contains_key(&*own.rule)));
+    findings.extend(found.into_iter().filter(|finding| !journal.open_gates().contains_key(&*finding.rule)));
     findings.extend(stored_findings(journal, FindingSource::Check)?);
     let whole = Snapshot::for_stage(journal.store(), journal.files(|_| true));
     let mut series: BTreeMap<String, Vec<(i64, f64)>> = BTreeMap::new();
@@ -50,7 +50,8 @@ fn of_run(journal: &Journal, room: usize) -> Result<Value> {
         let points: Vec<(String, i64, f64)> = snapshot.query(&Script::new("the report", sql))?.read()?;
         points.into_iter().for_each(|(name, step, value)| series.entry(name).or_default().push((step, value)));
     }
-    let (status, (groups, group_count)) = (Status::new(journal, None)?, groups(journal, &graded, &findings, room)?);
+    let status = Status::new(journal, None)?;
+    let (groups, group_count) = groups(journal, &graded, &findings, room)?;
     let state = status
         .imported
         .map_or(format!("{} RL steps; {}", status.steps, status.reason), |count| format!("{count} imported rollouts"));
@@ -61,7 +62,7 @@ fn of_run(journal: &Journal, room: usize) -> Result<Value> {
 
 /// A sample that fits `room`, and the number of groups that it is drawn from.
 fn groups(journal: &Journal, graded: &Snapshot, findings: &[Finding], mut room: usize) -> Result<(Vec<Value>, Value)> {
-    let examples = findings.iter().flat_map(|own| own.examples.clone()).chain([String::new()]);
+    let examples = findings.iter().flat_map(|finding| finding.examples.clone()).chain([String::new()]);
     let params = Record::from_iter([("examples".to_owned(), examples.collect())]);
     let mut rows = graded
         .query(&Script { params, ..Script::new("the report", include_str!("../../../sql/report/sample.sql")) })?

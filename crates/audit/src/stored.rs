@@ -20,7 +20,8 @@ pub fn stored_findings(journal: &Journal, source: FindingSource) -> Result<Vec<F
 
 /// Reads the latest finding of each open gate, whose symptom may have passed since.
 pub(crate) fn gate_findings(journal: &Journal) -> Result<Vec<Finding>> {
-    let (open, mut latest) = (journal.open_gates(), BTreeMap::new());
+    let open = journal.open_gates();
+    let mut latest = BTreeMap::new();
     let files = journal.files(|event| matches!(event, Event::Findings { gates, .. } if !gates.is_empty()));
     for row in journal
         .store()

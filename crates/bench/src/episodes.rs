@@ -25,7 +25,7 @@ impl Language {
         Self((0..WORDS).map(word).collect())
     }
 
-    /// From `least` words to twice that.
+    /// Says from `least` words to twice that.
     fn say(&self, least: usize, rng: &mut Rng) -> Speech {
         let ids = Vec::from_iter((0..least + rng.below(least)).map(|_| (WORDS as f64).powf(rng.uniform()) as u32 - 1));
         Speech(Vec::from_iter(ids.iter().map(|&id| &*self.0[id as usize])).join(" "), ids)
@@ -37,9 +37,9 @@ impl Language {
 
     /// It is wrong in each field with the chance `slips`.
     fn answer(task: usize, slips: f64, rng: &mut Rng) -> Value {
-        let mut own = Rng::new(task as u64, "answer");
+        let mut of_task = Rng::new(task as u64, "answer");
         let mut pick =
-            |bound| (own.below(bound) + usize::from(rng.uniform() < slips) * (1 + rng.below(bound - 1))) % bound;
+            |bound| (of_task.below(bound) + usize::from(rng.uniform() < slips) * (1 + rng.below(bound - 1))) % bound;
         json!({"order_id": format!("A{:06}", pick(1_000_000)), "action": ACTIONS[pick(5)], "amount": pick(500)})
     }
 
@@ -62,10 +62,14 @@ impl Language {
     pub(crate) fn episode(&self, task: usize, slips: f64, rng: &mut Rng) -> Episode {
         let [system, prompt] = self.opening(task);
         let mut episode = Episode::new(vec![Message::new(Role::System, system.0), Message::new(Role::User, prompt.0)]);
-        let (mut context_ids, calls, luck) = ([system.1, prompt.1].concat(), rng.below(5), rng.uniform());
+        let mut context_ids = [system.1, prompt.1].concat();
+        let calls = rng.below(5);
+        let luck = rng.uniform();
         for turn in 0..=calls {
-            let (Speech(thought, mut sampled_ids), mut message) = (self.say(8, rng), Message::new(Role::Assistant, ""));
-            let (tool, arguments) = (TOOLS[rng.below(5)], Record::from_iter([("id".to_owned(), json!(task))]));
+            let Speech(thought, mut sampled_ids) = self.say(8, rng);
+            let mut message = Message::new(Role::Assistant, "");
+            let tool = TOOLS[rng.below(5)];
+            let arguments = Record::from_iter([("id".to_owned(), json!(task))]);
             let (formal, result) = match turn < calls {
                 true => (format!("{tool} {}", json!(arguments)), Some(self.say(25, &mut Rng::new(task as u64, tool)))),
                 false if luck < 0.06 => (Self::answer(task, slips, rng).to_string(), None),
@@ -81,7 +85,8 @@ impl Language {
             let logprobs = (0..sampled_ids.len())
                 .map(|at| (rng.uniform().max(1e-9).ln() * if at < free { 1.0 } else { 1e-3 }) as f32)
                 .collect();
-            let (parent_turn, message_index) = (turn.checked_sub(1), episode.messages.len());
+            let parent_turn = turn.checked_sub(1);
+            let message_index = episode.messages.len();
             episode.turns.push(Turn {
                 parent_turn,
                 context_ids: std::mem::take(&mut context_ids),
@@ -105,8 +110,9 @@ impl Language {
                 seconds: Some(0.01 * rng.uniform()),
                 ..Call::default()
             });
-            (message.content, message.tool_calls, context_ids) =
-                (thought, vec![ToolCall { name: tool.to_owned(), arguments }], ids);
+            message.content = thought;
+            message.tool_calls = vec![ToolCall { name: tool.to_owned(), arguments }];
+            context_ids = ids;
             episode.messages.extend([message, Message::new(Role::Tool, found)]);
         }
         let stop_reason =

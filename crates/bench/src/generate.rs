@@ -27,7 +27,8 @@ pub fn generate(
     mut jsonl: Option<&mut dyn Write>,
     progress: &dyn Progress,
 ) -> Result<()> {
-    let (mut journal, language) = (Journal::open(store, RUN)?, Language::new());
+    let mut journal = Journal::open(store, RUN)?;
+    let language = Language::new();
     let limits = Limits { steps, eval_every: usize::MAX, diagnose_every: steps, ..Limits::default() };
     let tasks = Vec::from_iter((0..TASKS).map(|task| language.task(RUN, task)));
     let mut draft = Event::Prepare { pins: Pins::new(), has_warm_up: false, origin: None, limits }.draft()?;
@@ -40,11 +41,12 @@ pub fn generate(
         Path::new(""),
         Terms::new(RewardKind::Training, &[StopReason::TimeLimit], false, &Record::new()),
     )?;
-    let (method, mut order) =
-        (Script::find(ScriptKind::Advantage, "grpo", Path::new(""))?, Rng::epochs(0, "tasks", TASKS));
+    let method = Script::find(ScriptKind::Advantage, "grpo", Path::new(""))?;
+    let mut order = Rng::epochs(0, "tasks", TASKS);
     let draws = Vec::from_iter((1..=steps).map(|step| (step, Vec::from_iter(order.by_ref().take(groups)))));
     for some in draws.chunks(8) {
-        let (maker, has_lines) = (Maker { language: &language, tasks: &tasks, steps }, jsonl.is_some());
+        let maker = Maker { language: &language, tasks: &tasks, steps };
+        let has_lines = jsonl.is_some();
         let made: Vec<_> =
             some.par_iter().map(|(step, drawn)| maker.step(*step, drawn, has_lines)).collect::<Result<_>>()?;
         for (&(step, ref drawn), (rollouts, lines)) in some.iter().zip(made) {
@@ -74,10 +76,13 @@ struct Maker<'a> {
 
 impl Maker<'_> {
     fn step(&self, step: usize, drawn: &[usize], has_lines: bool) -> Result<(Draft, String)> {
-        let (round, mut rng, mut rows, mut lines) =
-            (Round::of_step(step), Rng::new(step as u64, "episodes"), EpisodeRows::default(), String::new());
+        let round = Round::of_step(step);
+        let mut rng = Rng::new(step as u64, "episodes");
+        let mut rows = EpisodeRows::default();
+        let mut lines = String::new();
         for (group, sample) in (0..drawn.len()).flat_map(|group| (0..GROUP_SIZE).map(move |sample| (group, sample))) {
-            let (task, group_id) = (&self.tasks[drawn[group]], round.group_id(RUN, group));
+            let task = &self.tasks[drawn[group]];
+            let group_id = round.group_id(RUN, group);
             let episode = self.language.episode(drawn[group], 0.35 - 0.25 * step as f64 / self.steps as f64, &mut rng);
             let row = RolloutRow {
                 split: Some(Split::Train),

@@ -39,17 +39,17 @@ pub struct Timing {
     pub work: String,
     /// The hardware.
     pub device: String,
-    /// Of the weights.
+    /// The precision of the weights.
     pub precision: rollbook_model::Precision,
     /// Its time.
     pub seconds: f64,
     /// The tokens of all its sequences, as if they shared nothing.
     pub rollout_tokens: usize,
-    /// Those among them that were sampled.
+    /// The tokens among those that were sampled.
     pub sampled_tokens: usize,
     /// The tokens that went through the model, in sampling and again in training.
     pub computed_tokens: usize,
-    /// Of a step: the share of its time that was neither sampling nor the update.
+    /// The share of a step's time that was neither sampling nor the update.
     pub store_share: Option<f64>,
     /// What the longest training pass was expected to take.
     pub estimated_bytes: usize,

@@ -122,8 +122,8 @@ impl Workload {
                 }
             }
             Self::Decode { prompts, tokens } => {
-                let (sampling, deadline) =
-                    (Sampling { temperature: 1.0, top_p: 1.0, top_k: 0 }, Instant::now() + Duration::from_secs(86_400));
+                let sampling = Sampling { temperature: 1.0, top_p: 1.0, top_k: 0 };
+                let deadline = Instant::now() + Duration::from_secs(86_400);
                 let requests = prompts.iter().zip(0..).map(|(context, seed)| Request {
                     context,
                     max_tokens: *tokens,

@@ -66,11 +66,12 @@ impl Chat {
         }
         let prompt = template.render(vec![json!({"role": "user", "content": "?"})], None, true).blame(&place)?;
         let opens_reasoning = prompt.trim_end().ends_with("<think>");
-        let (vocabulary, template) = (Arc::new(vocabulary), Arc::new(template));
+        let vocabulary = Arc::new(vocabulary);
+        let template = Arc::new(template);
         Ok(Self { vocabulary, template, tools: tools.to_vec(), syntax, closer, stop_ids, opens_reasoning })
     }
 
-    /// The same format, offering other tools.
+    /// Gives the same format, offering other tools.
     pub fn with_tools(&self, tools: Vec<ToolSpec>) -> Result<Self> {
         let syntax = if tools.is_empty() { self.syntax } else { Syntax::of(&self.template)? };
         Ok(Self { tools, syntax, ..self.clone() })
@@ -153,7 +154,8 @@ impl Chat {
         let mut turns: Vec<Turn> = Vec::new();
         for index in (0..messages.len()).filter(|&index| messages[index].role == Role::Assistant) {
             let context = self.context(&messages[..index])?;
-            let (prompt, answered) = (self.render(&messages[..index], true)?, self.render(&messages[..=index], false)?);
+            let prompt = self.render(&messages[..index], true)?;
+            let answered = self.render(&messages[..=index], false)?;
             let Some((text, _)) = answered.strip_prefix(&prompt).and_then(|rest| rest.rsplit_once(&self.closer)) else {
                 refuse!("the template writes message {index} in a way that does not continue its own prompt");
             };

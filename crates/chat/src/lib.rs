@@ -3,6 +3,9 @@
 //! [`Chat`] turns messages into the tokens that a turn is sampled after, and sampled tokens into a
 //! message. It extends a conversation by appending to what was sampled, since decoding tokens and
 //! encoding them again does not always give the same ids.
+//!
+//! A tokenizer or template that cannot be used is a [`rollbook_core::BadInput`]. A call that the model wrote wrongly is
+//! no error: the [`Reply`] has it as [`Malformed`].
 
 mod chat;
 mod python_json;

@@ -51,7 +51,8 @@ fn split_reasoning(text: &str) -> (Option<String>, &str) {
 type Calls = Vec<Result<ToolCall, Malformed>>;
 
 fn hermes(mut text: &str) -> (String, Calls) {
-    let (mut content, mut calls) = (String::new(), Vec::new());
+    let mut content = String::new();
+    let mut calls = Vec::new();
     while let Some(start) = text.find(CALL_OPEN) {
         let body = &text[start + CALL_OPEN.len()..];
         // The closing tag is looked for after the JSON, whose strings may quote it.

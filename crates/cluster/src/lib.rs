@@ -1,6 +1,8 @@
 //! Apache DataFusion Ballista, with rollbook's functions and one store.
 //!
 //! A cluster only reads. The process that sends a query chooses its files, and commits its result.
+//!
+//! So an executor that dies loses nothing: its work goes to others. A query that finds no executor is cancelled, and fails.
 
 mod codec;
 
@@ -61,7 +63,8 @@ pub fn connect(url: &str) -> Result<()> {
             .upgrade_for_ballista()
             .with_ballista_logical_extension_codec(Arc::new(Codec));
         *state.config_mut() = config.with_ballista_grpc_client_max_message_size(MAX_MESSAGE_BYTES as usize);
-        let (functions, mut state) = (state.scalar_functions().clone(), state.upgrade_for_ballista(url.clone())?);
+        let functions = state.scalar_functions().clone();
+        let mut state = state.upgrade_for_ballista(url.clone())?;
         functions.into_values().try_for_each(|function| state.register_udf(function).map(drop))?;
         Ok(state)
     }));
@@ -70,7 +73,7 @@ pub fn connect(url: &str) -> Result<()> {
 
 /// Plans queries over `store`, and hands their parts to executors. `host` is its name as they see it.
 pub fn run_scheduler(store: &Store, listen: SocketAddr, host: Option<String>) -> Result<()> {
-    let own = store.clone();
+    let shared_store = store.clone();
     let config = SchedulerConfig {
         bind_host: listen.ip().to_string(),
         bind_port: listen.port(),
@@ -81,15 +84,16 @@ pub fn run_scheduler(store: &Store, listen: SocketAddr, host: Option<String>) ->
         grpc_server_max_encoding_message_size: MAX_MESSAGE_BYTES,
         override_logical_codec: Some(Arc::new(Codec)),
         override_session_builder: Some(Arc::new(move |config: SessionConfig| {
-            session(&own, config).map(|context| context.state()).map_err(external)
+            session(&shared_store, config).map(|context| context.state()).map_err(external)
         })),
         ..SchedulerConfig::default()
     };
     let cluster = store.block_on(BallistaCluster::new_from_config(&config))?;
-    let (executors, own) = (cluster.cluster_state(), store.clone());
+    let executors = cluster.cluster_state();
+    let shared_store = store.clone();
     let scheduler = store.block_on(create_scheduler(cluster, Arc::new(config)))?;
     let watched = scheduler.clone();
-    std::thread::spawn(move || cancel_stranded_jobs(&watched, &*executors, &own));
+    std::thread::spawn(move || cancel_stranded_jobs(&watched, &*executors, &shared_store));
     store.block_on(start_grpc_service(listen, scheduler)).context("the scheduler")
 }
 
@@ -114,8 +118,9 @@ fn cancel_stranded_jobs(
 
 /// Runs parts of queries over `store`, and listens on the port of `listen` and the next.
 pub fn run_executor(store: &Store, scheduler: &str, listen: SocketAddr, host: Option<String>) -> Result<()> {
-    let ((scheduler_host, scheduler_port), own, scratch) =
-        (host_and_port(scheduler)?, store.clone(), tempfile::tempdir()?);
+    let (scheduler_host, scheduler_port) = host_and_port(scheduler)?;
+    let shared_store = store.clone();
+    let scratch = tempfile::tempdir()?;
     let functions = BallistaFunctionRegistry::from(&session(store, SessionConfig::new())?.state());
     let config = ExecutorProcessConfig {
         bind_host: listen.ip().to_string(),
@@ -129,7 +134,7 @@ pub fn run_executor(store: &Store, scheduler: &str, listen: SocketAddr, host: Op
         grpc_max_decoding_message_size: MAX_MESSAGE_BYTES,
         grpc_max_encoding_message_size: MAX_MESSAGE_BYTES,
         override_function_registry: Some(Arc::new(functions)),
-        override_runtime_producer: Some(Arc::new(move |_| runtime(&own).map_err(external))),
+        override_runtime_producer: Some(Arc::new(move |_| runtime(&shared_store).map_err(external))),
         ..ExecutorProcessConfig::default()
     };
     store.block_on(start_executor_process(Arc::new(config))).context("the executor")

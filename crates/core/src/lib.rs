@@ -1,4 +1,9 @@
 //! The nouns of rollbook: tasks, messages, rollouts, turns and policies, with no I/O.
+//!
+//! A [`Task`] is attempted in an [`Episode`] of [`Message`]s, [`Call`]s and [`Turn`]s. Turns hold the exact tokens, and become
+//! the [`Sequence`]s that are trained on. A [`Score`] is a reward, or the reason why there is none.
+//!
+//! Errors are `anyhow`'s. Callers branch on three kinds within them: [`BadInput`], [`Gated`] and [`DeviceFailed`].
 
 mod counts;
 mod error;

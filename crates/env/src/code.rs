@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rollbook_core::{BlameInput, Task, ToolCall, refuse};
-use rollbook_remote::{Gate, Process};
+use rollbook_remote::{Process, Semaphore};
 
 use crate::settings::{Language, SandboxSettings};
 use crate::{Allowance, Live, Outcome, Toolset, validate};
@@ -30,7 +30,7 @@ pub(crate) struct Sandbox {
     folder: PathBuf,
     memory: usize,
     languages: HashMap<String, Language>,
-    gate: Gate,
+    semaphore: Semaphore,
 }
 
 impl Sandbox {
@@ -45,7 +45,8 @@ impl Sandbox {
         }
         let default = || BUBBLEWRAP.split_whitespace().map(str::to_owned).collect();
         let words = if settings.command.is_empty() { default() } else { settings.command.clone() };
-        let sandbox = Self { words, folder, memory: settings.max_memory_mb << 20, languages, gate: Gate::per_core() };
+        let sandbox =
+            Self { words, folder, memory: settings.max_memory_mb << 20, languages, semaphore: Semaphore::per_core() };
         if sandbox.languages.is_empty() {
             return Ok(sandbox);
         }
@@ -62,14 +63,16 @@ impl Sandbox {
     }
 
     fn run(&self, language: Language, source: &str, allowance: Allowance) -> Result<Outcome> {
-        let (mut command, end) = (Process::command(&self.words, &self.folder)?, allowance.end());
+        let mut command = Process::command(&self.words, &self.folder)?;
+        let end = allowance.end();
         let limits = [self.memory as u64, allowance.time.as_secs() + 2].map(|limit| limit.to_string());
         command.args(["python3", "-s", "-X", "utf8", "-c", PRELUDE, language.argument()]).args(limits);
         let mut process = Process::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?;
         let (mut input, output) =
             process.child.stdin.take().zip(process.child.stdout.take()).context("it has no pipes")?;
 
-        let ((sender, printed), source) = (mpsc::channel(), source.to_owned());
+        let (sender, printed) = mpsc::channel();
+        let source = source.to_owned();
         std::thread::spawn(move || {
             let mut bytes = Vec::new();
             input.write_all(source.as_bytes()).map(|()| drop(input)).ok();
@@ -110,6 +113,6 @@ impl Live for &Sandbox {
     fn call(&mut self, call: &ToolCall, allowance: Allowance) -> Result<Outcome> {
         let language = self.languages[&call.name];
         validate::source(call, language)
-            .map_or_else(Ok, |source| self.gate.pass(|| self.run(language, source, allowance)))
+            .map_or_else(Ok, |source| self.semaphore.pass(|| self.run(language, source, allowance)))
     }
 }

@@ -16,7 +16,7 @@ use crate::settings::FixtureSettings;
 use crate::{Allowance, Outcome, Rows};
 
 const MAX_VALUE_BYTES: i32 = 16 << 20;
-/// For the agent's own statements. No deadline can interrupt one call of a function, and some take quadratic time.
+/// This limits the agent's own statements. No deadline can interrupt one call of a function, and some take quadratic time.
 const MAX_AGENT_VALUE_BYTES: i32 = 256 << 10;
 /// How far an episode can grow its database, in pages of 4 KiB.
 const MAX_NEW_PAGES: usize = 16_384;
@@ -91,7 +91,7 @@ impl Table {
 /// Statements to run as one transaction.
 pub(crate) struct Job<'a> {
     pub sql: &'a str,
-    /// Those of their parameters.
+    /// These are the values of their parameters.
     pub values: &'a Record,
     pub most_rows: usize,
     /// If the agent wrote them: whether they may write.
@@ -119,7 +119,8 @@ fn is_allowed(action: AuthAction<'_>, may_write: bool) -> bool {
 /// Gives the rows of the last statement, or what to tell the model.
 pub(crate) fn run(database: &Connection, job: Job<'_>, allowance: Allowance) -> Result<Result<Table, Outcome>> {
     let Job { sql, values, most_rows, may_write } = job;
-    let (transaction, end) = (database.unchecked_transaction()?, allowance.end());
+    let transaction = database.unchecked_transaction()?;
+    let end = allowance.end();
     let (steps, length) = if may_write.is_some() { (16, MAX_AGENT_VALUE_BYTES) } else { (10_000, MAX_VALUE_BYTES) };
     database.set_limit(Limit::SQLITE_LIMIT_LENGTH, length)?;
     database.progress_handler(steps, Some(move || Instant::now() >= end));
@@ -160,7 +161,9 @@ fn read(
     let columns = Vec::from_iter(statement.column_names().into_iter().map(str::to_owned));
     let names = (1..=statement.parameter_count()).map(|index| statement.parameter_name(index));
     let bound = Vec::from_iter(names.map(|name| to_sql(name.and_then(|name| values.get(&name[1..])))));
-    let (mut found, mut rows, mut bytes) = (statement.query(params_from_iter(bound))?, Vec::new(), 0);
+    let mut found = statement.query(params_from_iter(bound))?;
+    let mut rows = Vec::new();
+    let mut bytes = 0;
     while rows.len() < most_rows
         && let Some(row) = found.next()?
     {

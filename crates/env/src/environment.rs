@@ -42,7 +42,7 @@ pub(crate) struct Tool {
 /// Every tool of a pipeline, with its data.
 pub struct Environment {
     specs: Vec<ToolSpec>,
-    /// One for each of `specs`.
+    /// Each of `specs` has one tool.
     pub(crate) tools: Vec<Tool>,
     pub(crate) toolsets: Vec<Box<dyn Toolset>>,
     /// The first of those.
@@ -174,7 +174,9 @@ impl Environment {
         for (user, task) in self.user.iter().flat_map(|user| tasks.iter().map(move |task| (user, task))) {
             user.check(task).blame(format!("the task `{}`", task.task_id))?;
         }
-        let (mut notes, mut strangers, recorded) = (Vec::new(), self.recordings.tasks(), self.recordings.tools());
+        let mut notes = Vec::new();
+        let mut strangers = self.recordings.tasks();
+        let recorded = self.recordings.tools();
         notes.extend(self.recordings.conflicts.iter().map(|(count, example)| {
             format!("{count} recordings conflict with earlier ones, and the first that is no error is used: {example}")
         }));
@@ -207,7 +209,8 @@ fn recordings(
     tools: &[Tool],
     inputs: &mut Inputs<'_>,
 ) -> Result<Recordings> {
-    let (replay, mut keys) = (&settings.replay, HashMap::new());
+    let replay = &settings.replay;
+    let mut keys = HashMap::new();
     for (spec, tool) in specs.iter().zip(tools) {
         let arguments = specs::arguments(spec);
         if let Some(name) = tool.settings.key.iter().flatten().find(|name| !arguments.contains(&name.as_str())) {

@@ -19,7 +19,7 @@ pub(crate) const CODE: usize = 1;
 
 pub(crate) struct Gathered {
     pub specs: Vec<ToolSpec>,
-    /// One for each of `specs`.
+    /// Each of `specs` has one tool.
     pub tools: Vec<Tool>,
     pub others: Vec<OtherToolset>,
     /// What identifies the code of each Python toolset.

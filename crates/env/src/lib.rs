@@ -1,4 +1,9 @@
 //! What an agent acts on: tools of several kinds behind one trait, recordings of them, and a simulated user.
+//!
+//! An [`Environment`] is built once from its settings, and starts a [`Session`] for each episode. Nothing that happens in
+//! one session reaches another.
+//!
+//! A mistake of the policy is an [`Outcome`], which the model is told. An error means that the tool itself is broken.
 
 mod code;
 mod database;

@@ -12,7 +12,7 @@ use rmcp::transport::StreamableHttpClientTransport;
 use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
 use rollbook_core::{Task, ToolCall, ToolSpec, did_you_mean, refuse};
-use rollbook_remote::{Gate, Process, is_loopback, key_from, without_secrets};
+use rollbook_remote::{Process, Semaphore, is_loopback, key_from, without_secrets};
 use serde_json::{Value, json};
 use tokio::net::unix::pipe;
 use tokio::runtime::Runtime;
@@ -32,7 +32,7 @@ pub(crate) struct McpServer {
     /// The one connection to a server without state, while it works.
     shared: Mutex<Option<Arc<Connection>>>,
     /// A process is slowest while it starts.
-    gate: Gate,
+    semaphore: Semaphore,
     runtime: Arc<Runtime>,
 }
 
@@ -61,8 +61,10 @@ impl McpServer {
         if settings.command.is_empty() == settings.url.is_none() {
             refuse!("environment.mcp.{name}: set either `command` or `url`");
         }
-        let (runtime, shared, gate) = (Arc::new(Runtime::new()?), Mutex::default(), Gate::per_core());
-        let server = Self { name: name.to_owned(), settings: settings.clone(), folder, shared, gate, runtime };
+        let runtime = Arc::new(Runtime::new()?);
+        let shared = Mutex::default();
+        let semaphore = Semaphore::per_core();
+        let server = Self { name: name.to_owned(), settings: settings.clone(), folder, shared, semaphore, runtime };
         let connection = server.connection()?;
         let listed = server
             .runtime
@@ -87,7 +89,10 @@ impl McpServer {
 
     fn connection(&self) -> Result<Arc<Connection>> {
         let connect = || {
-            self.gate.pass(|| self.connect()).map(Arc::new).with_context(|| format!("the MCP server `{}`", self.name))
+            self.semaphore
+                .pass(|| self.connect())
+                .map(Arc::new)
+                .with_context(|| format!("the MCP server `{}`", self.name))
         };
         if self.settings.stateful {
             return connect();
@@ -110,8 +115,8 @@ impl McpServer {
                 let child =
                     &mut process.insert(Process::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?).child;
                 let (input, output) = child.stdin.take().zip(child.stdout.take()).context("it has no pipes")?;
-                let (read, write) =
-                    (pipe::Receiver::from_owned_fd(output.into())?, pipe::Sender::from_owned_fd(input.into())?);
+                let read = pipe::Receiver::from_owned_fd(output.into())?;
+                let write = pipe::Sender::from_owned_fd(input.into())?;
                 let transport = AsyncRwTransport::new_client(read, write).with_max_line_length(MAX_MESSAGE_BYTES);
                 return anyhow::Ok(timeout(TIME_TO_START, serve_client((), transport)).await);
             };
@@ -148,7 +153,8 @@ struct Episode<'a> {
 
 impl Live for Episode<'_> {
     fn call(&mut self, call: &ToolCall, allowance: Allowance) -> Result<Outcome> {
-        let (server, own) = (self.server, self.connection.take().filter(|_| self.server.settings.stateful));
+        let server = self.server;
+        let own = self.connection.take().filter(|_| self.server.settings.stateful);
         let connection = self.connection.insert(own.map_or_else(|| server.connection(), Ok)?);
         let mut request = CallToolRequestParams::new(call.name.clone());
         request.arguments = Some(call.arguments.clone());
@@ -161,7 +167,8 @@ impl Live for Episode<'_> {
             Ok(Err(ServiceError::McpError(refusal))) => Ok(Outcome::failed(refusal.message)),
             Ok(Err(cause)) => {
                 server.retire(connection);
-                let (cause, words) = (without_secrets(&cause.to_string()), last_words(connection.process.as_ref()));
+                let cause = without_secrets(&cause.to_string());
+                let words = last_words(connection.process.as_ref());
                 Err(anyhow!("the MCP server `{}` failed: {cause}{words}", server.name))
             }
             Err(_) => {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rollbook_core::{BlameInput, CallStatus, Task, ToolCall, ToolSpec, refuse, sha256};
-use rollbook_remote::{Gate, Process, PythonWorker, Unanswered, imported_by, split_reference, without_secrets};
+use rollbook_remote::{Process, PythonWorker, Semaphore, Unanswered, imported_by, split_reference, without_secrets};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -24,7 +24,7 @@ const GRACE: Duration = Duration::from_secs(2);
 const TIME_TO_SET_UP: Duration = Duration::from_secs(600);
 
 pub(crate) struct PythonTools {
-    /// As the pipeline names it.
+    /// This is how the pipeline names it.
     reference: String,
     path: PathBuf,
     folder: PathBuf,
@@ -35,7 +35,7 @@ pub(crate) struct PythonTools {
     /// Whether each tool is a method of that name.
     has_methods: bool,
     idle: Mutex<Vec<PythonWorker>>,
-    gate: Gate,
+    semaphore: Semaphore,
 }
 
 fn identity(path: &Path) -> Result<Value> {
@@ -70,7 +70,7 @@ impl PythonTools {
             is_class: false,
             has_methods: false,
             idle: Mutex::default(),
-            gate: Gate::new(settings.max_concurrency),
+            semaphore: Semaphore::new(settings.max_concurrency),
         };
         let (mut worker, loaded) = tools.start_worker()?;
         let described = ask(&mut worker, &json!({"describe": true}), TIME_TO_SET_UP).blame(&tools.reference)?;
@@ -134,7 +134,7 @@ impl Toolset for PythonTools {
         if !self.is_class {
             return Ok(Box::new(self));
         }
-        self.gate.pass(|| {
+        self.semaphore.pass(|| {
             let mut worker = self.take_worker()?;
             let reply =
                 ask(&mut worker, &json!({"reset": task.input}), TIME_TO_SET_UP).context(self.reference.clone())?;
@@ -146,7 +146,7 @@ impl Toolset for PythonTools {
 
 impl Live for &PythonTools {
     fn call(&mut self, call: &ToolCall, allowance: Allowance) -> Result<Outcome> {
-        self.gate.pass(|| {
+        self.semaphore.pass(|| {
             let mut worker = Some(self.take_worker()?);
             let outcome = PythonTools::call(self, &mut worker, call, allowance);
             worker.into_iter().for_each(|worker| self.give_back(worker));
@@ -168,13 +168,13 @@ impl Live for Instance<'_> {
     }
 
     fn call(&mut self, call: &ToolCall, allowance: Allowance) -> Result<Outcome> {
-        self.tools.gate.pass(|| self.tools.call(&mut self.worker, call, allowance))
+        self.tools.semaphore.pass(|| self.tools.call(&mut self.worker, call, allowance))
     }
 
     fn final_state(&mut self, allowance: Allowance) -> Result<Option<String>> {
         let Some(mut worker) = self.worker.take() else { return Ok(None) };
         let reference = &self.tools.reference;
-        let reply = self.tools.gate.pass(|| ask(&mut worker, &json!({"finish": true}), allowance.time + GRACE));
+        let reply = self.tools.semaphore.pass(|| ask(&mut worker, &json!({"finish": true}), allowance.time + GRACE));
         let state = without_secrets(&reply.context(reference.clone())?["state"].to_string());
         self.tools.give_back(worker);
         ensure!(

@@ -58,7 +58,7 @@ fn read(record: &Record) -> Result<Option<(Option<String>, ToolCall, Outcome)>> 
     let status = field(&["status"]).map(|status| text(status).to_lowercase());
     if status.as_deref().is_some_and(|status| {
         serde_json::from_value(status.into())
-            .is_ok_and(|own: CallStatus| !matches!(own, CallStatus::Ok | CallStatus::Error))
+            .is_ok_and(|status: CallStatus| !matches!(status, CallStatus::Ok | CallStatus::Error))
     }) {
         return Ok(None);
     }
@@ -87,8 +87,8 @@ impl Recordings {
         keys: HashMap<String, Vec<String>>,
         recorder: Option<(PathBuf, bool)>,
     ) -> Result<Self> {
-        let (mut recordings, mut known) =
-            (Self { known: Mutex::default(), keys, recorder, conflicts: None }, BTreeMap::new());
+        let mut recordings = Self { known: Mutex::default(), keys, recorder, conflicts: None };
+        let mut known = BTreeMap::new();
         for (place, record) in rows {
             let Some((task, call, outcome)) = read(&record).blame(&place)? else { continue };
             let (first, first_place) =
@@ -101,7 +101,8 @@ impl Recordings {
                     || (0, format!("{first_place} and {place} answer one call of `{}` differently", call.name));
                 recordings.conflicts.get_or_insert_with(example).0 += 1;
                 if (first.status, outcome.status) == (CallStatus::Error, CallStatus::Ok) {
-                    (*first, *first_place) = (outcome, place);
+                    *first = outcome;
+                    *first_place = place;
                 }
             }
         }
@@ -152,7 +153,8 @@ impl Recordings {
         let Some((path, per_task)) = self.recorder.as_ref().filter(|_| outcome.status == CallStatus::Ok) else {
             return Ok(outcome);
         };
-        let (task, mut known) = (per_task.then(|| task_id.to_owned()), self.known());
+        let task = per_task.then(|| task_id.to_owned());
+        let mut known = self.known();
         let key = self.key(task.clone(), call);
         if let Some((first, _)) = known.get(&key) {
             return Ok(first.clone());

@@ -12,7 +12,7 @@ use crate::{Allowance, Live, Outcome};
 pub struct Session<'a> {
     environment: &'a Environment,
     task: &'a Task,
-    /// One for each toolset.
+    /// Each toolset has one.
     live: Vec<Box<dyn Live + 'a>>,
     /// How often each tool has been called.
     calls: Vec<usize>,
@@ -50,7 +50,7 @@ impl Session<'_> {
     /// Whether the episode is complete once a call of this tool succeeds.
     pub fn is_ended_by(&self, tool: &str) -> bool {
         let mut tools = self.environment.tools().iter().zip(&self.environment.tools);
-        tools.any(|(spec, own)| spec.name == tool && own.settings.ends_episode)
+        tools.any(|(spec, offered)| spec.name == tool && offered.settings.ends_episode)
     }
 
     fn allowance(&self, deadline: Instant) -> Allowance {
@@ -60,7 +60,9 @@ impl Session<'_> {
     /// Runs a call, giving up at `deadline`. The policy's mistakes are outcomes, which go back to it; an error
     /// means that the environment itself failed.
     pub fn call(&mut self, call: &ToolCall, deadline: Instant) -> Result<Answer> {
-        let (environment, allowance, task_id) = (self.environment, self.allowance(deadline), &self.task.task_id);
+        let environment = self.environment;
+        let allowance = self.allowance(deadline);
+        let task_id = &self.task.task_id;
         let index = match environment.validators.check(call) {
             Ok(index) => index,
             Err(refusal) => return Ok(refusal.into()),
@@ -68,7 +70,8 @@ impl Session<'_> {
         if let Some(fault) = self.fault(index, &call.name) {
             return Ok(fault.into());
         }
-        let (tool, recordings) = (&environment.tools[index], &environment.recordings);
+        let tool = &environment.tools[index];
+        let recordings = &environment.recordings;
         let bounded =
             |outcome: Outcome| if outcome.text.len() > allowance.bytes { allowance.too_long() } else { outcome };
         if let Some(recorded) = tool.is_replayed.then(|| recordings.find(task_id, call)).flatten() {
@@ -82,8 +85,9 @@ impl Session<'_> {
 
     /// Faults are drawn per task and not per episode, so that a group's rollouts face the same luck.
     fn fault(&mut self, index: usize, name: &str) -> Option<Outcome> {
-        let (settings, seed, task_id) =
-            (&self.environment.tools[index].settings, self.environment.seed, &self.task.task_id);
+        let settings = &self.environment.tools[index].settings;
+        let seed = self.environment.seed;
+        let task_id = &self.task.task_id;
         self.calls[index] += 1;
         let number = self.calls[index];
         if number == 1 && Rng::new(seed, format_args!("busy/{name}/{task_id}")).uniform() < settings.busy_rate {

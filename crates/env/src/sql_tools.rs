@@ -24,7 +24,7 @@ pub(crate) struct SqlTools {
     source: Source,
     declared: Vec<(ToolSpec, ToolSettings)>,
     task_setup: Option<String>,
-    /// As the pipeline gives them.
+    /// These are the queries as the pipeline gives them.
     final_state: IndexMap<String, String>,
     /// The tools that are known to change the database.
     pub writers: BTreeSet<String>,
@@ -62,7 +62,8 @@ struct Survey {
 }
 
 fn survey(database: &Connection, sql: &str) -> Result<Survey> {
-    let (written, mut survey) = (Arc::new(Mutex::new(BTreeSet::new())), Survey::default());
+    let written = Arc::new(Mutex::new(BTreeSet::new()));
+    let mut survey = Survey::default();
     let seen = written.clone();
     database.authorizer(Some(move |context: AuthContext<'_>| match context.action {
         AuthAction::Insert { table_name }
@@ -117,7 +118,8 @@ impl SqlTools {
                 .then(|| seeded.serialize("main").map(|image| image.to_vec()).unwrap_or_default());
             (Source::Fixtures { seeded: Box::new(Mutex::new(seeded)), image, final_state }, writers, task_columns)
         };
-        let (task_setup, final_state) = (settings.task_setup.clone(), settings.final_state.clone());
+        let task_setup = settings.task_setup.clone();
+        let final_state = settings.final_state.clone();
         Ok(Self { source, declared, task_setup, final_state, writers, task_columns, hashes })
     }
 

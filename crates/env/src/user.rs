@@ -15,7 +15,7 @@ use crate::settings::UserSettings;
 const FUEL: u64 = 1_000_000;
 
 pub(crate) enum User {
-    /// With the task's column.
+    /// Its lines are in this column of the task.
     Scripted(String),
     Played(Box<(UserSettings, Endpoint)>),
 }

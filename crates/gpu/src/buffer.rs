@@ -96,7 +96,7 @@ impl Buffer {
         [self.rows(), self.width()]
     }
 
-    /// As a kernel's argument.
+    /// Makes it a kernel's argument.
     pub(crate) fn array(&self) -> ArrayArg<CudaRuntime> {
         // SAFETY: its memory was allocated for this shape.
         unsafe { ArrayArg::from_raw_parts(self.0.handle.clone(), self.rows() * self.width()) }

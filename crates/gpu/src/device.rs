@@ -17,7 +17,7 @@ static OPENED: Mutex<BTreeMap<usize, Arc<Gpu>>> = Mutex::new(BTreeMap::new());
 
 /// A GPU that this process uses.
 pub struct Gpu {
-    /// As burn names it.
+    /// The name that burn has for it.
     pub device: CudaDevice,
     /// Its model.
     pub name: String,
@@ -29,12 +29,12 @@ pub struct Gpu {
     peak: AtomicUsize,
 }
 
-/// In bytes.
+/// A GPU's memory, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
     /// What no program holds.
     pub free: usize,
-    /// All of it.
+    /// The size of the card.
     pub total: usize,
 }
 
@@ -94,7 +94,7 @@ impl Gpu {
         })
     }
 
-    /// As it is now.
+    /// Asks the driver how much is free now.
     pub fn memory(&self) -> Result<Memory> {
         self.context.bind_to_thread().map_err(failed)?;
         let (free, total) = self.context.mem_get_info().map_err(failed)?;

@@ -1,6 +1,8 @@
 //! The transformer's arithmetic on an NVIDIA GPU: the [`Tuned`] kernels, and a [`Gpu`] whose failures are never lost.
 //!
 //! Only rollbook's other crates use it, and it may change in any release.
+//!
+//! [`Gpu::run`] waits for its work. After any failure it gives a [`rollbook_core::DeviceFailed`], and no result.
 
 // Kernels are launched without CubeCL's bounds checks. Each takes its sizes from the shapes of its buffers, and the
 // tests run them on an emulated GPU that checks every access.

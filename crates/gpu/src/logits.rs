@@ -99,10 +99,12 @@ fn score_logits(
 }
 
 pub(crate) fn score(logits: &Buffer, distributions: &[Distribution<'_>], requires_grad: RequiresGrad) -> Scores<Tuned> {
-    let (mut starts, mut tokens, mut kept_ids) = (vec![0, 0], Vec::new(), Vec::new());
-    for own in distributions {
-        tokens.extend(&own.tokens);
-        kept_ids.extend(own.kept_ids.into_iter().flatten().map(|&id| id as usize));
+    let mut starts = vec![0, 0];
+    let mut tokens = Vec::new();
+    let mut kept_ids = Vec::new();
+    for distribution in distributions {
+        tokens.extend(&distribution.tokens);
+        kept_ids.extend(distribution.kept_ids.into_iter().flatten().map(|&id| id as usize));
         starts.extend([tokens.len(), kept_ids.len()]);
     }
     let logprobs = logits.blank([tokens.len(), 1], DType::F32);
@@ -110,7 +112,8 @@ pub(crate) fn score(logits: &Buffer, distributions: &[Distribution<'_>], require
     let residuals = (requires_grad != RequiresGrad::None).then(|| logits.blank(logits.shape(), DType::BF16));
     let d_entropies =
         (requires_grad == RequiresGrad::LogprobsAndEntropies).then(|| logits.blank(logits.shape(), DType::BF16));
-    let temperatures = Buffer::floats(distributions.iter().map(|own| own.temperature), logits.device());
+    let temperatures =
+        Buffer::floats(distributions.iter().map(|distribution| distribution.temperature), logits.device());
     let [starts, tokens, kept_ids] = [starts, tokens, kept_ids].map(|values| Buffer::table(values, logits.device()));
     unsafe {
         score_logits::launch_unchecked(

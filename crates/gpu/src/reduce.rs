@@ -27,7 +27,7 @@ pub fn warp() -> usize {
     thread() / WARP
 }
 
-/// Over each run of `width` lanes.
+/// Reduces over each run of `width` lanes.
 #[cube]
 pub fn across_lanes(value: f32, #[comptime] width: usize, #[comptime] reduction: Reduction) -> f32 {
     let mut result = value;

@@ -30,7 +30,7 @@ pub(crate) type Sums = Sequence<Array<Pair>>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     pub rows: usize,
-    /// In each row.
+    /// Each row has this many vectors.
     pub vectors: usize,
 }
 

@@ -75,7 +75,8 @@ fn compiler_version() -> Result<String, Lack> {
             return Err(Lack::Toolkit(format!("CUDA's header {header} is not in {}", include.display())));
         }
     }
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: the library is there, and both are places for its answer.
     unsafe { cudarc::nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
     Ok(format!("{major}.{minor}"))

@@ -76,7 +76,7 @@ impl Kernels for Tuned {
         Frozen { values, shape, is_transposed: false }
     }
 
-    /// With one wait for them all.
+    /// It waits once for them all.
     fn read(matrices: Vec<Matrix>) -> Result<Vec<Vec<f32>>> {
         let all = matrices.into_iter().fold(Transaction::default(), Transaction::register);
         let found = all.try_execute().map_err(|cause| DeviceFailed(cause.to_string()))?;

@@ -104,7 +104,8 @@ impl Conversation {
             position.and_then(|position| self.open.remove(position)).or_else(|| self.late.remove(&call_id?))
         {
             let call = &mut calls[index];
-            (call.result, call.result_index) = (Some(text.clone()), Some(self.episode.messages.len()));
+            call.result = Some(text.clone());
+            call.result_index = Some(self.episode.messages.len());
             if call.status == CallStatus::Unanswered {
                 call.status = if is_error { CallStatus::Error } else { CallStatus::Ok };
             }

@@ -15,7 +15,7 @@ const TOTALS: [&str; 4] = ["total", "totals", "subtotal", "grand total"];
 const MAX_TITLE_LINES: usize = 20;
 
 struct Header<'a> {
-    /// From 0.
+    /// Lines count from 0.
     line: usize,
     separator: char,
     names: Vec<&'a str>,
@@ -40,7 +40,8 @@ pub(crate) fn read(text: &str, required: &[&str]) -> Result<Numbered> {
     let columns = frame.columns().iter().map(|column| column.str()).collect::<Result<Vec<_>, _>>()?;
 
     let lines: Vec<&str> = text.lines().collect();
-    let (mut records, mut number) = (Vec::new(), line + 2);
+    let mut records = Vec::new();
+    let mut number = line + 2;
     for row in 0..frame.height() {
         let raw: Vec<&str> = columns.iter().map(|column| column.get(row).unwrap_or("")).collect();
         let cells: Vec<&str> = raw.iter().map(|cell| cell.trim()).collect();

@@ -1,4 +1,10 @@
 //! The user's files as rows: tasks, fixtures, demonstrations and other tools' logs.
+//!
+//! [`read_records`] reads a table from JSON, CSV or Parquet. [`read_tasks`] makes each record a [`PreparedTask`] with its split,
+//! and a [`LogFile`] gives an [`Imported`] episode for each record of a log.
+//!
+//! A file that cannot be read is a [`rollbook_core::BadInput`] that names it, the place and the cause. In a log, one
+//! [`Unreadable`] record need not end the others.
 
 mod columns;
 mod conversation;

@@ -53,7 +53,8 @@ impl Saved {
         {
             fields.extend(message);
         }
-        let (role, mut saved) = (role(take(&mut fields, &["role", "source"]))?, Self::default());
+        let role = role(take(&mut fields, &["role", "source"]))?;
+        let mut saved = Self::default();
         let content = take(&mut fields, &["content", "message"]);
         if role == Role::Tool && !content.as_ref().is_some_and(has_result_blocks) {
             saved.results.push(result(content, fields)?);
@@ -217,7 +218,8 @@ impl Tokens {
             };
             tokens.sampled_ids = entries.iter().map(id).collect::<Option<_>>().unwrap_or_default();
         }
-        let (ids, logprobs) = (tokens.sampled_ids.len(), tokens.logprobs.len());
+        let ids = tokens.sampled_ids.len();
+        let logprobs = tokens.logprobs.len();
         if ids != logprobs && ids.min(logprobs) > 0 {
             refuse!("it has {ids} token ids and {logprobs} log-probabilities");
         }

@@ -43,7 +43,9 @@ pub(crate) fn read(path: &Path, required: &[&str]) -> Result<Numbered> {
         anyhow::Ok(json)
     };
     // Measured before any is kept.
-    let (starts, mut bytes, mut records) = ((0..frame.height()).step_by(ROWS_AT_ONCE), 0, Vec::<Record>::new());
+    let starts = (0..frame.height()).step_by(ROWS_AT_ONCE);
+    let mut bytes = 0;
+    let mut records = Vec::<Record>::new();
     for start in starts.clone() {
         bytes += as_json(start)?.len();
         check_size(0, bytes)?;

@@ -101,7 +101,9 @@ fn json(text: &str) -> Result<(&'static str, Numbered)> {
         return Ok(("item", (1..).zip(serde_json::from_str::<Vec<Record>>(text)?).collect()));
     }
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
-    let (mut records, mut line, mut counted) = (Vec::new(), 1, 0);
+    let mut records = Vec::new();
+    let mut line = 1;
+    let mut counted = 0;
     loop {
         let start = text.len() - text[values.byte_offset()..].trim_start().len();
         line += text[counted..start].matches('\n').count();

@@ -107,7 +107,8 @@ fn refuse_divided_values(tasks: &[PreparedTask]) -> Result<()> {
 }
 
 fn refuse_overlap(tasks: &[PreparedTask]) -> Result<()> {
-    let (mut by_id, mut by_content) = (HashMap::new(), HashMap::new());
+    let mut by_id = HashMap::new();
+    let mut by_content = HashMap::new();
     for task in tasks {
         if let Some(other) = by_content.insert(&task.content_hash, task).filter(|other| other.split != task.split) {
             refuse!(

@@ -189,7 +189,7 @@ fn task(
     let split_value = settings.split_by.as_ref().map(|column| text(&input, column)).transpose()?;
     let split_value = split_value.as_deref().map(splits::plain);
     let split_column =
-        spelling(&input, "split").filter(|own| settings.split_by.as_ref().is_none_or(|by| !same_name(by, own)));
+        spelling(&input, "split").filter(|column| settings.split_by.as_ref().is_none_or(|by| !same_name(by, column)));
     let split = match (split, split_column) {
         (Some(split), _) => split,
         (None, Some(column)) => named_split(&text(&input, column)?)?,

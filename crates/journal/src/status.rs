@@ -159,7 +159,8 @@ fn reason(journal: &Journal, limits: Limits, stages: &[StageStatus]) -> String {
     if let Some(rule) = journal.open_gates().keys().next() {
         return format!("it is paused at the gate `{rule}`");
     }
-    let (steps, mut busy) = (journal.trained_steps(), stages.iter().filter(|status| status.backlog > 0));
+    let steps = journal.trained_steps();
+    let mut busy = stages.iter().filter(|status| status.backlog > 0);
     let next = busy.clone().rfind(|status| ![Stage::Eval, Stage::Diagnose].contains(&status.stage)).or(busy.next());
     let failing = if next.is_some_and(|next| next.is_failing) { ", which is failing" } else { "" };
     let is_held = !journal.awaits_warm_up()

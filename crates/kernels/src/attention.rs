@@ -77,13 +77,15 @@ impl Attention {
 
     fn task(&self, block: usize, head: usize) -> Task<'_> {
         let (block, mask) = &self.blocks[block];
-        let (keys, lanes) = (block.keys.iter().cloned().flatten().collect(), block.queries.len() * self.heads.group);
+        let keys = block.keys.iter().cloned().flatten().collect();
+        let lanes = block.queries.len() * self.heads.group;
         Task { heads: self.heads, head, block, mask, keys, lanes, width: lanes.next_multiple_of(LANES) }
     }
 
     /// The output, and the log of each query head's sum of exponentials.
     pub fn forward(&self, [q, k, v]: [&[f32]; 3]) -> [Vec<f32>; 2] {
-        let (kv, tasks) = (self.heads.kv, 0..self.blocks.len() * self.heads.kv);
+        let kv = self.heads.kv;
+        let tasks = 0..self.blocks.len() * self.heads.kv;
         let parts: Vec<_> =
             tasks.into_par_iter().with_max_len(1).map(|at| self.task(at / kv, at % kv).forward(q, k, v)).collect();
         [0, 1].map(|part| self.merge(|block, head| &parts[block * kv + head][part]))
@@ -91,7 +93,8 @@ impl Attention {
 
     /// The gradients of queries, keys and values. `forward` is what [`Self::forward`] gave.
     pub fn backward(&self, inputs: [&[f32]; 3], forward: [&[f32]; 2], gradient: &[f32]) -> [Vec<f32>; 3] {
-        let (Heads { kv, size, .. }, threads) = (self.heads, rayon::current_num_threads());
+        let Heads { kv, size, .. } = self.heads;
+        let threads = rayon::current_num_threads();
         // Blocks share keys, so each share of the blocks has sums of its own, which are then added in order.
         let shares =
             (1..threads).find(|shares| (shares * kv) % threads == 0 || shares * kv > 4 * threads).unwrap_or(threads);
@@ -172,31 +175,40 @@ impl Task<'_> {
 
     /// `scores[key][lane] += table[key] · columns[..][lane]`.
     fn score(&self, scores: &mut [f32], keys: &[usize], table: &[f32], columns: &[f32]) {
-        let (Heads { kv, size, .. }, width, table) = (self.heads, self.width, &table[self.head * self.heads.size..]);
-        let (left, right) = (|key: usize| &table[keys[key] * kv * size..], |at| &columns[at * width..]);
+        let Heads { kv, size, .. } = self.heads;
+        let width = self.width;
+        let table = &table[self.head * self.heads.size..];
+        let left = |key: usize| &table[keys[key] * kv * size..];
+        let right = |at| &columns[at * width..];
         let sums = Placed(scores, |key| key * width);
         Isa::best().run(multiply::<{ form::ROWS }>(sums, [keys.len(), width, size], left, right));
     }
 
     /// `rows[lane] += Σ weights[key][lane] · table[key]`.
     fn mix(&self, rows: &mut [f32], weights: &[f32], keys: &[usize], table: &[f32]) {
-        let (Heads { kv, size, .. }, width, table) = (self.heads, self.width, &table[self.head * self.heads.size..]);
-        let (left, right) = (|key| &weights[key * width..], |key: usize| &table[keys[key] * kv * size..]);
+        let Heads { kv, size, .. } = self.heads;
+        let width = self.width;
+        let table = &table[self.head * self.heads.size..];
+        let left = |key| &weights[key * width..];
+        let right = |key: usize| &table[keys[key] * kv * size..];
         let sums = Placed(rows, |lane| lane * size);
         Isa::best().run(multiply::<{ form::COLUMNS }>(sums, [self.lanes, size, keys.len()], left, right));
     }
 
     /// `sums[key] += Σ weights[key][lane] · rows[lane]`.
     fn spread(&self, sums: &mut [f32], weights: &[f32], keys: &[usize], rows: &[f32]) {
-        let (size, width) = (self.heads.size, self.width);
-        let (left, right) = (|key| &weights[key * width..], |lane| &rows[lane * size..]);
+        let size = self.heads.size;
+        let width = self.width;
+        let left = |key| &weights[key * width..];
+        let right = |lane| &rows[lane * size..];
         let sums = Placed(sums, |key: usize| keys[key] * size);
         Isa::best().run(multiply::<{ form::ROWS }>(sums, [keys.len(), size, self.lanes], left, right));
     }
 
     /// Sets `scores` to those of the keys from `first` on.
     fn masked_scores(&self, scores: &mut [f32], first: usize, k: &[f32], q_columns: &[f32]) {
-        let (count, shared) = (scores.len() / self.width, self.block.shared);
+        let count = scores.len() / self.width;
+        let shared = self.block.shared;
         let (seen, rest) = scores.split_at_mut(shared.saturating_sub(first).min(count) * self.width);
         seen.fill(0.0);
         rest.copy_from_slice(&self.mask[first.saturating_sub(shared) * self.width..][..rest.len()]);
@@ -204,9 +216,13 @@ impl Task<'_> {
     }
 
     fn forward(&self, q: &[f32], k: &[f32], v: &[f32]) -> [Vec<f32>; 2] {
-        let (size, width, q_columns) = (self.heads.size, self.width, self.transpose(&self.gather(q, self.scale())));
-        let (mut scores, mut output) = (scratch(self.keys.len() * width), vec![0.0; self.lanes * size]);
-        let (mut largest, mut total) = (vec![f32::NEG_INFINITY; width], vec![0.0; width]);
+        let size = self.heads.size;
+        let width = self.width;
+        let q_columns = self.transpose(&self.gather(q, self.scale()));
+        let mut scores = scratch(self.keys.len() * width);
+        let mut output = vec![0.0; self.lanes * size];
+        let mut largest = vec![f32::NEG_INFINITY; width];
+        let mut total = vec![0.0; width];
         for (index, scores) in scores.chunks_mut(KEYS_AT_ONCE * width).enumerate() {
             if self.width <= 2 * LANES {
                 self.fetch(&self.keys[index * KEYS_AT_ONCE..][..scores.len() / width], [k, v]);
@@ -232,9 +248,12 @@ impl Task<'_> {
         gradient: &[f32],
         [d_k, d_v]: &mut [Vec<f32>; 2],
     ) -> Vec<f32> {
-        let (size, width) = (self.heads.size, self.width);
-        let (q, gradient) = (self.gather(q, self.scale()), self.gather(gradient, 1.0));
-        let (q_columns, gradient_columns) = (self.transpose(&q), self.transpose(&gradient));
+        let size = self.heads.size;
+        let width = self.width;
+        let q = self.gather(q, self.scale());
+        let gradient = self.gather(gradient, 1.0);
+        let q_columns = self.transpose(&q);
+        let gradient_columns = self.transpose(&gradient);
         let [mut log_total, mut minus_mean, mut unused] = [(); 3].map(|()| vec![0.0; width]);
         for (lane, gradient) in gradient.chunks(size).enumerate() {
             log_total[lane] = log_totals[self.place(lane)];
@@ -243,7 +262,8 @@ impl Task<'_> {
         let [mut weights, mut d_scores] = [(); 2].map(|()| scratch(KEYS_AT_ONCE * width));
         let mut d_q = vec![0.0; q.len()];
         for (index, keys) in self.keys.chunks(KEYS_AT_ONCE).enumerate() {
-            let (weights, d_scores) = (&mut weights[..keys.len() * width], &mut d_scores[..keys.len() * width]);
+            let weights = &mut weights[..keys.len() * width];
+            let d_scores = &mut d_scores[..keys.len() * width];
             self.masked_scores(weights, index * KEYS_AT_ONCE, k, &q_columns);
             exponentiate(weights, &log_total, &mut unused);
             d_scores.chunks_mut(width).for_each(|row| row.copy_from_slice(&minus_mean));
@@ -273,7 +293,8 @@ fn take_largest(largest: &mut [f32], scores: &[f32]) {
         || {
             for row in scores.chunks_exact(largest.len()) {
                 for (largest, scores) in largest.as_chunks_mut::<LANES>().0.iter_mut().zip(row.as_chunks::<LANES>().0) {
-                    let (mut lanes, scores) = (*largest, *scores);
+                    let mut lanes = *largest;
+                    let scores = *scores;
                     for lane in 0..LANES {
                         lanes[lane] = larger(lanes[lane], scores[lane]);
                     }
@@ -292,12 +313,14 @@ fn exponentiate(scores: &mut [f32], offsets: &[f32], totals: &mut [f32]) {
             for row in scores.chunks_exact_mut(offsets.len()) {
                 let lanes = offsets.as_chunks::<LANES>().0.iter().zip(totals.as_chunks_mut::<LANES>().0);
                 for (scores, (&offsets, totals)) in row.as_chunks_mut::<LANES>().0.iter_mut().zip(lanes) {
-                    let (mut odds, mut sums) = (*scores, *totals);
+                    let mut odds = *scores;
+                    let mut sums = *totals;
                     for lane in 0..LANES {
                         odds[lane] = exp(odds[lane] - offsets[lane]);
                         sums[lane] += odds[lane];
                     }
-                    (*scores, *totals) = (odds, sums);
+                    *scores = odds;
+                    *totals = sums;
                 }
             }
         },

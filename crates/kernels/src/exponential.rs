@@ -8,7 +8,7 @@ pub struct Softmax {
     pub largest: f32,
     /// A score's log-probability is `(score − largest) / temperature − log_total`.
     pub log_total: f32,
-    /// In nats.
+    /// The entropy, in nats.
     pub entropy: f32,
 }
 
@@ -36,7 +36,8 @@ pub fn sum(values: &[f32]) -> f64 {
 
 /// Replaces each score with its probability over that of the largest, which it returns.
 pub fn to_odds(scores: &mut [f32], temperature: f32) -> f32 {
-    let (largest, coldness) = (largest(scores), temperature.recip());
+    let largest = largest(scores);
+    let coldness = temperature.recip();
     vectorised(
         #[inline(always)]
         || {
@@ -50,11 +51,13 @@ pub fn to_odds(scores: &mut [f32], temperature: f32) -> f32 {
 
 /// Replaces each score with its probability. A score may be −∞.
 pub fn softmax(scores: &mut [f32], temperature: f32) -> Softmax {
-    let (largest, coldness) = (largest(scores), temperature.recip());
+    let largest = largest(scores);
+    let coldness = temperature.recip();
     vectorised(
         #[inline(always)]
         || {
-            let (mut weighted, mut terms) = (0.0, [0.0; 1024]);
+            let mut weighted = 0.0;
+            let mut terms = [0.0; 1024];
             for part in scores.chunks_mut(terms.len()) {
                 for (score, term) in part.iter_mut().zip(&mut terms) {
                     let exponent = (*score - largest) * coldness;
@@ -81,7 +84,8 @@ pub(crate) fn larger(a: f32, b: f32) -> f32 {
 /// Keeps independent lanes, which the compiler turns into vector instructions.
 #[inline(always)]
 fn reduce(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((chunks, rest), mut lanes) = (values.as_chunks::<LANES>(), [start; LANES]);
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [start; LANES];
     for chunk in chunks {
         for (lane, &value) in lanes.iter_mut().zip(chunk) {
             *lane = combine(*lane, value);
@@ -92,7 +96,9 @@ fn reduce(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 
 
 #[inline(always)]
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest), mut lanes) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>(), [0.0; LANES]);
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
+    let mut lanes = [0.0; LANES];
     for (a, b) in a.iter().zip(b) {
         for (lane, (a, b)) in lanes.iter_mut().zip(a.iter().zip(b)) {
             *lane += a * b;

@@ -3,6 +3,8 @@
 //! In each forward kernel, a row's result is the same to the last bit whatever rows are computed beside it:
 //! every sum runs in an order that only the row decides. So a sampler and a trainer on one kind of CPU
 //! agree exactly, even in bf16, where any difference would be magnified by the next rounding.
+//!
+//! Nothing here returns an error. The caller must give slices of the sizes that it states.
 
 mod attention;
 mod exponential;

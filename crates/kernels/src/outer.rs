@@ -19,11 +19,14 @@ pub fn outer(narrow: &[f32], wide: &[f32], [rank, width]: [usize; 2], is_bf16: b
                 let sums = Placed(&mut sums, |row| row * width);
                 if is_bf16 {
                     let (stride, lines) = pair_rows(wide, words);
-                    let (depth, left) = (lines.len() / stride, pair_columns(narrow, rank));
-                    let (left, right) = (|row| &left[row * depth..], |line| &lines[line * stride..]);
+                    let depth = lines.len() / stride;
+                    let left = pair_columns(narrow, rank);
+                    let left = |row| &left[row * depth..];
+                    let right = |line| &lines[line * stride..];
                     Isa::best().run(multiply::<{ form::PAIRS }>(sums, [rank, width, depth], left, right));
                 } else {
-                    let (left, right) = (|row| &narrow[row * rank..], |row| &wide[row * width..]);
+                    let left = |row| &narrow[row * rank..];
+                    let right = |row| &wide[row * width..];
                     Isa::best().run(multiply::<{ form::COLUMNS }>(
                         sums,
                         [rank, width, narrow.len() / rank],
@@ -46,7 +49,8 @@ pub fn outer(narrow: &[f32], wide: &[f32], [rank, width]: [usize; 2], is_bf16: b
 fn pair_rows(rows: &[f32], words: usize) -> (usize, Vec<f32>) {
     // An odd number of cache lines, so that a column does not fall into one set of the cache.
     let stride = ((2 * words).div_ceil(LANES) | 1) * LANES;
-    let (mut lines, nothing) = (scratch(rows.len().div_ceil(2 * words) * stride), vec![0.0; words]);
+    let mut lines = scratch(rows.len().div_ceil(2 * words) * stride);
+    let nothing = vec![0.0; words];
     vectorised(
         #[inline(always)]
         || {

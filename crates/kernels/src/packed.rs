@@ -97,7 +97,8 @@ pub(crate) fn widen(pairs: &[f32], depth: usize) -> Vec<f32> {
 /// Transposes a square of bf16: from two words of neighbouring lines, to the words of their firsts and of their seconds.
 #[inline(always)]
 pub(crate) fn cross(a: f32, b: f32) -> [f32; 2] {
-    let (a, b) = (a.to_bits(), b.to_bits());
+    let a = a.to_bits();
+    let b = b.to_bits();
     [f32::from_bits(a & 0xffff | b << 16), f32::from_bits(a >> 16 | b & 0xffff_0000)]
 }
 
@@ -106,7 +107,8 @@ impl Packed {
     pub fn new(shape: [usize; 2], is_bf16: bool, read: &(dyn Fn(usize, &mut [f32]) + Sync)) -> Self {
         let [outputs, inputs] = shape;
         Self::from_panels(shape, is_bf16, |first, width, panel| {
-            let (mut values, mut pairs) = (vec![0.0; inputs], vec![0.0; inputs.div_ceil(2)]);
+            let mut values = vec![0.0; inputs];
+            let mut pairs = vec![0.0; inputs.div_ceil(2)];
             for output in first..outputs.min(first + width) {
                 read(output, &mut values);
                 if is_bf16 {
@@ -127,7 +129,8 @@ impl Packed {
         is_bf16: bool,
         fill: impl Fn(usize, usize, &mut [f32]) + Sync,
     ) -> Self {
-        let (width, depth) = (outputs.next_power_of_two().clamp(LANES, PANEL), words_in(inputs, is_bf16));
+        let width = outputs.next_power_of_two().clamp(LANES, PANEL);
+        let depth = words_in(inputs, is_bf16);
         let mut words = scratch(outputs.next_multiple_of(width) * depth + LANES);
         let start = words.as_ptr().align_offset(4 * LANES);
         let panels = words[start..][..outputs.next_multiple_of(width) * depth].par_chunks_mut(width * depth);
@@ -158,7 +161,7 @@ impl Packed {
         rows
     }
 
-    /// For a backward pass. Making it anew costs about what 50 rows of a product do, and saves keeping the weights twice.
+    /// Transposes it for a backward pass. Making it anew costs about what 50 rows of a product do, and saves keeping the weights twice.
     pub fn transposed(&self) -> Self {
         Self::from_panels([self.inputs, self.outputs], self.is_bf16, |first, width, panel| {
             let per_word = 1 + usize::from(self.is_bf16);

@@ -54,7 +54,8 @@ pub fn add_product(sums: &mut [f32], terms: &[(&[f32], &Packed)]) {
 
 fn share_out(sums: &mut [f32], terms: &[(&[f32], &Packed)], is_fresh: bool) {
     let Some(&(_, &Packed { outputs, width, .. })) = terms.first() else { return };
-    let (rows, panels) = (sums.len() / outputs, outputs.div_ceil(width));
+    let rows = sums.len() / outputs;
+    let panels = outputs.div_ceil(width);
     let blocks = rows.div_ceil(ROWS_AT_ONCE);
     let block_rows = rows.div_ceil(blocks.max(1)).next_multiple_of(6).max(1);
     let work = block_rows.max(MEMORY_BOUND_ROWS) * outputs * terms.iter().map(|term| term.1.depth).sum::<usize>();
@@ -68,7 +69,7 @@ fn share_out(sums: &mut [f32], terms: &[(&[f32], &Packed)], is_fresh: bool) {
         tasks.extend((0..panels).step_by(task_panels).map(|panel| (index * block_rows, panel, Vec::new())));
         for row in block.chunks_mut(outputs) {
             let parts = row.chunks_mut(task_panels * width);
-            tasks[first_task..].iter_mut().zip(parts).for_each(|((.., own), part)| own.push(part));
+            tasks[first_task..].iter_mut().zip(parts).for_each(|((.., pieces), part)| pieces.push(part));
         }
     }
     let add_panel = match width {
@@ -116,7 +117,8 @@ struct Panel<'a, const WIDTH: usize> {
 impl<'a, const WIDTH: usize> Lines<'a> for Panel<'a, WIDTH> {
     #[inline(always)]
     fn for_tile(&mut self, column: usize, depth: usize) -> impl Fn(usize) -> &'a [f32] {
-        let (lines, ahead) = (&self.lines[..depth], self.next.wrapping_add(self.fetched));
+        let lines = &self.lines[..depth];
+        let ahead = self.next.wrapping_add(self.fetched);
         let stride = if self.fetched < depth * WIDTH { LANES } else { 0 };
         self.fetched += depth * stride;
         move |step| {
@@ -135,11 +137,14 @@ fn add_panel<const WIDTH: usize>(
     panel: usize,
     first_line: usize,
 ) {
-    let (depth, columns) = (matrix.depth, sums.rows[0].len() - sums.column);
+    let depth = matrix.depth;
+    let columns = sums.rows[0].len() - sums.column;
     let lines = &matrix.panel(panel).as_chunks::<WIDTH>().0[first_line..depth.min(first_line + LINES_AT_ONCE)];
     let next = lines.as_ptr().wrapping_add(if columns > WIDTH { depth } else { lines.len() }).cast();
-    let (shape, right) = ([sums.rows.len(), WIDTH.min(columns), lines.len()], Panel { lines, next, fetched: 0 });
-    let (values, per_line) = (&*left.values, left.per_line);
+    let shape = [sums.rows.len(), WIDTH.min(columns), lines.len()];
+    let right = Panel { lines, next, fetched: 0 };
+    let values = &*left.values;
+    let per_line = left.per_line;
     let left = |row: usize| &values[((first_row + row) * depth + first_line) * per_line..];
     match matrix.is_bf16 {
         true if per_line == 2 => Isa::best().run(multiply::<{ form::WIDENED }>(sums, shape, left, right)),

@@ -30,7 +30,8 @@ fn rows_of_words<const N: usize>(
     is_bf16: bool,
     fill: impl Fn(usize, usize, &mut [f32]) + Sync,
 ) -> [Vec<f32>; N] {
-    let (words, part_rows) = (words_in(width, is_bf16), PART.div_ceil(width));
+    let words = words_in(width, is_bf16);
+    let part_rows = PART.div_ceil(width);
     let mut matrices = [(); N].map(|()| scratch(rows * words));
     let mut parts = matrices.each_mut().map(|matrix| matrix.chunks_mut(part_rows * words));
     let parts = (0..rows)
@@ -107,7 +108,8 @@ pub fn normalise_backward(gradient: &mut [f32], input: &[f32], weight: &[f32], e
 
 /// Rotates each head of each row. A row of `angles` has half a head of cosines, and then their sines.
 pub fn rotate(values: &mut [f32], width: usize, angles: &[f32], head_size: usize, is_backward: bool) {
-    let (half, direction) = (head_size / 2, if is_backward { -1.0 } else { 1.0 });
+    let half = head_size / 2;
+    let direction = if is_backward { -1.0 } else { 1.0 };
     in_parts(
         values,
         width,

@@ -105,7 +105,9 @@ impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: Lines<'a>> Multi
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
     fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(&mut self, simd: S, first: usize, column: usize) {
-        let (rows, columns, depth) = (self.rows, self.columns, self.depth);
+        let rows = self.rows;
+        let columns = self.columns;
+        let depth = self.depth;
         let indices: [usize; ROWS] = std::array::from_fn(|row| (first + row).min(rows - 1));
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         let mut lefts = [&[][..]; ROWS];
@@ -161,7 +163,8 @@ fn load<S: Simd, const VECTORS: usize>(simd: S, values: &[f32]) -> [S::Vector; V
         let padded: [f32; LANES] = std::array::from_fn(|lane| values.get(lane).copied().unwrap_or(0.0));
         return [simd.load(&padded); VECTORS];
     }
-    let (values, mut vectors) = (&values[..VECTORS * S::WIDTH], [simd.splat(0.0); VECTORS]);
+    let values = &values[..VECTORS * S::WIDTH];
+    let mut vectors = [simd.splat(0.0); VECTORS];
     for (index, vector) in vectors.iter_mut().enumerate() {
         *vector = simd.load(&values[index * S::WIDTH..]);
     }
@@ -201,7 +204,8 @@ mod tests {
             form::WIDENED => matrix(rows, 2 * depth, false),
             _ => matrix(rows, depth, is_pairs),
         };
-        let (right, mut sums) = (matrix(depth, columns, is_pairs), vec![1.0; rows * (columns + 1)]);
+        let right = matrix(depth, columns, is_pairs);
+        let mut sums = vec![1.0; rows * (columns + 1)];
         let placed = Placed(&mut sums, |row| row * (columns + 1));
         isa.run(multiply::<FORM>(placed, shape, |at| &left[at], |at: usize| &right[at][..]));
         for (row, sums) in sums.chunks(columns + 1).enumerate() {

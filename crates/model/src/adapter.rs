@@ -38,7 +38,7 @@ pub struct Adapter<B: Backend> {
 }
 
 impl Lora {
-    /// From `adapter_config.json`.
+    /// Reads the settings of `adapter_config.json`.
     pub(crate) fn from_peft(settings: &Value) -> Result<Self> {
         let rank = settings["r"].as_u64().filter(|rank| (1..=MAX_RANK).contains(rank));
         let Some((rank, alpha)) = rank.zip(settings["lora_alpha"].as_f64()) else {
@@ -74,7 +74,8 @@ impl<B: Backend> Adapter<B> {
             if index % 2 == 1 {
                 return Tensor::zeros(shape, device);
             }
-            let (mut rng, bound) = (Rng::new(seed, name), (shape[1] as f64).sqrt().recip());
+            let mut rng = Rng::new(seed, name);
+            let bound = (shape[1] as f64).sqrt().recip();
             let values: Vec<f32> =
                 (0..shape[0] * shape[1]).map(|_| ((2.0 * rng.uniform() - 1.0) * bound) as f32).collect();
             Tensor::from_data(TensorData::new(values, shape), device)

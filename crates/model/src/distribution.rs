@@ -15,10 +15,10 @@ pub enum RequiresGrad {
 pub struct Distribution<'a> {
     /// The row of its hidden state.
     pub node: usize,
-    /// Above 0.
+    /// The temperature, which is above 0.
     pub temperature: f32,
     /// The tokens that top-p and top-k left; `None` if all were left.
     pub kept_ids: Option<&'a [u32]>,
-    /// At least one.
+    /// The tokens that were drawn, of which there is at least one.
     pub tokens: Vec<usize>,
 }

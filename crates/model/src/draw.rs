@@ -15,7 +15,7 @@ pub struct Draw {
     pub row: usize,
     /// How to draw.
     pub sampling: Sampling,
-    /// From `[0, 1)`.
+    /// A random number from `[0, 1)`.
     pub uniform: f64,
 }
 
@@ -56,7 +56,7 @@ pub(crate) fn draw_on_host(logits: &[f32], vocabulary: usize, draws: &[Draw]) ->
     let choices_of = |draw| choices[first_alike(draw)?].as_ref();
     draws
         .iter()
-        .map(|draw| choices_of(draw).map(|own| own.pick(draw.uniform)).ok_or_else(|| anyhow!(NOT_FINITE)))
+        .map(|draw| choices_of(draw).map(|choices| choices.pick(draw.uniform)).ok_or_else(|| anyhow!(NOT_FINITE)))
         .collect()
 }
 
@@ -73,7 +73,8 @@ struct Choices {
 
 impl Choices {
     fn new(logits: &[f32], draw @ Draw { sampling, .. }: &Draw) -> Result<Self> {
-        let (mut odds, is_greedy) = (logits.to_vec(), sampling.temperature == 0.0);
+        let mut odds = logits.to_vec();
+        let is_greedy = sampling.temperature == 0.0;
         let largest = to_odds(&mut odds, draw.temperature());
         let total = sum(&odds);
         ensure!(total.is_finite(), NOT_FINITE);

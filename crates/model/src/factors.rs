@@ -32,7 +32,8 @@ impl Layout<'_> {
 
     /// It includes the adapter's scale.
     pub(crate) fn read_b(&self, parameters: &[Vec<f32>], output: usize, into: &mut [f32]) {
-        let (rank, scale) = (self.lora.rank, self.lora.scale() as f32);
+        let rank = self.lora.rank;
+        let scale = self.lora.scale() as f32;
         let (place, row) = self.product.locate(output);
         let b = &parameters[2 * self.product.projections[place].linear + 1];
         into.fill(0.0);
@@ -41,7 +42,8 @@ impl Layout<'_> {
 
     /// Adds the gradients of the factors, of which B's is transposed, to those of the layer's parameters.
     pub(crate) fn add_gradients(&self, [d_a, d_b]: &[Pitched; 2], d_parameters: &mut [Vec<f32>]) {
-        let (rank, scale) = (self.lora.rank, self.lora.scale() as f32);
+        let rank = self.lora.rank;
+        let scale = self.lora.scale() as f32;
         let mut first_output = 0;
         for (place, projection) in self.product.projections.iter().enumerate() {
             for inner in 0..rank {

@@ -20,7 +20,7 @@ pub(crate) struct Head<'a, K: Kernels> {
     distributions: Vec<Distribution<'a>>,
     /// For each distribution, one for each of its tokens.
     pub logprobs: Vec<Vec<f32>>,
-    /// One for each distribution.
+    /// Each distribution has one.
     pub entropies: Vec<f32>,
     /// A matrix for each chunk.
     slopes: Vec<Matrix<K>>,
@@ -29,7 +29,7 @@ pub(crate) struct Head<'a, K: Kernels> {
 }
 
 fn nodes<K: Kernels>(chunk: &[Distribution<'_>]) -> Vec<usize> {
-    padded::<K>(chunk.iter().map(|own| own.node))
+    padded::<K>(chunk.iter().map(|distribution| distribution.node))
 }
 
 impl<'a, K: Kernels> Head<'a, K> {
@@ -54,7 +54,10 @@ impl<'a, K: Kernels> Head<'a, K> {
         let (logprobs, entropies) = columns.split_at(columns.len() / 2);
         let mut all = logprobs.iter().flatten().copied();
         Ok(Self {
-            logprobs: distributions.iter().map(|own| all.by_ref().take(own.tokens.len()).collect()).collect(),
+            logprobs: distributions
+                .iter()
+                .map(|distribution| all.by_ref().take(distribution.tokens.len()).collect())
+                .collect(),
             entropies: entropies.concat(),
             hidden_shape: hidden.dims(),
             distributions,
@@ -72,22 +75,28 @@ impl<'a, K: Kernels> Head<'a, K> {
         };
         let chunks = self.distributions.chunks(K::LOGIT_ROWS).zip(d_logprobs.chunks(K::LOGIT_ROWS));
         for ((chunk, d_logprobs), slopes) in chunks.zip(self.slopes) {
-            let totals = chunk.iter().zip(d_logprobs).map(|(own, d_own)| -d_own.iter().sum::<f32>() / own.temperature);
+            let totals = chunk
+                .iter()
+                .zip(d_logprobs)
+                .map(|(distribution, d_tokens)| -d_tokens.iter().sum::<f32>() / distribution.temperature);
             d_hidden = add(d_hidden, nodes::<K>(chunk), slopes, totals.collect());
         }
         let chunks = self.distributions.chunks(K::LOGIT_ROWS).zip(d_entropies.chunks(K::LOGIT_ROWS));
         for ((chunk, d_entropies), slopes) in chunks.zip(self.entropy_slopes) {
-            let weights = chunk.iter().zip(d_entropies).map(|(own, d_entropy)| d_entropy / own.temperature);
+            let weights =
+                chunk.iter().zip(d_entropies).map(|(distribution, d_entropy)| d_entropy / distribution.temperature);
             d_hidden = add(d_hidden, nodes::<K>(chunk), slopes, weights.collect());
         }
 
         // Each further token of a distribution adds its own row of the head, less that of the first.
-        let (mut places, mut tokens, mut scales) = (Vec::new(), Vec::new(), Vec::new());
-        for (own, d_own) in self.distributions.iter().zip(d_logprobs) {
-            for (&token, d_logprob) in own.tokens.iter().zip(d_own).skip(1) {
-                places.extend([own.node; 2]);
-                tokens.extend([token, own.tokens[0]]);
-                scales.extend([d_logprob, &-d_logprob].map(|scale| scale / own.temperature));
+        let mut places = Vec::new();
+        let mut tokens = Vec::new();
+        let mut scales = Vec::new();
+        for (distribution, d_tokens) in self.distributions.iter().zip(d_logprobs) {
+            for (&token, d_logprob) in distribution.tokens.iter().zip(d_tokens).skip(1) {
+                places.extend([distribution.node; 2]);
+                tokens.extend([token, distribution.tokens[0]]);
+                scales.extend([d_logprob, &-d_logprob].map(|scale| scale / distribution.temperature));
             }
         }
         if tokens.is_empty() {

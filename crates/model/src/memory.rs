@@ -42,7 +42,8 @@ pub struct Footprint {
 impl Config {
     /// What one layer keeps of one token for the backward pass.
     pub(crate) fn activation_bytes(&self, rank: usize) -> usize {
-        let (queries, keys) = (self.heads * self.head_size, self.kv_heads * self.head_size);
+        let queries = self.heads * self.head_size;
+        let keys = self.kv_heads * self.head_size;
         let before_norms = if self.head_norms { queries + keys } else { 0 };
         F32 * (before_norms + 2 * queries + 2 * keys + self.heads + self.hidden + 2 * self.mlp + PROJECTIONS * rank)
     }
@@ -52,7 +53,9 @@ impl Footprint {
     /// `tokens` is the most that go through the model together.
     pub fn new<K: Kernels>(config: &Config, precision: Precision, rank: usize, tokens: usize) -> Self {
         let Config { layers, hidden, mlp, vocab_size, .. } = *config;
-        let (tokens, linears, table) = (K::bucket(tokens), config.linears(), vocab_size * hidden);
+        let tokens = K::bucket(tokens);
+        let linears = config.linears();
+        let table = vocab_size * hidden;
         let frozen = layers * linears.iter().map(|linear| linear.inputs * linear.outputs).sum::<usize>();
         let adapter = layers * rank * linears.iter().map(|linear| linear.inputs + linear.outputs).sum::<usize>();
         let tables = if config.tied_head { 1 } else { 2 };
@@ -122,7 +125,8 @@ mod tests {
     fn qwen3_8b_with_long_episodes_is_planned_within_one_card_and_linearly() {
         let config = Shape::named("qwen3-8b").unwrap().config().unwrap();
         let footprint = |tokens| Footprint::new::<Portable<Cpu>>(&config, Precision::Bf16, 16, tokens);
-        let (long, card) = (footprint(16_384), 79 << 30);
+        let long = footprint(16_384);
+        let card = 79 << 30;
         let budget = long.budget(card, usize::MAX);
         // Its model card gives 8.2 billion parameters.
         assert!((16_300_000_000..19_000_000_000).contains(&long.resident));

@@ -54,8 +54,10 @@ impl AdapterFiles {
         let settings: Value = serde_json::from_slice(&self.config).context("adapter_config.json")?;
         check(&settings)?;
         check_base(&settings, base_model, revision)?;
-        let (lora, device) = (Lora::from_peft(&settings)?, Default::default());
-        let (mut adapter, shapes) = (Adapter::<Cpu>::new(config, lora, seed, &device), lora.shapes(config));
+        let lora = Lora::from_peft(&settings)?;
+        let device = Default::default();
+        let mut adapter = Adapter::<Cpu>::new(config, lora, seed, &device);
+        let shapes = lora.shapes(config);
         let file = SafeTensors::deserialize(&self.weights).context("adapter_model.safetensors")?;
         if let Some(name) = file.names().into_iter().filter(|name| shapes.iter().all(|(known, _)| known != name)).min()
         {

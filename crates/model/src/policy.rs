@@ -19,7 +19,7 @@ use crate::tensors::matrix;
 #[derive(Clone)]
 pub struct Policy<K: Kernels> {
     pub(crate) model: Model<K>,
-    /// For each layer.
+    /// Each layer has its own.
     pub(crate) factors: Arc<Vec<Grouped<Factors<K>>>>,
     pub(crate) lora: Lora,
 }
@@ -31,7 +31,8 @@ impl<K: Kernels> Model<K> {
     /// The adapter may be on any device.
     #[doc(hidden)]
     pub fn under<B: Backend>(&self, adapter: &Adapter<B>) -> Policy<K> {
-        let (products, lora) = (self.config.products(K::JOINS), adapter.lora);
+        let products = self.config.products(K::JOINS);
+        let lora = adapter.lora;
         let layers = adapter.parameters.chunks(2 * self.config.linears().len());
         let factors = K::map(layers.collect(), |parameters| {
             let values = Vec::from_iter(parameters.iter().map(|parameter| floats(parameter.to_data())));
@@ -56,7 +57,7 @@ fn floats(data: TensorData) -> Vec<f32> {
 }
 
 impl<K: Kernels> Policy<K> {
-    /// Of no pass yet.
+    /// Starts the sums, before any pass.
     pub fn sums(&self) -> Sums<K> {
         Sums(self.factors.iter().map(|_| Default::default()).collect())
     }
@@ -71,7 +72,8 @@ impl<K: Kernels> Policy<K> {
 }
 
 fn of_parameters(found: &[Pitched], config: &Config, lora: Lora, is_joined: bool) -> Vec<Tensor<Cpu, 2>> {
-    let (products, shapes) = (config.products(is_joined).concat(), lora.shapes(config));
+    let products = config.products(is_joined).concat();
+    let shapes = lora.shapes(config);
     let mut gradients = Vec::from_iter(shapes.iter().map(|(_, [rows, width])| vec![0.0; rows * width]));
     let layers = gradients.par_chunks_mut(2 * config.linears().len());
     layers.zip(found.as_chunks().0.par_chunks(products.len())).for_each(|(d_parameters, d_factors)| {

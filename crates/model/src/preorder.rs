@@ -56,7 +56,8 @@ mod tests {
     #[test]
     fn every_query_sees_exactly_its_lineage_and_no_key_is_unseen() {
         for seed in 0..20 {
-            let (mut tree, mut rng) = (PrefixTree::default(), Rng::new(seed, "tree"));
+            let mut tree = PrefixTree::default();
+            let mut rng = Rng::new(seed, "tree");
             for _ in 0..12 {
                 tree.insert(&Vec::from_iter((0..1 + rng.below(40)).map(|_| u32::from(rng.below(6) == 0))));
             }

@@ -31,7 +31,7 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// In any letter case.
+    /// Finds a shape by its name, in any letter case.
     pub fn named(name: &str) -> Result<Self> {
         let Some((_, family, is_tied, sizes)) = SHAPES.iter().find(|shape| shape.0.eq_ignore_ascii_case(name)) else {
             let names = SHAPES.map(|shape| shape.0);

@@ -88,7 +88,8 @@ impl<K: Kernels> TreeSampler<K> {
     /// Runs the next nodes that are not yet in the tables through the model.
     fn compute(&mut self) {
         let Cache { tree, computed, layers, hidden } = &mut self.cache;
-        let (start, end) = (*computed, tree.size().min(*computed + K::SAMPLER_ROWS));
+        let start = *computed;
+        let end = tree.size().min(*computed + K::SAMPLER_ROWS);
         let pass = Pass::new(self.policy.clone(), tree, start..end);
         hidden.write(
             start,
@@ -100,7 +101,8 @@ impl<K: Kernels> TreeSampler<K> {
 
     /// The next token of each stream. Those at one node share their logits.
     fn draw(&self, streams: &mut [Stream<'_>]) -> Vec<Result<Drawn>> {
-        let (model, mut nodes) = (&self.policy.model, Vec::from_iter(streams.iter().map(|stream| stream.node)));
+        let model = &self.policy.model;
+        let mut nodes = Vec::from_iter(streams.iter().map(|stream| stream.node));
         nodes.sort_unstable();
         nodes.dedup();
         let draws = streams.iter_mut().map(|stream| Draw {
@@ -173,13 +175,16 @@ impl<K: Kernels> Sampler for TreeSampler<K> {
 
     /// Requests go in waves that fit the cache, which is emptied when those that are left might not.
     fn sample(&mut self, requests: &[Request<'_>]) -> Vec<Result<Completion>> {
-        let (capacity, mut next, mut answers) = (self.policy.model.budget.cached_tokens, 0, Vec::new());
+        let capacity = self.policy.model.budget.cached_tokens;
+        let mut next = 0;
+        let mut answers = Vec::new();
         while next < requests.len() {
             let needed = requests[next..].iter().map(|request| self.cache.needed(request));
             if needed.fold(self.cache.tree.size(), usize::saturating_add) > capacity {
                 self.cache = Cache::new(self.cache.layers.len());
             }
-            let (mut streams, mut reserved) = (Vec::new(), 0);
+            let mut streams = Vec::new();
+            let mut reserved = 0;
             while let Some(request) = requests.get(next) {
                 if !streams.is_empty()
                     && self.cache.needed(request).saturating_add(self.cache.tree.size() + reserved) > capacity

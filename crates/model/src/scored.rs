@@ -20,7 +20,7 @@ pub type Tempered<'a> = (&'a Sequence, f64);
 
 /// One value per target, in the order of the sequences and of their targets.
 pub struct Scored<'a, K: Kernels> {
-    /// Under the adapter.
+    /// The log-probability of each target under the adapter.
     pub logprobs: Vec<f32>,
     /// The entropy of the distribution that each target was drawn from, in nats.
     pub entropies: Vec<f32>,
@@ -46,15 +46,18 @@ impl<K: Kernels> Model<K> {
 }
 
 impl<K: Kernels> Policy<K> {
-    /// As [`Model::logprobs`].
+    /// Does what [`Model::logprobs`] does.
     pub fn logprobs<'a>(&self, sequences: &[Tempered<'a>], requires_grad: RequiresGrad) -> Result<Scored<'a, K>> {
-        let (mut tree, mut numbers) = (PrefixTree::default(), HashMap::new());
-        let (mut distributions, mut places) = (Vec::new(), Vec::new());
+        let mut tree = PrefixTree::default();
+        let mut numbers = HashMap::new();
+        let mut distributions = Vec::new();
+        let mut places = Vec::new();
         for &(sequence, temperature) in sequences {
             self.model.check(&sequence.ids)?;
             let nodes = tree.insert(sequence.inputs());
             for target in &sequence.targets {
-                let (token, kept_ids) = (sequence.ids[target.position], target.kept_ids.as_deref());
+                let token = sequence.ids[target.position];
+                let kept_ids = target.kept_ids.as_deref();
                 let is_possible = |kept: &[u32]| {
                     kept.contains(&token) && kept.iter().all(|&id| (id as usize) < self.model.config.vocab_size)
                 };
@@ -111,7 +114,7 @@ impl<K: Kernels> Scored<'_, K> {
     /// The same, but added to `sums` on the device.
     #[doc(hidden)]
     pub fn add_gradient(self, d_logprobs: &[f32], d_entropies: &[f32], sums: &mut Sums<K>) -> Result<()> {
-        let mut of_tokens: Vec<_> = self.head.logprobs.iter().map(|own| vec![0.0; own.len()]).collect();
+        let mut of_tokens: Vec<_> = self.head.logprobs.iter().map(|logprobs| vec![0.0; logprobs.len()]).collect();
         self.places.iter().zip(d_logprobs).for_each(|(&[number, place], part)| of_tokens[number][place] += part);
         let mut of_entropies = vec![0.0; of_tokens.len()];
         self.places.iter().zip(d_entropies).for_each(|(&[number, _], part)| of_entropies[number] += part);

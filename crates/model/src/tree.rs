@@ -86,10 +86,13 @@ impl PrefixTree {
         nodes: Range<usize>,
         Blocking { max_queries, max_waste, max_pairs }: Blocking,
     ) -> Vec<Block> {
-        let (mut blocks, mut is_key) = (Vec::new(), vec![false; nodes.end]);
+        let mut blocks = Vec::new();
+        let mut is_key = vec![false; nodes.end];
         let mut start = nodes.start;
         while start < nodes.end {
-            let (mut keys, mut end, mut visible_pairs) = (Vec::new(), start, 0);
+            let mut keys = Vec::new();
+            let mut end = start;
+            let mut visible_pairs = 0;
             while end < nodes.end.min(start + max_queries) {
                 let new: Vec<_> = self.lineage(end).take_while(|&node| !is_key[node]).collect();
                 visible_pairs += self.nodes[end].depth + 1;
@@ -129,7 +132,8 @@ impl PrefixTree {
     }
 
     fn common_ancestor(&self, a: Option<usize>, b: Option<usize>) -> Option<usize> {
-        let (mut a, mut b) = (a?, b?);
+        let mut a = a?;
+        let mut b = b?;
         while a != b {
             (a, b) = (a.min(b), self.nodes[a.max(b)].parent?);
         }

@@ -25,7 +25,7 @@ pub(crate) struct Weights<K: Kernels> {
 pub(crate) struct LayerWeights<K: Kernels> {
     pub attention_norm: Matrix<K>,
     pub mlp_norm: Matrix<K>,
-    /// Of queries and of keys.
+    /// These are the norms of queries and of keys.
     pub head_norms: Option<[Matrix<K>; 2]>,
     pub linears: Grouped<Linear<K>>,
 }

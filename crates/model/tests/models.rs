@@ -50,8 +50,8 @@ fn base_logprobs<K: Kernels>(model: &Model<K>, lists: &[Value]) -> Vec<f32> {
 }
 
 fn request(context: &[u32], temperature: f64, seed: u64) -> Request<'_> {
-    let (sampling, deadline) =
-        (Sampling { temperature, top_p: 1.0, top_k: 0 }, Instant::now() + Duration::from_secs(3600));
+    let sampling = Sampling { temperature, top_p: 1.0, top_k: 0 };
+    let deadline = Instant::now() + Duration::from_secs(3600);
     Request { context, max_tokens: 16, stop_ids: &[], sampling, seed, deadline }
 }
 
@@ -109,8 +109,8 @@ fn reference_smollm2_rendering_logprobs_and_greedy_output() {
     let expected = read_json(vectors().join("smollm2.json"));
     let [name, revision] = ["model", "revision"].map(|key| expected[key].as_str().unwrap());
     let files = ModelFiles::from_hub(name, revision, &|_, _, _| {}).unwrap();
-    let (model, chat) =
-        (load::<Native>(&files, Precision::F32), Chat::read(&files.folder, &[], &Record::new()).unwrap());
+    let model = load::<Native>(&files, Precision::F32);
+    let chat = Chat::read(&files.folder, &[], &Record::new()).unwrap();
     let in_bf16 = load::<Native>(&files, files.saved_precision().unwrap());
     assert!(!items(&expected["conversations"]).is_empty());
     for case in items(&expected["conversations"]) {
@@ -118,7 +118,8 @@ fn reference_smollm2_rendering_logprobs_and_greedy_output() {
             Message::new(serde_json::from_value(saved["role"].clone()).unwrap(), saved["content"].as_str().unwrap())
         };
         let mut messages: Vec<_> = items(&case["messages"]).iter().map(message).collect();
-        let (text, tokens) = (chat.render(&messages, true).unwrap(), ids(&case["token_ids"]));
+        let text = chat.render(&messages, true).unwrap();
+        let tokens = ids(&case["token_ids"]);
         assert_eq!(text, case["text"]);
         assert_eq!(chat.encode(&text).unwrap(), tokens);
         assert_close(
@@ -128,7 +129,8 @@ fn reference_smollm2_rendering_logprobs_and_greedy_output() {
             "logprobs",
         );
         check_greedy(&model, &tokens, &case["greedy"], 1e-3);
-        let (rounded, exact) = (base_logprobs(&in_bf16, &[case["token_ids"].clone()]), numbers(&case["logprobs"]));
+        let rounded = base_logprobs(&in_bf16, &[case["token_ids"].clone()]);
+        let exact = numbers(&case["logprobs"]);
         assert_close(&rounded, &exact, [0.25, 0.0], "logprobs in bf16");
         let mean = rounded.iter().zip(&exact).map(|(&a, b)| (f64::from(a) - b).abs()).sum::<f64>() / exact.len() as f64;
         assert!((1e-4..0.03).contains(&mean), "bf16 is off by {mean} on average");
@@ -216,7 +218,8 @@ fn a_stored_head_is_used_although_the_config_ties_it() {
 
 #[test]
 fn sharded_weights_give_the_same_model_and_a_lost_shard_is_named() {
-    let (source, folder) = (tiny_models().remove(0), tempfile::tempdir().unwrap());
+    let source = tiny_models().remove(0);
+    let folder = tempfile::tempdir().unwrap();
     let bytes = std::fs::read(source.join("model.safetensors")).unwrap();
     let mut weight_map = Record::new();
     for (index, part) in SafeTensors::deserialize(&bytes).unwrap().tensors().chunks(8).enumerate() {
@@ -269,7 +272,8 @@ fn a_small_cache_changes_no_sample_and_only_costs_work() {
 #[test]
 fn a_bad_or_late_request_leaves_the_others_alone() {
     let mut sampler = sampler(&tiny(&tiny_models()[0]));
-    let (good, long) = (request(&[1, 2], 0.0, 0), vec![1; sampler.context_length() - 3]);
+    let good = request(&[1, 2], 0.0, 0);
+    let long = vec![1; sampler.context_length() - 3];
     let first = sampler.sample(std::slice::from_ref(&good)).remove(0).unwrap();
     let requests = [
         request(&[1, 99_999], 1.0, 0),

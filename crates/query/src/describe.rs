@@ -11,7 +11,8 @@ use crate::views::VIEWS;
 
 /// `None` if `sql` is anything but `describe`, alone or with a table's name.
 pub(crate) fn describe(sql: &str) -> Result<Option<Rows>> {
-    let (sql, tables) = (sql.trim().trim_end_matches(';').to_lowercase(), Table::all()?);
+    let sql = sql.trim().trim_end_matches(';').to_lowercase();
+    let tables = Table::all()?;
     match sql.split_whitespace().take(3).collect::<Vec<_>>()[..] {
         ["describe" | "desc"] => {
             let views = VIEWS.map(|view| [view.name, view.row].map(String::from));

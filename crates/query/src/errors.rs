@@ -46,7 +46,8 @@ pub(crate) fn explain(error: anyhow::Error, script: &Script) -> anyhow::Error {
 fn mistake(error: &DataFusionError, sql: &str) -> Option<Mistake> {
     use DataFusionError::{External, IoError, ObjectStore, ParquetError, ResourcesExhausted};
     let span = error.diagnostic().and_then(|diagnostic| diagnostic.span);
-    let (root, mut at) = (error.find_root(), span.map(|span| [span.start.line, span.start.column]));
+    let root = error.find_root();
+    let mut at = span.map(|span| [span.start.line, span.start.column]);
     let mut cause = root.to_string();
     if let External(_) | IoError(_) | ObjectStore(_) | ParquetError(_) | ResourcesExhausted(_) = root {
         return None;
@@ -70,7 +71,8 @@ fn mistake(error: &DataFusionError, sql: &str) -> Option<Mistake> {
         let end = last
             .filter(|_| words.ends_with("EOF"))
             .map(|(line, text)| [line as u64 + 1, text.chars().count() as u64 + 1]);
-        (at, cause) = (stated.or(end).or(at), words.to_owned());
+        at = stated.or(end).or(at);
+        cause = words.to_owned();
     } else if let DataFusionError::Execution(message) = root {
         cause.clone_from(message);
     } else if cause.contains("DDL not supported")

@@ -75,7 +75,8 @@ impl Snapshot {
     /// Files are nearly always published, and copies in place, so they are looked for only after a failure.
     fn run_on_files(&self, script: &Script, text: &str, effort: Effort) -> Result<Rows> {
         let originals = self.readable_by(text);
-        let (mut files, mut is_located) = (self.hoped_for(&originals), false);
+        let mut files = self.hoped_for(&originals);
+        let mut is_located = false;
         loop {
             let leaf: Leaf<'_> = &|name, schema| match self.stand_ins.get(name) {
                 Some(rows) => Ok(Arc::new(MemTable::try_new(schema, vec![rows.batches.clone()])?)),
@@ -115,7 +116,8 @@ impl Snapshot {
     /// Each under its published name, or where a copy has it and others, that copy.
     fn hoped_for(&self, originals: &[&File]) -> Vec<Located> {
         let copies = self.copies.iter().flat_map(|copy| copy.sources.iter().map(move |path| (path, &copy.file)));
-        let (copies, mut seen) = (HashMap::<_, _>::from_iter(copies), HashSet::new());
+        let copies = HashMap::<_, _>::from_iter(copies);
+        let mut seen = HashSet::new();
         let files =
             originals.iter().map(|&original| (original, copies.get(&original.path).copied().unwrap_or(original)));
         files

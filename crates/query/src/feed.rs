@@ -83,8 +83,9 @@ impl PartitionStream for Feed {
     }
 
     fn execute(&self, task: Arc<TaskContext>) -> SendableRecordBatchStream {
-        let (name, schema, snapshot) =
-            (self.name, self.schema.clone(), task.session_config().get_extension::<Snapshot>());
+        let name = self.name;
+        let schema = self.schema.clone();
+        let snapshot = task.session_config().get_extension::<Snapshot>();
         let parts = Vec::from_iter(
             snapshot
                 .into_iter()
@@ -138,7 +139,8 @@ impl Snapshot {
         let plan = match known {
             Some(known) => reset_plan_states(known)?,
             None => {
-                let (plan, text) = (plan().await?, key.to_lowercase());
+                let plan = plan().await?;
+                let text = key.to_lowercase();
                 let is_fixed = text
                     .split(|c: char| !c.is_alphanumeric() && c != '_')
                     .any(|word| PLANNED_IN.contains(&word.trim_end_matches("stamp")));
@@ -151,8 +153,8 @@ impl Snapshot {
         };
         let task =
             TaskContext::default().with_session_config(config(true, effort).with_extension(Arc::new(self.clone())));
-        let (schema, batches) =
-            (plan.schema(), collect(plan, Arc::new(task.with_runtime(runtime(&self.store)?))).await?);
+        let schema = plan.schema();
+        let batches = collect(plan, Arc::new(task.with_runtime(runtime(&self.store)?))).await?;
         Ok(Rows::new(schema, batches))
     }
 }

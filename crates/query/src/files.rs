@@ -54,7 +54,8 @@ impl Located {
             ranges.into_iter().filter_map(|(name, range)| schema.index_of(name).ok().zip(range))
         {
             let column = &mut statistics.column_statistics[index];
-            (column.min_value, column.max_value) = (Precision::Exact(least), Precision::Exact(greatest));
+            column.min_value = Precision::Exact(least);
+            column.max_value = Precision::Exact(greatest);
         }
         statistics
     }
@@ -95,7 +96,8 @@ impl TableProvider for Files {
         if self.files.is_empty() {
             return Ok(Arc::new(EmptyExec::new(datafusion::common::project_schema(&self.schema, projection)?)));
         }
-        let (format, files) = (ParquetFormat::default(), self.files.iter());
+        let format = ParquetFormat::default();
+        let files = self.files.iter();
         let files = files.map(|file| {
             PartitionedFile::new(&file.path, file.size as u64).with_statistics(Arc::new(file.statistics(&self.schema)))
         });

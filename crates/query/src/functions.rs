@@ -36,7 +36,8 @@ pub(crate) fn version(sql: &str) -> u32 {
 }
 
 pub(crate) fn all(store: &Store) -> Vec<ScalarUDF> {
-    let (list, vocabularies) = (|item| DataType::new_list(item, true), Vocabularies::new(store));
+    let list = |item| DataType::new_list(item, true);
+    let vocabularies = Vocabularies::new(store);
     vec![
         function("tagged", &[&[Utf8, Utf8]], Utf8, |columns| {
             Ok(text_pairs(columns).map(|(text, tag)| tagged(text?, tag?)).collect::<StringArray>())
@@ -130,7 +131,8 @@ pub(crate) fn all(store: &Store) -> Vec<ScalarUDF> {
 
 /// A group's rollouts share their expected answer, and often their own, so each is parsed once.
 fn field_matches(columns: &[ArrayRef]) -> impl Iterator<Item = Option<f64>> {
-    let (mut task, mut shares) = (("", None), Vec::new());
+    let mut task = ("", None);
+    let mut shares = Vec::new();
     text_pairs(columns).map(move |(answer, expected)| {
         if task.0 != expected? {
             task = (expected?, serde_json::from_str(expected?).ok());
@@ -198,19 +200,24 @@ fn of_points<const N: usize>(
     function(name, &[arguments], DataType::Struct(fields.clone()), move |columns| {
         let results = Vec::from_iter((0..columns[0].len()).map(|row| {
             let list = |index: usize| {
-                columns.get(index).filter(|own| own.is_valid(row)).map(|own| own.as_list::<i32>().value(row))
+                columns
+                    .get(index)
+                    .filter(|values| values.is_valid(row))
+                    .map(|values| values.as_list::<i32>().value(row))
             };
-            let (values, tasks, steps) = (list(0)?, list(1)?, list(2));
+            let values = list(0)?;
+            let tasks = list(1)?;
+            let steps = list(2);
             let step = |at| steps.as_ref().map_or(Some(0.0), |steps| number(steps, at));
             let count = steps.iter().map(|steps| steps.len()).fold(values.len(), usize::min);
             let points = texts(&tasks)
                 .take(count)
                 .enumerate()
                 .filter_map(|(at, task)| Some((step(at)?, number(&values, at)?, task?)));
-            compute(points.collect(), columns.get(3).and_then(|own| number(own, row)).unwrap_or(1.0))
+            compute(points.collect(), columns.get(3).and_then(|values| number(values, row)).unwrap_or(1.0))
         }));
         let field = |index: usize| {
-            Arc::new(Float64Array::from_iter(results.iter().map(|own| Some(own.as_ref()?[index])))) as ArrayRef
+            Arc::new(Float64Array::from_iter(results.iter().map(|result| Some(result.as_ref()?[index])))) as ArrayRef
         };
         Ok(StructArray::try_new(fields.clone(), (0..N).map(field).collect(), None)?)
     })

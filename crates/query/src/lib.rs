@@ -1,4 +1,9 @@
 //! SQL over a store: the session, rollbook's functions, and the queries that are stages.
+//!
+//! A [`Script`] is a query with its parameters, shipped or from a file. It runs on a [`Snapshot`], which is the tables as
+//! some commits left them, and gives [`Rows`]. Queries only read.
+//!
+//! A mistake in a script, or a result of the wrong shape for its stage, is a [`rollbook_core::BadInput`] that names the script.
 
 mod answer;
 mod columns;

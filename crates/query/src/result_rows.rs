@@ -31,7 +31,8 @@ pub(crate) fn rows_match(given: &Found, gold: &Found) -> bool {
         let column = |index| Column::from_iter(found.rows.iter().map(|row| number(&mut numbers, key(&row[index]))));
         Vec::from_iter((0..width).map(column))
     };
-    let (given_columns, gold_columns) = (columns(given), columns(gold));
+    let given_columns = columns(given);
+    let gold_columns = columns(gold);
     // Where order matters, a row's place is a column that is already paired.
     let places = Column::from_iter((0..gold.rows.len()).map(|place| if gold.ordered { place } else { 0 }));
     let mut tries = MAX_TRIES;
@@ -65,7 +66,8 @@ fn pair_up(given: &[&Column], gold: &[Column], given_rows: &Column, gold_rows: &
         let mut extend = |rows: &Column, column: &Column| {
             Column::from_iter(rows.iter().zip(column).map(|(&row, &value)| number(&mut numbers, (row, value))))
         };
-        let (given_rows, gold_rows) = (extend(given_rows, candidate), extend(gold_rows, wanted));
+        let given_rows = extend(given_rows, candidate);
+        let gold_rows = extend(gold_rows, wanted);
         let others = [&given[..index], &given[index + 1..]].concat();
         if sorted(&given_rows) == sorted(&gold_rows) && pair_up(&others, later, &given_rows, &gold_rows, tries) {
             return true;

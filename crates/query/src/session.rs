@@ -103,7 +103,8 @@ impl Snapshot {
             context.register_table(name, leaf(name, rows.schema.clone())?)?;
         }
         if self.is_for_stage && is_named("tasks") && !self.stand_ins.contains_key("tasks") {
-            let (key, rollouts) = (["run_id", "task_id"], context.table("rollouts").await?);
+            let key = ["run_id", "task_id"];
+            let rollouts = context.table("rollouts").await?;
             replace(
                 context,
                 "tasks",

@@ -26,7 +26,8 @@ impl Snapshot {
     /// One score for every rollout, by its id, whatever the script returns.
     pub fn score(&self, script: &Script, abstain_on: &[StopReason]) -> Result<Vec<(String, Score)>> {
         self.run(script, |result| {
-            let (rewards, turns) = (result.numbers("reward")?, result.whole_numbers("turn")?);
+            let rewards = result.numbers("reward")?;
+            let turns = result.whole_numbers("turn")?;
             let mut components = result.numeric_columns()?;
             components.retain(|(name, _)| name != "reward" && name != "turn");
             let named = result
@@ -73,7 +74,9 @@ impl Snapshot {
     /// For every rollout, one advantage or else one for each turn. The snapshot must hold one reward version.
     pub fn advantages(&self, script: &Script) -> Result<Vec<Advantage>> {
         self.run(script, |result| {
-            let (values, turns, mut advantages) = (result.numbers("advantage")?, result.whole_numbers("turn")?, Vec::new());
+let values = result.numbers("advantage")?;
+let turns = result.whole_numbers("turn")?;
+let mut advantages = Vec::new();
             for (Member { rollout_id, turn_count, .. }, mut rows) in self.match_rows(result, &turns)? {
                 rows.sort_by_key(|&row| turns[row]);
                 let own = Vec::from_iter(rows.iter().map(|&row| turns[row]));
@@ -133,11 +136,13 @@ impl Snapshot {
 
     /// Each of the snapshot's rollouts, with the indices of its rows in `result`: at most one for each of `turns`.
     fn match_rows(&self, result: &Columns, turns: &[Option<usize>]) -> Result<Vec<(Member, Vec<usize>)>> {
-        let (ids, turn_of) =
-            (cast(result.column("rollout_id")?, &DataType::Utf8)?, |row: usize| turns.get(row).copied().flatten());
-        let (mut rows, mut seen) = (HashMap::<_, Vec<_>>::with_capacity(ids.len()), HashSet::new());
+        let ids = cast(result.column("rollout_id")?, &DataType::Utf8)?;
+        let turn_of = |row: usize| turns.get(row).copied().flatten();
+        let mut rows = HashMap::<_, Vec<_>>::with_capacity(ids.len());
+        let mut seen = HashSet::new();
         for (row, id) in ids.as_string::<i32>().iter().enumerate() {
-            let (id, turn) = (id.unwrap_or("null"), turn_of(row));
+            let id = id.unwrap_or("null");
+            let turn = turn_of(row);
             let own = rows.entry(id).or_default();
             // Most rollouts have one row, and need no second table.
             if own.first().is_some_and(|&first| turn_of(first) == turn || !seen.insert((id, turn))) {

@@ -20,7 +20,8 @@ fn range(points: &[Point<'_>]) -> f64 {
 
 /// One residual of `range` is added, so that a few values that happen to agree do not look certain.
 fn mean_and_error(points: &[Point<'_>], range: f64) -> [f64; 2] {
-    let (count, mut residuals) = (points.len() as f64, BTreeMap::<_, f64>::new());
+    let count = points.len() as f64;
+    let mut residuals = BTreeMap::<_, f64>::new();
     let mean = points.iter().map(|point| point.1).sum::<f64>() / count;
     points.iter().for_each(|(_, value, task)| *residuals.entry(task).or_default() += value - mean);
     [mean, residuals.values().chain([&range]).map(|sum| sum * sum).sum::<f64>().sqrt() / count]

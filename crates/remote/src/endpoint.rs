@@ -10,7 +10,7 @@ use ureq::Agent;
 use ureq::tls::{RootCerts, TlsConfig};
 use url::{Host, Url};
 
-use crate::gate::Gate;
+use crate::semaphore::Semaphore;
 
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -36,7 +36,7 @@ pub struct Endpoint {
     header: Option<(&'static str, String)>,
     limits: Limits,
     agent: Agent,
-    gate: Gate,
+    semaphore: Semaphore,
     /// The earliest time for the next request.
     next: Mutex<Instant>,
 }
@@ -95,7 +95,7 @@ impl Endpoint {
             api_key_env: api_key_env.map(str::to_owned),
             header: None,
             limits,
-            gate: Gate::new(max_concurrency),
+            semaphore: Semaphore::new(max_concurrency),
             next: Mutex::new(Instant::now()),
         })
     }
@@ -132,9 +132,11 @@ impl Endpoint {
         deadline: Option<Instant>,
         read: impl Fn(u16, &str) -> Result<T>,
     ) -> Result<T> {
-        let (body, key, mut retries) = (body.to_string(), key_from(self.api_key_env.as_deref())?, 0);
+        let body = body.to_string();
+        let key = key_from(self.api_key_env.as_deref())?;
+        let mut retries = 0;
         loop {
-            let sent = self.gate.pass(|| self.send(path, &body, key.as_deref(), deadline));
+            let sent = self.semaphore.pass(|| self.send(path, &body, key.as_deref(), deadline));
             match sent.and_then(|(status, text)| read(status, &text).map_err(|cause| Failure::Passing(cause, None))) {
                 Ok(answer) => return Ok(answer),
                 Err(Failure::Lasting(cause)) => return Err(cause),

@@ -9,10 +9,12 @@ use rollbook_core::{BlameInput, sha256};
 /// A hash of each module beside or below `program` that it imports, directly or not, by its relative path.
 pub fn imported_by(program: &Path, source: &str) -> Result<BTreeMap<String, String>> {
     let root = program.parent().unwrap_or(Path::new(""));
-    let (mut hashes, mut waiting) = (BTreeMap::new(), modules(source, Path::new("")));
+    let mut hashes = BTreeMap::new();
+    let mut waiting = modules(source, Path::new(""));
     while let Some(module) = waiting.pop() {
         for file in [module.with_extension("py"), module.join("__init__.py")] {
-            let (name, path) = (file.to_string_lossy().replace('\\', "/"), root.join(&file));
+            let name = file.to_string_lossy().replace('\\', "/");
+            let path = root.join(&file);
             if path.is_file() && !hashes.contains_key(&name) {
                 let text = std::fs::read_to_string(&path).blame(path.display())?.replace("\r\n", "\n");
                 waiting.extend(modules(&text, file.parent().unwrap_or(Path::new(""))));
@@ -25,8 +27,8 @@ pub fn imported_by(program: &Path, source: &str) -> Result<BTreeMap<String, Stri
 
 /// Every module that an import in `source` could mean. `package` is the folder of its file.
 fn modules(source: &str, package: &Path) -> Vec<PathBuf> {
-    let (mut found, mut lines) =
-        (Vec::new(), source.lines().flat_map(|line| line.split('#').next().unwrap_or("").split([';', ':'])));
+    let mut found = Vec::new();
+    let mut lines = source.lines().flat_map(|line| line.split('#').next().unwrap_or("").split([';', ':']));
     while let Some(line) = lines.next() {
         let mut statement = line.trim().to_owned();
         if !statement.starts_with("import ") && !statement.starts_with("from ") {

@@ -57,7 +57,8 @@ impl Process {
 
     /// Starts `command` with a `TMPDIR` of its own. What it writes to standard error is kept for [`Self::last_words`].
     pub fn start(command: &mut Command) -> Result<Self> {
-        let (mut scratch, errors) = (Scratch::new()?, tempfile::tempfile()?);
+        let mut scratch = Scratch::new()?;
+        let errors = tempfile::tempfile()?;
         command.env("TMPDIR", &scratch.folder).stderr(errors.try_clone()?).process_group(0);
         let child = command.spawn().blame(format_args!("cannot start {}", command.get_program().display()))?;
         if let Some(guard) = scratch.guard.stdin.as_mut() {
@@ -69,7 +70,8 @@ impl Process {
     /// The end of its standard error.
     pub fn last_words(&self) -> String {
         // More is read than is shown, so that a secret is not missed for being cut in two.
-        let (mut bytes, length) = (vec![0; 16 * LAST_WORDS], self.errors.metadata().map_or(0, |file| file.len()));
+        let mut bytes = vec![0; 16 * LAST_WORDS];
+        let length = self.errors.metadata().map_or(0, |file| file.len());
         let start = length.saturating_sub(bytes.len() as u64);
         let count = self.errors.read_at(&mut bytes, start).unwrap_or(0);
         bytes.truncate(count);
@@ -99,7 +101,7 @@ pub fn without_secrets(text: &str) -> String {
 pub fn files_named(words: &[String], folder: &Path) -> Vec<String> {
     let scripts = words.iter().map(|word| folder.join(word));
     let is_script = |path: &PathBuf| {
-        path.extension().is_some_and(|end| ["py", "js", "mjs", "ts", "sh", "rb"].iter().any(|own| end == *own))
+        path.extension().is_some_and(|end| ["py", "js", "mjs", "ts", "sh", "rb"].iter().any(|known| end == *known))
     };
     scripts.filter(is_script).filter_map(|path| std::fs::read(path).ok()).map(|bytes| sha256(&bytes)).collect()
 }

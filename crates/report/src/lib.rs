@@ -1,4 +1,7 @@
 //! Runs as other eyes see them: one HTML file, and MLflow.
+//!
+//! [`page`] wraps a run's data in a viewer. [`Mlflow`] opens an [`MlflowRun`], which takes [`Metric`]s and [`Trace`]s.
+//! A run remembers on the server how far it has got, so after a failure sending goes on from there.
 
 mod mlflow;
 mod traces;

@@ -35,7 +35,7 @@ pub struct Metric {
     pub step: usize,
     /// Its value.
     pub value: f64,
-    /// In seconds since 1970.
+    /// Its time, in seconds since 1970.
     pub at: u64,
 }
 
@@ -62,7 +62,8 @@ impl Mlflow {
         let endpoint = Endpoint::new(url, api_key_env, LIMITS)?;
         // Compared here, so that the name never becomes part of a filter.
         let all = call(&endpoint, "experiments/search", json!({"max_results": 50_000}))?;
-        let found = all["experiments"].as_array().into_iter().flatten().find(|own| own["name"] == experiment).cloned();
+        let found =
+            all["experiments"].as_array().into_iter().flatten().find(|known| known["name"] == experiment).cloned();
         let found = found.map_or_else(|| call(&endpoint, "experiments/create", json!({"name": experiment})), Ok)?;
         let experiment_id = text(&found, "experiment_id").context("the server is not MLflow")?;
         Ok(Self { endpoint: endpoint.with_header("x-mlflow-experiment-id", experiment_id.clone()), experiment_id })
@@ -93,7 +94,8 @@ impl MlflowRun<'_> {
 
     /// Nested settings become dotted names. MLflow lets none change later.
     pub fn log_params(&self, settings: &Value) -> Result<()> {
-        let (mut open, mut params) = (vec![(String::new(), settings)], Vec::new());
+        let mut open = vec![(String::new(), settings)];
+        let mut params = Vec::new();
         while let Some((name, value)) = open.pop() {
             match value {
                 Value::Object(fields) => open.extend(fields.iter().map(|(key, field)| (format!("{name}.{key}"), field))),
@@ -106,7 +108,7 @@ impl MlflowRun<'_> {
 
     /// Sends metrics.
     pub fn log_metrics(&self, metrics: &[Metric]) -> Result<()> {
-        let entry = |own: &Metric| json!({"key": plain(&own.name), "value": own.value, "step": own.step, "timestamp": 1000 * own.at});
+        let entry = |metric: &Metric| json!({"key": plain(&metric.name), "value": metric.value, "step": metric.step, "timestamp": 1000 * metric.at});
         self.log("metrics", metrics.iter().map(entry), 1000)
     }
 

@@ -23,12 +23,15 @@ impl Trace {
 
     /// Turns have no times of their own, so they share the episode's evenly, which keeps their order.
     pub(crate) fn spans(&self, run_id: &str) -> Vec<Value> {
-        let (episode, messages, mut parts, mut shown) = (&self.episode, self.episode.openai_messages(), Vec::new(), 0);
+        let episode = &self.episode;
+        let messages = self.episode.openai_messages();
+        let mut parts = Vec::new();
+        let mut shown = 0;
         let turns = episode.messages.iter().enumerate().filter(|(_, message)| message.role == Role::Assistant);
         for (turn, (index, _)) in turns.enumerate() {
             // Each turn shows only what is new, or a trace would grow with the square of its length.
-            let (inputs, outputs) =
-                (json!({"messages": messages[shown..index]}), json!({"choices": [{"message": messages[index]}]}));
+            let inputs = json!({"messages": messages[shown..index]});
+            let outputs = json!({"choices": [{"message": messages[index]}]});
             parts.push((format!("turn {turn}"), "CHAT_MODEL", inputs, outputs));
             for call in episode.calls.iter().filter(|call| call.message_index == index) {
                 let arguments = serde_json::from_str(&call.arguments).unwrap_or_else(|_| json!(call.arguments));
@@ -41,7 +44,8 @@ impl Trace {
             }
             shown = index + 1;
         }
-        let (id, count) = (self.id(run_id), parts.len().max(1) as u64);
+        let id = self.id(run_id);
+        let count = parts.len().max(1) as u64;
         let each = ((episode.seconds.unwrap_or(0.0) * 1e9) as u64 / count).max(1_000_000);
         let span_id = |number: u64| sha256(format!("{id}/{number}").as_bytes())[..16].to_owned();
         let whole = (self.rollout_id.clone(), "AGENT", json!(episode.prompt()), json!(episode.final_text()));

@@ -34,7 +34,7 @@ pub struct Rescore {
     pub selection: Selection,
     /// A file, a shipped reward, or a stored `name@version`. It may be absent if `evaluation` is set.
     pub reward: Option<String>,
-    /// The same. By default each run's own, which is then not stored again.
+    /// An evaluation, named as a reward is. By default it is each run's own, which is then not stored again.
     pub evaluation: Option<String>,
     /// The parameters of the reward, or else of the evaluation.
     pub params: Record,
@@ -73,8 +73,8 @@ impl Rescore {
         let job = Job { rescore: self, choices, method, filtered: self.selection.filtered(store)?, progress };
         // If another writer stores some of the same rows first, those stand, and the rest are computed again.
         loop {
-            let (mut totals, mut pending) =
-                (Totals::default(), Vec::from_iter(journals.iter().map(|_| Pending::default())));
+            let mut totals = Totals::default();
+            let mut pending = Vec::from_iter(journals.iter().map(|_| Pending::default()));
             let mut runs = journals.iter_mut().zip(&mut pending).enumerate();
             let report = runs.try_for_each(|(run, (journal, pending))| job.of_run(run, journal, &mut totals, pending));
             let report = match report.and_then(|()| totals.report(choices, &method.name, !self.is_dry_run)) {
@@ -111,7 +111,8 @@ impl<'r> Job<'r> {
         // Twice the cores, since each also waits for the store.
         let threads =
             rayon::ThreadPoolBuilder::new().num_threads(2 * std::thread::available_parallelism()?.get()).build()?;
-        let (mut done, at_once) = (0, if self.choices.are_cheap() { STEPS_AT_ONCE } else { 1 });
+        let mut done = 0;
+        let at_once = if self.choices.are_cheap() { STEPS_AT_ONCE } else { 1 };
         // An import is large, and so is worked on alone.
         let kinds = sets.chunk_by(|a, b| matches!((a, b), (RolloutSet::Round(_), RolloutSet::Round(_))));
         for some in kinds.flat_map(|sets| sets.chunks(at_once)) {
@@ -125,8 +126,8 @@ impl<'r> Job<'r> {
                 _ => threads.install(|| some.par_iter().map(|&set| of_set(Access::Read(journal), set)).collect()),
             };
             let (results, written): (Vec<_>, Vec<_>) = results.into_iter().unzip();
-            written.into_iter().for_each(|own| pending.append(own));
-            results.into_iter().try_for_each(|own| own.map(|own| totals.add(own)))?;
+            written.into_iter().for_each(|rows| pending.append(rows));
+            results.into_iter().try_for_each(|result| result.map(|result| totals.add(result)))?;
             done += some.len() as u64;
         }
         self.progress.advance("steps and imports", 1, 1);

@@ -88,7 +88,9 @@ impl Reward {
     fn new(
         name: String,
         place: String,
-        (language, text, how): (Language, String, How),
+        language: Language,
+        text: String,
+        how: How,
         terms: Terms,
         uses: Vec<Self>,
     ) -> Self {
@@ -107,16 +109,25 @@ impl Reward {
 
     /// The score that came with imported rollouts.
     pub fn imported() -> Self {
-        let (terms, how) = (
-            Terms::new(RewardKind::Training, &[], false, &Record::new()),
-            (Language::Imported, String::new(), How::Stored),
-        );
-        Self { version: imported_version(), ..Self::new(IMPORTED.into(), IMPORTED.into(), how, terms, Vec::new()) }
+        let terms = Terms::new(RewardKind::Training, &[], false, &Record::new());
+        Self {
+            version: imported_version(),
+            ..Self::new(
+                IMPORTED.into(),
+                IMPORTED.into(),
+                Language::Imported,
+                String::new(),
+                How::Stored,
+                terms,
+                Vec::new(),
+            )
+        }
     }
 
     /// A version from the store. Only plain SQL is run again: a program in a shared bucket is not ours to run.
     pub fn stored(row: &RewardVersionRow) -> Result<Self> {
-        let (name, version) = (row.reward_name.clone(), row.reward_version.clone());
+        let name = row.reward_name.clone();
+        let version = row.reward_version.clone();
         let place = format!("the stored {name}@{version}");
         let terms: Terms = serde_json::from_str(&row.settings).context(place.clone())?;
         let script = Script { params: terms.params.clone(), ..Script::new(&place, &row.text) };
@@ -141,7 +152,7 @@ impl Reward {
         Ok(())
     }
 
-    /// As flags take it.
+    /// Gives `name@version`, as flags take it.
     pub fn label(&self) -> String {
         format!("{}@{}", self.name, self.version)
     }

@@ -18,7 +18,8 @@ pub(crate) fn keep_freed_memory() {
 /// The most bytes that the process has had in memory so far.
 #[allow(unsafe_code)]
 pub(crate) fn peak_memory() -> usize {
-    let (mut peak, unasked) = (0, std::ptr::null_mut());
+    let mut peak = 0;
+    let unasked = std::ptr::null_mut();
     // SAFETY: it writes only through the pointers that are not null.
     unsafe {
         libmimalloc_sys::mi_process_info(unasked, unasked, unasked, unasked, &mut peak, unasked, unasked, unasked)

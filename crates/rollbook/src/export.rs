@@ -30,7 +30,8 @@ pub(crate) struct ExportArgs {
 }
 
 pub(crate) fn run(args: ExportArgs, progress: &dyn Progress, out: &mut impl Write) -> Result<()> {
-    let (store, selection) = (args.store.open()?, args.selection.into());
+    let store = args.store.open()?;
+    let selection = args.selection.into();
     let Some(path) = &args.output else { return export_rollouts(&store, &selection, args.bare, out).map(drop) };
     let what = match &args.policy {
         Some(policy) => export_policy(&store, policy, args.merged, path, progress)?,

@@ -69,7 +69,7 @@ fn for_a_person(findings: &[Finding], out: &mut impl Write) -> Result<()> {
 pub(crate) fn check(args: &PipelineArgs, format: ReportFormat, console: &Console, out: &mut impl Write) -> Result<()> {
     let findings = run_of(args, console)?.check()?;
     crate::print(&findings, format, for_a_person, out)?;
-    match findings.iter().filter(|own| own.severity >= Severity::Warning).count() {
+    match findings.iter().filter(|finding| finding.severity >= Severity::Warning).count() {
         0 => Ok(()),
         count => Err(Gated(format!("{count} of {} checks found a problem", findings.len())).into()),
     }
@@ -97,7 +97,8 @@ pub(crate) fn diagnose(args: DiagnoseArgs, console: &Console, out: &mut impl Wri
 
 /// The file is replaced whole, or not at all.
 pub(crate) fn write_report(store: &Store, runs: Vec<String>, path: &Path, out: &mut impl Write) -> Result<()> {
-    let (page, folder) = (rollbook_pipeline::report(store, runs)?, std::path::absolute(path)?.with_file_name(""));
+    let page = rollbook_pipeline::report(store, runs)?;
+    let folder = std::path::absolute(path)?.with_file_name("");
     let scratch = tempfile::tempdir_in(&folder).blame(folder.display())?;
     let staged = scratch.path().join("report");
     std::fs::write(&staged, page).and_then(|()| std::fs::rename(staged, path)).blame(path.display())?;

@@ -68,7 +68,8 @@ pub(crate) fn run(args: RescoreArgs, progress: &dyn Progress, out: &mut impl Wri
         cluster,
     } = args;
     cluster.connect()?;
-    let (selection, params) = (selection.into(), parse_params(&param)?);
+    let selection = selection.into();
+    let params = parse_params(&param)?;
     let rescore = Rescore {
         selection,
         reward,

@@ -49,7 +49,8 @@ pub(crate) fn encode(rows: Rows, format: Format) -> Result<Vec<u8>> {
 
 /// Turns every value and column name into text, passing all but numbers through `guard`.
 fn as_text(batch: &RecordBatch, guard: fn(&str) -> String) -> Result<RecordBatch> {
-    let (mut fields, mut columns) = (Vec::new(), Vec::<ArrayRef>::new());
+    let mut fields = Vec::new();
+    let mut columns = Vec::<ArrayRef>::new();
     for (field, column) in batch.schema().fields().iter().zip(batch.columns()) {
         let formatter = ArrayFormatter::try_new(column, &FormatOptions::default())?;
         let cells = (0..column.len()).map(|row| formatter.value(row).to_string());

@@ -45,7 +45,8 @@ pub(crate) fn run(args: ServeArgs, console: &Console, out: &mut impl Write) -> R
         let args = PipelineArgs::new(pipeline, store, set);
         return stages::schedule(&args, &[Stage::Rollout, Stage::Eval], None, None, console, out);
     }
-    let (given, stop) = (std::env::var(KEY_VARIABLE).ok().filter(|key| !key.trim().is_empty()), Stop::default());
+    let given = std::env::var(KEY_VARIABLE).ok().filter(|key| !key.trim().is_empty());
+    let stop = Stop::default();
     let token = given.as_deref().map_or_else(|| uuid::Uuid::new_v4().simple().to_string(), |key| key.trim().to_owned());
     signal_hook::flag::register(SIGTERM, stop.flag.clone())?;
     let serve = Serve {

@@ -28,7 +28,8 @@ pub(crate) fn run(
         refuse!("Parquet is not for a terminal; redirect the output to a file");
     }
     let mut print = |script: Script| {
-        let (statements, snapshot) = (split(&script.text).0, Snapshot::of_store(store)?);
+        let statements = split(&script.text).0;
+        let snapshot = Snapshot::of_store(store)?;
         if statements.is_empty() || (statements.len() > 1 && format == Format::Parquet) {
             refuse!("{} has {} queries; give one, as in: rollbook sql describe", script.place, statements.len());
         }
@@ -47,7 +48,8 @@ pub(crate) fn run(
 }
 
 fn shell(print: &mut dyn FnMut(Script) -> Result<()>) -> Result<()> {
-    let (mut editor, mut typed) = (DefaultEditor::new()?, String::new());
+    let mut editor = DefaultEditor::new()?;
+    let mut typed = String::new();
     // The shell works without a history, as in a home folder that is read-only.
     let history = std::env::home_dir().unwrap_or_default().join(HISTORY);
     editor.load_history(&history).ok();
@@ -81,14 +83,18 @@ fn shell(print: &mut dyn FnMut(Script) -> Result<()>) -> Result<()> {
 
 /// The statements in `text`, and whether the last is closed by `;`. Each keeps its line numbers.
 fn split(text: &str) -> (Vec<String>, bool) {
-    let (mut statements, mut start, mut at, mut has_code) = (Vec::new(), 0, 0, false);
+    let mut statements = Vec::new();
+    let mut start = 0;
+    let mut at = 0;
+    let mut has_code = false;
     let statement = |start: usize, end: usize| "\n".repeat(text[..start].matches('\n').count()) + &text[start..end];
     while let Some(next) = text[at..].chars().next() {
         let spans = [("'", "'"), ("\"", "\""), ("--", "\n"), ("/*", "*/")];
         let span = spans.into_iter().find(|(open, _)| text[at..].starts_with(open));
         if next == ';' {
             statements.extend(has_code.then(|| statement(start, at)));
-            (start, has_code) = (at + 1, false);
+            start = at + 1;
+            has_code = false;
         } else if !next.is_whitespace() && span.is_none_or(|(open, _)| open.len() == 1) {
             has_code = true;
         }

@@ -56,7 +56,8 @@ fn stages(stages: &[StageStatus], out: &mut impl Write) -> Result<()> {
     writeln!(out, "\n  {:9}  backlog  {:20}  last error", "stage", "last success")?;
     for StageStatus { stage, backlog, last_success, last_error_at, last_error, .. } in stages {
         let error = last_error_at.as_ref().zip(last_error.as_ref()).map(|(at, error)| format!("{at}  {error}"));
-        let (success, error) = (last_success.as_deref().unwrap_or("never"), error.unwrap_or_default());
+        let success = last_success.as_deref().unwrap_or("never");
+        let error = error.unwrap_or_default();
         let line =
             format!("  {:9}  {backlog:7}  {success:20}  {}", stage.to_string(), error.lines().next().unwrap_or(""));
         writeln!(out, "{}", printable(line.trim_end()))?;
@@ -74,7 +75,8 @@ pub(crate) fn comparisons(rows: &[Paired], out: &mut impl Write) -> Result<()> {
             (_, true) => format!("{a} is better"),
             _ => "these tasks do not tell them apart".to_owned(),
         };
-        let (gap, split) = (if index == 0 { "" } else { "\n" }, row.split.as_deref().unwrap_or("shared"));
+        let gap = if index == 0 { "" } else { "\n" };
+        let split = row.split.as_deref().unwrap_or("shared");
         writeln!(out, "{gap}On {tasks} {split} tasks, by {}:", printable(&row.evaluation))?;
         writeln!(out, "  {success_a:5.1}%  {a}, ahead on {a_better}\n  {success_b:5.1}%  {b}, ahead on {b_better}")?;
         writeln!(out, "  {difference:+.1} points (95%: {low:+.1} to {high:+.1}); {verdict}")?;

@@ -117,8 +117,8 @@ impl Agent {
             return Ok(());
         }
         *server = None;
-        let (mut process, started) =
-            (Process::start(self.command()?.env("PORT", port.to_string()).stdin(Stdio::null()))?, Instant::now());
+        let mut process = Process::start(self.command()?.env("PORT", port.to_string()).stdin(Stdio::null()))?;
+        let started = Instant::now();
         while TcpStream::connect((Ipv4Addr::LOCALHOST, *port)).is_err() {
             if process.child.try_wait()?.is_some() || started.elapsed() > TIME_TO_LISTEN {
                 bail!("the agent did not listen on $PORT: {}", process.last_words());
@@ -150,18 +150,18 @@ impl Agent {
 
     pub(crate) fn play(&self, chat: &Chat, start: &Start<'_>, recorder: &mut Recorder<'_>) -> Stop {
         // Each attempt has its own token, so a late call from an earlier one reaches nothing.
-        let (id, token) = (start.id.replace('/', "."), uuid::Uuid::new_v4().simple().to_string());
-        let (letters, mut conversation, mut report) =
-            (self.gateway.open(&id, &token), Conversation::default(), Report::default());
+        let id = start.id.replace('/', ".");
+        let token = uuid::Uuid::new_v4().simple().to_string();
+        let letters = self.gateway.open(&id, &token);
+        let mut conversation = Conversation::default();
+        let mut report = Report::default();
         let ending =
             self.launch(self.assignment(&id, &token, start, recorder), recorder.deadline()).and_then(|mut attempt| {
                 let mut reported = None;
                 loop {
                     if let Ok(Letter { action, body, answer }) = letters.recv_timeout(POLL) {
-                        let (turns, has_failed) = (
-                            recorder.episode.turns.len(),
-                            conversation.stop.as_ref().is_some_and(|stop| stop.0.is_failure()),
-                        );
+                        let turns = recorder.episode.turns.len();
+                        let has_failed = conversation.stop.as_ref().is_some_and(|stop| stop.0.is_failure());
                         let answered = match action {
                             Action::Chat if report.ending.is_some() || has_failed => Err(Refusal::ended()),
                             Action::Chat => conversation.complete(&body, chat, recorder),
@@ -207,14 +207,16 @@ impl Agent {
 
     /// What the agent is told. The fields from `instance` on are those of SageMaker's two shapes.
     fn assignment(&self, id: &str, token: &str, start: &Start<'_>, recorder: &Recorder<'_>) -> Value {
-        let (task, gateway, sampling, tokens) =
-            (start.task, self.gateway_url(), recorder.sampling, recorder.budgets.tokens_per_turn);
+        let task = start.task;
+        let gateway = self.gateway_url();
+        let sampling = recorder.sampling;
+        let tokens = recorder.budgets.tokens_per_turn;
         json!({
             "rollout_id": start.id,
             "task_id": task.task_id,
             "system": task.system,
             "prompt": task.prompt,
-            "messages": Value::from_iter(task.opening().iter().map(|own| json!({"role": own.role, "content": own.content}))),
+            "messages": Value::from_iter(task.opening().iter().map(|message| json!({"role": message.role, "content": message.content}))),
             "input": task.input,
             "base_url": format!("{gateway}/rollouts/{id}/v1"),
             "api_key": token,
@@ -233,7 +235,8 @@ impl Agent {
             return Ok(Attempt::Post(Some(std::thread::Builder::new().spawn(post)?)));
         }
         // A file with no name, so that an agent which never reads it blocks nothing.
-        let (mut input, mut command) = (tempfile::tempfile()?, self.command()?);
+        let mut input = tempfile::tempfile()?;
+        let mut command = self.command()?;
         input.write_all(assignment.to_string().as_bytes()).and_then(|()| input.rewind())?;
         for (name, field) in
             [("OPENAI_BASE_URL", "base_url"), ("OPENAI_API_BASE", "base_url"), ("OPENAI_API_KEY", "api_key")]

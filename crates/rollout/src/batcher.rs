@@ -41,9 +41,10 @@ pub(crate) fn seats(count: usize, context_length: usize, linger: Option<Duration
 
 impl LocalSeat {
     pub(crate) fn sample(&self, request: Request<'_>) -> Result<Completion> {
-        let (Request { context, max_tokens, stop_ids, sampling, seed, deadline }, (answer, answered)) =
-            (request, mpsc::channel());
-        let (context, stop_ids) = (context.to_vec(), stop_ids.to_vec());
+        let Request { context, max_tokens, stop_ids, sampling, seed, deadline } = request;
+        let (answer, answered) = mpsc::channel();
+        let context = context.to_vec();
+        let stop_ids = stop_ids.to_vec();
         self.jobs
             .send(Some(Job { seat: self.number, context, max_tokens, stop_ids, sampling, seed, deadline, answer }))
             .ok();

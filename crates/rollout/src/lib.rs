@@ -2,6 +2,9 @@
 //!
 //! Each episode has a thread. On the built-in sampler they advance together, one turn at a time, so that what
 //! the sampler is asked, and with it every sampled token, depends on the seeds alone and never on timing.
+//!
+//! A [`Harness`] plays one episode for each [`Start`], from a [`Policy`]. It returns no error: a failure ends only its own
+//! episode, whose stop reason says so.
 
 mod agent;
 mod batcher;

@@ -29,7 +29,8 @@ pub(crate) fn read_message(value: &Value) -> Result<Reply> {
         matches!(value["content"], Value::Null | Value::String(_) | Value::Array(_)),
         "`content` must be text, or a list of parts"
     );
-    let (mut message, mut calls) = (Message::new(role, parts.join("\n")), Vec::new());
+    let mut message = Message::new(role, parts.join("\n"));
+    let mut calls = Vec::new();
     message.reasoning = value["reasoning_content"]
         .as_str()
         .or(value["reasoning"].as_str())
@@ -85,7 +86,9 @@ pub(crate) fn write_message(message: &Message, ids: impl Iterator<Item = String>
 
 /// Results answer calls in order. Those at the indices `strays` have no call, and follow the others as the user's.
 pub(crate) fn write_messages(messages: &[Message], strays: &[usize]) -> Vec<Value> {
-    let (mut written, mut held, mut open) = (Vec::new(), Vec::new(), 0..0);
+    let mut written = Vec::new();
+    let mut held = Vec::new();
+    let mut open = 0..0;
     for (index, message) in messages.iter().enumerate() {
         // Some servers take only ids of nine letters and digits.
         let id = |number| format!("call{number:05}");
@@ -106,7 +109,8 @@ pub(crate) fn write_messages(messages: &[Message], strays: &[usize]) -> Vec<Valu
 
 /// A whole completion as server-sent events.
 pub(crate) fn as_events(mut completion: Value, with_usage: bool) -> String {
-    let (mut choice, usage) = (completion["choices"][0].take(), completion["usage"].take());
+    let mut choice = completion["choices"][0].take();
+    let usage = completion["usage"].take();
     let mut delta = choice["message"].take();
     let calls = delta.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
     calls.enumerate().for_each(|(index, call)| call["index"] = index.into());

@@ -106,7 +106,9 @@ impl<'a> Recorder<'a> {
 
     /// Samples a turn, and adds its tokens, its message and its calls to the episode.
     pub(crate) fn take_turn(&mut self, prompt: &Prompt<'_>) -> Result<Taken, Stop> {
-        let (chat, number, mut turn) = (prompt.chat, self.episode.turns.len(), Turn::default());
+        let chat = prompt.chat;
+        let number = self.episode.turns.len();
+        let mut turn = Turn::default();
         let chat_server = if let Seat::Served(served) = self.seat {
             Some(served).filter(|served| served.speaks_text())
         } else {
@@ -115,15 +117,16 @@ impl<'a> Recorder<'a> {
         if chat_server.is_none() {
             let context =
                 chat.context_after(prompt.messages, prompt.parent.map(|[_, index]| index)).map_err(sampler_failed)?;
-            (turn.parent_turn, turn.context_ids) =
-                (prompt.parent.filter(|_| context.continues).map(|[turn, _]| turn), context.ids);
+            turn.parent_turn = prompt.parent.filter(|_| context.continues).map(|[turn, _]| turn);
+            turn.context_ids = context.ids;
         }
         let context = self.context_of(&turn);
         let (max_tokens, tightest) = self.room(context.len(), prompt.max_tokens);
         if max_tokens == 0 {
             return Err(tightest.into());
         }
-        let (seed, deadline) = (Rng::new(self.seed, number).bits(), self.deadline());
+        let seed = Rng::new(self.seed, number).bits();
+        let deadline = self.deadline();
         let request = Request {
             context: &context,
             max_tokens,
@@ -147,7 +150,8 @@ impl<'a> Recorder<'a> {
 
         // Calls are recorded before any budget is checked. A turn that was cut off is no fault of syntax.
         reply.calls.retain(|call| call.is_ok() || finish == Finish::Stop);
-        let (message, tokens) = (self.episode.messages.len(), [context.len(), turn.sampled_ids.len()]);
+        let message = self.episode.messages.len();
+        let tokens = [context.len(), turn.sampled_ids.len()];
         let calls =
             reply.calls.iter().enumerate().map(|(index, attempt)| unanswered([number, index, message], attempt));
         self.episode.calls.extend(calls);
@@ -164,7 +168,8 @@ impl<'a> Recorder<'a> {
 
 /// Moves the sampled tokens into `turn`. Samplers know no stop texts, so what follows the token that completes one is dropped.
 fn read(prompt: &Prompt<'_>, completion: Completion, turn: &mut Turn) -> anyhow::Result<(Reply, Finish, bool)> {
-    let (chat, Completion { mut ids, mut logprobs, mut kept_ids, finish }) = (prompt.chat, completion);
+    let chat = prompt.chat;
+    let Completion { mut ids, mut logprobs, mut kept_ids, finish } = completion;
     let stop_in = |ids: &[u32]| {
         let text = chat.decode(ids).ok()?;
         prompt.stops.iter().filter_map(|stop| text.find(stop)).min().map(|at| text[..at].to_owned())
@@ -179,7 +184,9 @@ fn read(prompt: &Prompt<'_>, completion: Completion, turn: &mut Turn) -> anyhow:
         }
         None => (chat.reply(&ids)?, finish, ids.last().is_some_and(|last| chat.stop_ids().contains(last))),
     };
-    (turn.sampled_ids, turn.logprobs, turn.kept_ids) = (ids, logprobs, kept_ids);
+    turn.sampled_ids = ids;
+    turn.logprobs = logprobs;
+    turn.kept_ids = kept_ids;
     Ok(answer)
 }
 

@@ -33,12 +33,14 @@ fn converse(chat: &Chat, session: &mut Session<'_>, recorder: &mut Recorder<'_>)
     let last_turn = recorder.episode.turns.len() + recorder.budgets.turns.saturating_sub(1);
     let mut parent = None;
     loop {
-        let (messages, turn) = (recorder.episode.messages.clone(), recorder.episode.turns.len());
+        let messages = recorder.episode.messages.clone();
+        let turn = recorder.episode.turns.len();
         let taken = recorder.take_turn(&Prompt { chat, messages: &messages, parent, max_tokens: None, stops: &[] })?;
         taken.cut_by.map_or(Ok(()), Err)?;
         parent = taken.is_closed.then_some([turn, messages.len()]);
 
-        let (attempts, mut said) = (taken.reply.calls, None);
+        let attempts = taken.reply.calls;
+        let mut said = None;
         if attempts.is_empty() {
             let reply = session.user_reply(&recorder.episode.messages, recorder.seed, recorder.deadline());
             said = Some(reply.map_err(environment_failed)?.ok_or(StopReason::Completed)?);
@@ -73,21 +75,25 @@ fn answer(
     index: usize,
     attempt: &Result<ToolCall, Malformed>,
 ) -> Result<(), Stop> {
-    let (started, deadline) = (Instant::now(), recorder.deadline());
+    let started = Instant::now();
+    let deadline = recorder.deadline();
     let in_time = || if Instant::now() < deadline { Ok(()) } else { Err(StopReason::TimeLimit.into()) };
     in_time()?;
     let answer = match attempt {
         Ok(call) => session.call(call, deadline).map_err(environment_failed)?,
         Err(malformed) => Outcome::error(CallStatus::Malformed, format!("malformed call: {}", malformed.cause)).into(),
     };
-    let (call, messages) = (&mut recorder.episode.calls[index], &mut recorder.episode.messages);
+    let call = &mut recorder.episode.calls[index];
+    let messages = &mut recorder.episode.messages;
     call.replay = answer.replay;
     let Some(outcome) = answer.outcome else {
         let cause = anyhow!("there is no recording of {} {}", call.name.as_deref().unwrap_or_default(), call.arguments);
         return Err(Stop(StopReason::ReplayMiss, Some(cause)));
     };
-    (call.result_index, call.seconds) = (Some(messages.len()), Some(started.elapsed().as_secs_f64()));
+    call.result_index = Some(messages.len());
+    call.seconds = Some(started.elapsed().as_secs_f64());
     messages.push(Message::new(Role::Tool, &outcome.text));
-    (call.status, call.result) = (outcome.status, Some(outcome.text));
+    call.status = outcome.status;
+    call.result = Some(outcome.text);
     in_time()
 }

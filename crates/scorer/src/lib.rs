@@ -2,6 +2,8 @@
 //!
 //! A [`Scorer`] turns a rollout into an input, and an input into a [`Verdict`]. The caller keeps verdicts
 //! by input and by the scorer's identity, so that nothing is paid for twice.
+//!
+//! An error that is a [`rollbook_core::BadInput`] would befall every input. Any other concerns one input, and may pass.
 
 mod model;
 mod pool;

@@ -45,7 +45,7 @@ impl Default for ProgramSettings {
 }
 
 impl ProgramSettings {
-    /// The same, calling `function`.
+    /// Makes the program call `function`.
     pub fn with_function(self, function: &str) -> Self {
         Self { function: function.to_owned(), ..self }
     }

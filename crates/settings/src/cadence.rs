@@ -75,7 +75,8 @@ mod tests {
     use super::*;
 
     fn next(text: &str, now: &str, took: Option<u64>) -> String {
-        let (cadence, now) = (Cadence::parse(text).unwrap().unwrap(), DateTime::parse_from_rfc3339(now).unwrap());
+        let cadence = Cadence::parse(text).unwrap().unwrap();
+        let now = DateTime::parse_from_rfc3339(now).unwrap();
         cadence.next(now, took.map(Duration::from_secs)).unwrap().to_rfc3339()
     }
 

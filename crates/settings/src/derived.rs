@@ -13,7 +13,8 @@ use crate::settings::{ModelSettings, RolloutSettings, Settings};
 
 impl Settings {
     pub fn limits(&self) -> Limits {
-        let (train, eval) = (&self.train, &self.eval);
+        let train = &self.train;
+        let eval = &self.eval;
         Limits {
             steps: train.steps,
             max_steps_off_policy: train.max_steps_off_policy,
@@ -24,8 +25,10 @@ impl Settings {
     }
 
     pub fn loss(&self) -> Loss {
-        let (train, plain) = (&self.train, Loss::plain(self.train.loss));
-        let (low, high) = (train.clip_low.unwrap_or(plain.clip.low), train.clip_high.unwrap_or(plain.clip.high));
+        let train = &self.train;
+        let plain = Loss::plain(self.train.loss);
+        let low = train.clip_low.unwrap_or(plain.clip.low);
+        let high = train.clip_high.unwrap_or(plain.clip.high);
         Loss {
             clip: Clip { low, high, dual: train.dual_clip },
             aggregation: train.aggregation.unwrap_or(plain.aggregation),

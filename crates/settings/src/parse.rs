@@ -18,8 +18,8 @@ pub fn parse(path: &Path, overrides: &[String]) -> Result<Settings> {
     }
     table.try_into().map_err(|error: toml::de::Error| {
         // Only the file's own text can say on which line a mistake is.
-        let in_file = toml::from_str::<Settings>(&text).err().filter(|own| own.message() == error.message());
+        let in_file = toml::from_str::<Settings>(&text).err().filter(|found| found.message() == error.message());
         let with_set = || format!("{} with --set: {}", path.display(), explain(&error));
-        BadInput(in_file.map_or_else(with_set, |own| locate(&own, &text, &path.display().to_string()))).into()
+        BadInput(in_file.map_or_else(with_set, |found| locate(&found, &text, &path.display().to_string()))).into()
     })
 }

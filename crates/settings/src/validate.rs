@@ -124,7 +124,8 @@ pub fn validate(settings: &Settings) -> Result<()> {
 }
 
 fn validate_loss(settings: &Settings) -> Result<()> {
-    let (train, loss) = (&settings.train, settings.loss());
+    let train = &settings.train;
+    let loss = settings.loss();
     let above = |least: f64| (Excluded(least), Included(1e6));
     real("train.clip_low", loss.clip.low, 0.0..=1.0)?;
     real("train.clip_high", loss.clip.high, above(1.0))?;

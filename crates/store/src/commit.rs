@@ -45,7 +45,9 @@ impl Log {
     /// The same for several, of which all take effect or none. If none does, their parts stay, for another try.
     pub fn commit_all(&mut self, drafts: &[Draft]) -> Result<Committed> {
         let commits = drafts.iter().map(|draft| {
-            let (work, event, removes) = (draft.work.join(" "), draft.event.clone(), draft.removes.clone());
+            let work = draft.work.join(" ");
+            let event = draft.event.clone();
+            let removes = draft.removes.clone();
             Ok(Commit { work, event, files: [draft.parts.concat(), self.write(draft)?].concat(), removes, at: now() })
         });
         let commits = commits.collect::<Result<_>>();
@@ -57,12 +59,12 @@ impl Log {
         match outcome {
             Committed::Ours => self.publish(&Vec::from_iter(&marker.commits)).map(|()| self.summarise(&marker))?,
             Committed::Superseded => {
-                let own = marker
+                let attempted = marker
                     .commits
                     .iter()
                     .zip(drafts)
                     .flat_map(|(commit, draft)| commit.files.iter().rev().take(draft.outputs.len()));
-                self.store.delete_all(own.map(|file| &file.attempt_path))?
+                self.store.delete_all(attempted.map(|file| &file.attempt_path))?
             }
         }
         Ok(outcome)
@@ -93,7 +95,8 @@ impl Log {
 
     /// Publishes whatever a writer committed and then left, as when it was killed.
     pub fn finish_publishing(&self) -> Result<()> {
-        let waiting: HashSet<String> = self.store.list(ATTEMPTS)?.into_iter().map(|own| own.location.into()).collect();
+        let waiting: HashSet<String> =
+            self.store.list(ATTEMPTS)?.into_iter().map(|listed| listed.location.into()).collect();
         let is_unfinished = |commit: &&Commit| commit.files.iter().any(|file| waiting.contains(&file.attempt_path));
         self.publish(&Vec::from_iter(self.commits().iter().filter(is_unfinished)))
     }
@@ -101,7 +104,8 @@ impl Log {
     pub(crate) fn append(&mut self, marker: &Marker) -> Result<Committed> {
         let json = Bytes::from(serde_json::to_vec(marker)?);
         let work: HashSet<_> = marker.commits.iter().flat_map(|commit| commit.work.split(' ')).collect();
-        let (mut tries, mut checked) = (0, 0);
+        let mut tries = 0;
+        let mut checked = 0;
         loop {
             if self.commits()[checked..]
                 .iter()
@@ -115,7 +119,8 @@ impl Log {
                 !files(&marker.commits).any(|file| self.history.aborted.contains(attempt_of(&file.attempt_path))),
                 "`rollbook clean` took this work for abandoned, and nothing was committed; run it again"
             );
-            let (number, path) = (self.history.markers + 1, self.marker_path(self.history.markers + 1));
+            let number = self.history.markers + 1;
+            let path = self.marker_path(self.history.markers + 1);
             let created = self.store.put_if_absent(&path, json.clone());
             match self.marker(number)? {
                 Some(found) => {

@@ -48,9 +48,11 @@ impl Log {
 
     /// Brings the run's copies up to date, and gives them. Only the last of each table is ever written again.
     pub fn compact(&self) -> Result<Vec<Compacted>> {
-        let (old, mut copies) = (self.compacted()?, Vec::new());
+        let old = self.compacted()?;
+        let mut copies = Vec::new();
         for table in Table::all()? {
-            let (mut sets, mut bytes) = (vec![Vec::new()], 0);
+            let mut sets = vec![Vec::new()];
+            let mut bytes = 0;
             for file in self.files().filter(|file| file.table() == Some(table.name)) {
                 if bytes + file.size > COPY_BYTES {
                     sets.push(Vec::new());
@@ -69,7 +71,7 @@ impl Log {
         let listed = self.store.list(&format!("{COMPACTED}/{}", self.run()))?;
         let wanted: HashSet<_> = copies.iter().map(|copy| copy.file.path.clone()).chain([self.index_path()]).collect();
         let unwanted = Vec::from_iter(
-            listed.into_iter().map(|own| String::from(own.location)).filter(|path| !wanted.contains(path)),
+            listed.into_iter().map(|object| String::from(object.location)).filter(|path| !wanted.contains(path)),
         );
         self.store.delete_all(&unwanted)?;
         Ok(copies)
@@ -91,7 +93,8 @@ impl Log {
                 }
             }
         }
-        let (bytes, path) = (writer.into_inner()?, self.copy_path(sources));
+        let bytes = writer.into_inner()?;
+        let path = self.copy_path(sources);
         let bounds = sources.iter().map(|file| file.bounds.clone()).fold(Bounds::default(), Bounds::with);
         let file = File { attempt_path: path.clone(), path, size: bytes.len(), sha256: sha256(&bytes), bounds };
         self.store.put(&file.path, bytes.into())?;

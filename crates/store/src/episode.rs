@@ -76,7 +76,8 @@ impl EpisodeRows {
             replay,
         } in episode.calls
         {
-            let ((run_id, rollout_id), caller) = (ids(), episode.messages[message_index].role);
+            let (run_id, rollout_id) = ids();
+            let caller = episode.messages[message_index].role;
             self.tool_calls.push(ToolCallRow {
                 run_id,
                 rollout_id,
@@ -101,7 +102,8 @@ impl EpisodeRows {
             if role == Role::Assistant {
                 turn = Some(turn.map_or(0, |previous| previous + 1));
             }
-            let ((run_id, rollout_id), metadata) = (ids(), to_json_column(metadata));
+            let (run_id, rollout_id) = ids();
+            let metadata = to_json_column(metadata);
             self.messages.push(MessageRow {
                 run_id,
                 rollout_id,
@@ -116,7 +118,8 @@ impl EpisodeRows {
         for (turn, Turn { parent_turn, context_ids, sampled_ids, logprobs, kept_ids }) in
             episode.turns.into_iter().enumerate().filter(|(_, turn)| *turn != Turn::default())
         {
-            let ((run_id, rollout_id), policy_version) = (ids(), rollout.policy_version.clone());
+            let (run_id, rollout_id) = ids();
+            let policy_version = rollout.policy_version.clone();
             self.turns.push(TurnRow {
                 run_id,
                 rollout_id,
@@ -166,7 +169,9 @@ impl EpisodeRows {
             let mut rollouts: Vec<RolloutRow> = store.rows(&set)?;
             rollouts.retain(&mut select);
             if !rollouts.is_empty() {
-                let (messages, tool_calls, turns) = (store.rows(&set)?, store.rows(&set)?, store.rows(&set)?);
+                let messages = store.rows(&set)?;
+                let tool_calls = store.rows(&set)?;
+                let turns = store.rows(&set)?;
                 let episodes = Self { rollouts, messages, tool_calls, turns }.into_episodes()?;
                 episodes.into_iter().try_for_each(|(rollout, episode)| visit(rollout, episode))?;
             }
@@ -175,7 +180,9 @@ impl EpisodeRows {
     }
 
     fn into_episodes(self) -> Result<Vec<(RolloutRow, Episode)>> {
-        let (mut messages, mut calls, mut turns) = (ByRollout::new(), ByRollout::new(), ByRollout::new());
+        let mut messages = ByRollout::new();
+        let mut calls = ByRollout::new();
+        let mut turns = ByRollout::new();
         for MessageRow { rollout_id, role, content, reasoning, metadata, .. } in self.messages {
             let metadata = from_json_column(metadata.as_deref())?;
             messages.entry(rollout_id).or_default().push(Message {

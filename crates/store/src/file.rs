@@ -11,7 +11,7 @@ pub struct File {
     /// Its published name within the store.
     pub path: String,
     pub(crate) attempt_path: String,
-    /// In bytes.
+    /// Its size in bytes.
     pub size: usize,
     pub(crate) sha256: String,
     /// What its rows lie within.
@@ -25,7 +25,7 @@ pub struct Bounds {
     /// `None` if it has no such value.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub step: Option<[i64; 2]>,
-    /// The same. Ids begin with their run and step, so this serves the tables that have no `step`.
+    /// The least and the greatest rollout id. Ids begin with their run and step, so this serves the tables that have no `step`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rollout_id: Option<[String; 2]>,
 }

@@ -26,7 +26,8 @@ pub(crate) fn now() -> u64 {
 impl Log {
     /// Tells other workers to leave `work` alone. Returns false if one of them has done so first.
     pub fn claim(&self, work: &str) -> bool {
-        let (objects, path) = (self.store.objects(), self.claim_path(work).into());
+        let objects = self.store.objects();
+        let path = self.claim_path(work).into();
         let created = self.store.block_on(objects.put_opts(&path, Vec::new().into(), PutMode::Create.into()));
         !matches!(created, Err(Error::AlreadyExists { .. }))
     }

@@ -2,6 +2,9 @@
 //!
 //! A writer fills a [`Draft`] and commits it to its run's [`Log`]. A reader takes its list of
 //! [`File`]s from the log, and never writes. `docs/store.md` describes the protocol.
+//!
+//! A commit is whole or absent, whenever the writer dies. Of two writers of the same work one wins, and the other is told
+//! so by [`Committed`], which is no error. A file that is missing or damaged is an error that names it.
 
 mod attempt;
 mod commit;

@@ -16,7 +16,7 @@ use object_store::{ClientConfigKey, ObjectStore, RetryConfig};
 use rollbook_core::{BlameInput, refuse};
 use url::Url;
 
-/// For one request. The library's 30 s would cut off a large checkpoint on a slow line.
+/// This limits one request. The library's 30 s would cut off a large checkpoint on a slow line.
 const TIMEOUT: &str = "30 minutes";
 const RETRY_FOR: Duration = Duration::from_secs(60);
 

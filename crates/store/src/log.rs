@@ -159,7 +159,8 @@ impl Log {
 
     pub(crate) fn add(&mut self, Marker { id, commits, aborts }: Marker) {
         let history = &mut self.history;
-        (history.markers, history.last) = (history.markers + 1, id);
+        history.markers += 1;
+        history.last = id;
         history.removed.extend(commits.iter().flat_map(|commit| commit.removes.clone()));
         history.commits.extend(commits);
         history.aborted.extend(aborts);

@@ -100,7 +100,7 @@ impl Store {
         self.rows_where(files, |_| true)
     }
 
-    /// Those of them that `keep` picks. No others are held for long.
+    /// Reads the rows that `keep` picks. No others are held for long.
     pub fn rows_where<R: Row>(&self, files: &[File], keep: impl Fn(&R) -> bool) -> Result<Vec<R>> {
         self.columns(files, R::TABLE, &Vec::from_iter(Table::named(R::TABLE)?.columns.keys().map(String::as_str)), keep)
     }
@@ -113,7 +113,8 @@ impl Store {
         names: &[&str],
         keep: impl Fn(&T) -> bool,
     ) -> Result<Vec<T>> {
-        let (whole, mut rows) = (Table::named(table)?.schema(), Vec::new());
+        let whole = Table::named(table)?.schema();
+        let mut rows = Vec::new();
         let schema =
             Arc::new(whole.project(&names.iter().map(|name| whole.index_of(name)).collect::<Result<Vec<_>, _>>()?)?);
         for file in files.iter().filter(|file| file.table() == Some(table)) {

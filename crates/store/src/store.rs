@@ -201,7 +201,8 @@ impl Store {
     /// Gives each file its published name as well. It can be repeated, and raced.
     pub(crate) fn publish(&self, files: &[&File]) -> Result<()> {
         self.for_each(files, async |file| {
-            let (source, target) = (file.attempt_path.as_str().into(), file.path.as_str().into());
+            let source = file.attempt_path.as_str().into();
+            let target = file.path.as_str().into();
             let copied = match self.folder {
                 Some(_) => self.objects.copy_if_not_exists(&source, &target).await,
                 None => self.objects.copy(&source, &target).await,

@@ -11,8 +11,10 @@ impl Store {
     /// Reads every marker and every file. Gives the number of files, and a line for each thing that is wrong.
     pub fn verify(&self) -> Result<(usize, Vec<String>)> {
         // Listed first, since a file is committed before it is published.
-        let (published, mut problems) = (self.list("tables")?, Vec::new());
-        let (mut committed, mut unread) = (HashSet::new(), HashSet::new());
+        let published = self.list("tables")?;
+        let mut problems = Vec::new();
+        let mut committed = HashSet::new();
+        let mut unread = HashSet::new();
         for run in self.runs()? {
             match Log::replay(self, &run) {
                 Ok(mut log) => {
@@ -51,7 +53,7 @@ impl Log {
             .commits()
             .iter()
             .zip(Self::open(&store, self.run())?.commits())
-            .any(|(own, summarised)| own != summarised)
+            .any(|(stored, summarised)| stored != summarised)
         {
             problems.push(format!("{} differs from the markers; delete it", store.describe(&self.summary_path())));
         }

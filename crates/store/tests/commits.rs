@@ -178,7 +178,8 @@ fn an_episode_is_read_back_as_it_was_written() {
         policy_version: Some("run/sft".into()),
         ..RolloutRow::new("run", ["t", "g", "r"].map(String::from), Source::Sampled, &episode)
     };
-    let (mut rows, mut draft) = (EpisodeRows::default(), Draft::new("one".into(), None, &()).unwrap());
+    let mut rows = EpisodeRows::default();
+    let mut draft = Draft::new("one".into(), None, &()).unwrap();
     rows.push(rollout.clone(), episode.clone());
     rows.write(&mut draft).unwrap();
     let store = Store::create_on(Arc::new(InMemory::new())).unwrap();
@@ -226,7 +227,8 @@ fn cleaning_keeps_what_was_committed_and_fences_out_a_writer_that_was_only_slow(
     // It dies after its marker, with nothing published.
     stage(Store::create_on(Arc::new(Faulty::new(objects.clone(), Fault::Killed, 4))), 1).unwrap_err();
     let store = Store::create_on(objects).unwrap();
-    let (mut slow, mut late) = (Log::open(&store, "run").unwrap(), draft(2, 2));
+    let mut slow = Log::open(&store, "run").unwrap();
+    let mut late = draft(2, 2);
     slow.write_part(&mut late).unwrap();
     assert_eq!((store.clear_attempts(Duration::from_secs(3600)).unwrap(), check(&store)), (0, (vec![1], 0)));
     assert_eq!((store.clear_attempts(Duration::ZERO).unwrap(), check(&store)), (2, (vec![1], 2)));

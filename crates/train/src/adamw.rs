@@ -99,12 +99,14 @@ mod tests {
         // Clipped to [0.6, 0.8]. A first update moves each element by the learning rate.
         assert_eq!(optimizer.step(&mut parameters, row([3.0, 4.0]), SETTINGS).unwrap(), 5.0);
 
-        let (shapes, device) = (vec![("w".to_owned(), [1, 2])], Default::default());
+        let shapes = vec![("w".to_owned(), [1, 2])];
+        let device = Default::default();
         let mut optimizer = AdamW::read(&optimizer.write(shapes.clone(), &device).unwrap(), shapes, &device).unwrap();
         optimizer.step(&mut parameters, row([-0.5, 0.0]), SETTINGS).unwrap();
 
         let second = |start: f32, g1: f32, g2: f32| {
-            let (mean, square) = ((0.09 * g1 + 0.1 * g2) / 0.19, (0.0475 * g1 * g1 + 0.05 * g2 * g2) / 0.0975);
+            let mean = (0.09 * g1 + 0.1 * g2) / 0.19;
+            let square = (0.0475 * g1 * g1 + 0.05 * g2 * g2) / 0.0975;
             (start * 0.95 - 0.1) * 0.95 - 0.1 * mean / square.sqrt()
         };
         let got = to_floats(parameters.remove(0)).unwrap();

@@ -46,7 +46,7 @@ pub struct Hardware {
     pub kernels: KernelSet,
     /// The GPUs that train. With none, it is the first.
     pub training: Vec<usize>,
-    /// Those that sample. With none, it is those that train.
+    /// The GPUs that sample. With none, it is those that train.
     pub sampling: Vec<usize>,
     /// How many samplers may be alive while the trainer works.
     pub samplers_beside: usize,
@@ -68,7 +68,7 @@ pub struct Job {
 pub struct Placement {
     /// The hardware, for a person.
     pub device: String,
-    /// Of the weights.
+    /// The precision of the weights.
     pub precision: Precision,
     /// An estimate for the job's longest training pass, with the weights.
     pub bytes: usize,

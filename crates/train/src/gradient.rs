@@ -41,7 +41,7 @@ pub fn gradient<K: Kernels>(
 /// One replica's part of a gradient.
 struct Share {
     tensors: Vec<Tensor<Cpu, 2>>,
-    /// With each example's index.
+    /// Each comes with its example's index.
     measured: Vec<(usize, Measured)>,
     computed_tokens: usize,
 }
@@ -67,7 +67,9 @@ pub(crate) fn gradient_on<K: Kernels>(
 
     let passes = passes(&Vec::from_iter(examples), token_budget, replicas.len());
     let shares = deal(replicas, adapter, &passes, |policy, passes| {
-        let (mut sums, mut measured, mut computed_tokens) = (policy.sums(), Vec::new(), 0);
+        let mut sums = policy.sums();
+        let mut measured = Vec::new();
+        let mut computed_tokens = 0;
         for &indices in passes {
             let members = Vec::from_iter(indices.iter().map(|&index| &examples[index]));
             let scored = score(policy, &members, requires_grad)?;
@@ -80,7 +82,11 @@ pub(crate) fn gradient_on<K: Kernels>(
     })?;
 
     let mut total = Gradient {
-        tensors: adapter.parameters.iter().map(|own| Tensor::zeros(own.dims(), &Default::default())).collect(),
+        tensors: adapter
+            .parameters
+            .iter()
+            .map(|parameter| Tensor::zeros(parameter.dims(), &Default::default()))
+            .collect(),
         measured: vec![Measured::default(); examples.len()],
         computed_tokens: 0,
         micro_batches: passes.len(),
@@ -125,8 +131,8 @@ fn deal<K: Kernels, T: Send>(
     work: impl Fn(&Policy<K>, &[&Vec<usize>]) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     let results = in_parallel(replicas.iter().take(passes.len()).zip(0..).collect(), |(replica, first)| {
-        let own = Vec::from_iter(passes.iter().skip(first).step_by(replicas.len()));
-        replica.run(|| work(&replica.model.under(adapter), &own))
+        let dealt = Vec::from_iter(passes.iter().skip(first).step_by(replicas.len()));
+        replica.run(|| work(&replica.model.under(adapter), &dealt))
     });
     results.into_iter().collect()
 }
@@ -136,7 +142,10 @@ fn score<'a, K: Kernels>(
     examples: &[&'a Example],
     requires_grad: RequiresGrad,
 ) -> Result<Scored<'a, K>> {
-    policy.logprobs(&Vec::from_iter(examples.iter().map(|own| (&own.sequence, own.temperature))), requires_grad)
+    policy.logprobs(
+        &Vec::from_iter(examples.iter().map(|example| (&example.sequence, example.temperature))),
+        requires_grad,
+    )
 }
 
 /// The indices of the examples in each pass through the model.
@@ -155,7 +164,8 @@ fn even_budget(sorted: &[&[u32]], budget: usize, replicas: usize) -> usize {
         return budget;
     }
     let most_passes = micro_batches(sorted, budget).len().next_multiple_of(replicas);
-    let (mut too_small, mut enough) = (0, budget);
+    let mut too_small = 0;
+    let mut enough = budget;
     while enough - too_small > 1 {
         let middle = too_small.midpoint(enough);
         *(if micro_batches(sorted, middle).len() <= most_passes { &mut enough } else { &mut too_small }) = middle;
@@ -213,7 +223,8 @@ mod tests {
             let values = found.tensors.into_iter().flat_map(|tensor| to_floats(tensor).unwrap());
             (found.micro_batches, [Vec::from_iter(logprobs), values.collect()])
         };
-        let (one, three) = (on(1), on(3));
+        let one = on(1);
+        let three = on(3);
         assert_eq!([one.0, three.0], [1, 3]);
         for (one, three) in one.1.iter().zip(&three.1) {
             let largest = one.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));

@@ -123,7 +123,8 @@ impl<K: Kernels> Learner for BurnLearner<K> {
     }
 
     fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let (config, device) = (self.config(), &Default::default());
+        let config = self.config();
+        let device = &Default::default();
         let adapter = Adapter::from_peft(&checkpoint.adapter, config, device)?;
         let optimizer = match &checkpoint.optimizer {
             Some(bytes) => AdamW::read(bytes, adapter.lora.shapes(config), device).context("optimizer.safetensors")?,
@@ -134,7 +135,8 @@ impl<K: Kernels> Learner for BurnLearner<K> {
     }
 
     fn checkpoint(&self, base_model: &str, revision: Option<&str>) -> Result<Checkpoint> {
-        let (config, device) = (self.config(), &Default::default());
+        let config = self.config();
+        let device = &Default::default();
         let (adapter, optimizer) = self.state()?;
         Ok(Checkpoint {
             adapter: adapter.to_peft(config, base_model, revision)?,
@@ -147,7 +149,8 @@ impl<K: Kernels> Learner for BurnLearner<K> {
     }
 
     fn logprobs(&self, under: Under<'_>, examples: &[&Example], token_budget: usize) -> Result<Vec<Vec<f32>>> {
-        let (config, device) = (self.config(), &Default::default());
+        let config = self.config();
+        let device = &Default::default();
         let (current, _) = self.state()?;
         let adapter = match under {
             Under::Current => current,

@@ -1,4 +1,10 @@
 //! Losses, the optimizer and checkpoints, behind an interface that hides the burn backend.
+//!
+//! [`Device::load`] gives a [`Learner`]: a base model with an adapter and its optimizer. It makes one [`Update`] on some
+//! [`Example`]s under an [`Objective`], and is saved as a [`Checkpoint`].
+//!
+//! A job that cannot fit is refused with a [`rollbook_core::BadInput`] before the weights are read. A GPU that fails gives a
+//! [`rollbook_core::DeviceFailed`].
 
 mod adamw;
 mod device;

@@ -22,7 +22,7 @@ const MAX_TOKENS_ON_CPU: usize = 2048;
 pub struct Gap {
     /// What differs.
     pub name: &'static str,
-    /// By how much.
+    /// The size of the difference.
     pub value: f64,
     /// The limit for the device's precision.
     pub tolerance: f64,
@@ -50,7 +50,7 @@ impl Hardware {
 pub(crate) struct Comparison {
     /// At least as many as their tree has.
     pub tokens: usize,
-    /// In each.
+    /// Each episode samples this many tokens.
     pub sampled: usize,
 }
 
@@ -67,7 +67,8 @@ impl Comparison {
         let targets = examples.iter().flat_map(|example| &example.sequence.targets);
         let sampled: Vec<f32> = targets.filter_map(|target| target.sampler_logprob).collect();
         let [logprobs, gradient] = learner.differentiate(&examples)?;
-        let (precision, checkpoint) = (learner.placement().precision, learner.checkpoint("", None)?);
+        let precision = learner.placement().precision;
+        let checkpoint = learner.checkpoint("", None)?;
         drop(learner);
 
         let mut reference = load_reference()?;
@@ -126,7 +127,8 @@ fn moved_adapter(files: &ModelFiles, rank: usize) -> Result<AdapterFiles> {
     let mut adapter =
         Adapter::<Cpu>::new(&files.config, Lora { rank, alpha: 2.0 * rank as f64 }, 0, &Default::default());
     for (index, pair) in adapter.parameters.chunks_mut(2).enumerate() {
-        let (mut rng, bound) = (Rng::new(0, index), 0.1 / (pair[0].dims()[1] as f64).sqrt());
+        let mut rng = Rng::new(0, index);
+        let bound = 0.1 / (pair[0].dims()[1] as f64).sqrt();
         let shape @ [outputs, _] = pair[1].dims();
         let values = (0..outputs * rank).map(|_| ((2.0 * rng.uniform() - 1.0) * bound) as f32);
         pair[1] = Tensor::from_data(TensorData::new(values.collect(), shape), &Default::default());

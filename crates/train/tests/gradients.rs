@@ -125,7 +125,8 @@ fn opposite_advantages_on_a_shared_token_are_clipped_each_on_its_own() {
 
 #[test]
 fn one_two_and_seven_micro_batches_give_one_gradient_in_any_order() {
-    let ((model, adapter), mut rng) = (llama::<Native>(), Rng::new(1, "micro"));
+    let (model, adapter) = llama::<Native>();
+    let mut rng = Rng::new(1, "micro");
     let mut examples = branching(&mut rng, &[5, 500, 40, 200, 12, 90, 300]);
     set_ratios(&model, &adapter, &mut examples, || 0.6 + 0.8 * rng.uniform());
     examples.push(example(vec![1, 2, 3], [], 1.0));
@@ -140,7 +141,8 @@ fn one_two_and_seven_micro_batches_give_one_gradient_in_any_order() {
         (Surrogate::Gspo, SeqMeanTokenMean),
     ];
     let losses = losses.map(|(surrogate, aggregation)| {
-        let (clip, kl) = (Surrogate::Ppo.default_clip(), Some((KlEstimator::K3, 0.01)));
+        let clip = Surrogate::Ppo.default_clip();
+        let kl = Some((KlEstimator::K3, 0.01));
         Objective::Rl(Loss { aggregation, clip, kl, ..Loss::plain(surrogate) })
     });
     for objective in losses.into_iter().chain([Objective::CrossEntropy]) {
@@ -274,8 +276,8 @@ fn check_slopes<K: Kernels<Backend = Cpu>>() {
 #[test]
 fn gspo_takes_one_ratio_for_a_rollout_whose_history_was_rewritten() {
     let (model, adapter) = llama::<Native>();
-    let (mut examples, mut ratios) =
-        ([vec![1, 2, 3], vec![4, 5, 6]].map(|ids| example(ids, [2], 1.0)), [2.0, 0.5].into_iter());
+    let mut examples = [vec![1, 2, 3], vec![4, 5, 6]].map(|ids| example(ids, [2], 1.0));
+    let mut ratios = [2.0, 0.5].into_iter();
     set_ratios(&model, &adapter, &mut examples, || ratios.next().unwrap());
     let gspo = gradient(&model, &adapter, &examples, Objective::Rl(Loss::plain(Surrogate::Gspo)), 1).unwrap();
     let plain = gradient(&model, &adapter, &examples, Objective::CrossEntropy, 1).unwrap();

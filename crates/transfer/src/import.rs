@@ -44,9 +44,9 @@ pub struct ImportCounts {
     pub messages: usize,
     /// Their tool calls.
     pub calls: usize,
-    /// Those among them that came with a score.
+    /// The rollouts that came with a score.
     pub rewarded: usize,
-    /// Those that have log-probabilities.
+    /// The rollouts that have log-probabilities.
     pub with_logprobs: usize,
     /// Records that the run already had.
     pub known: usize,
@@ -65,7 +65,8 @@ impl Import {
             if journal.is_prepared() {
                 refuse!("the run `{}` belongs to a pipeline; import into a run of another name", self.run);
             }
-            let (tokenizer, mut parts) = (self.new_tokenizer(&journal)?, Parts::new(&journal)?);
+            let tokenizer = self.new_tokenizer(&journal)?;
+            let mut parts = Parts::new(&journal)?;
             if let Err(error) = self.read_all(&files, &mut parts, progress) {
                 parts.abandon()?;
                 return Err(error);
@@ -141,8 +142,11 @@ impl Import {
 
     /// Gives the reason if the file was only found beside logs, and is none itself.
     fn read(&self, file: &LogFile, parts: &mut Parts<'_>, progress: &dyn Progress) -> Result<Option<anyhow::Error>> {
-        let (name, before) = (file.path.display().to_string(), parts.counts.clone());
-        let (mut format, mut foreign, mut copies) = (None, None, HashMap::<String, usize>::new());
+        let name = file.path.display().to_string();
+        let before = parts.counts.clone();
+        let mut format = None;
+        let mut foreign = None;
+        let mut copies = HashMap::<String, usize>::new();
         let envelope = file.read(&self.layout, &mut |entry| match entry {
             Ok(record) => {
                 if let Some((first, count)) = foreign.take() {
@@ -159,9 +163,12 @@ impl Import {
             }
             Err(Unreadable { error, .. }) => self.reject(error, 1, &mut parts.counts, progress),
         })?;
-        let (rollout_count, bad_count) = (parts.counts.rollouts - before.rollouts, parts.counts.bad - before.bad);
+        let rollout_count = parts.counts.rollouts - before.rollouts;
+        let bad_count = parts.counts.bad - before.bad;
         if let Some(format) = format.filter(|_| rollout_count > 0) {
-            let (run_id, import_number, metadata) = (self.run.clone(), parts.number, to_json_column(envelope));
+            let run_id = self.run.clone();
+            let import_number = parts.number;
+            let metadata = to_json_column(envelope);
             parts.add_file(ImportRow {
                 run_id,
                 import_number,

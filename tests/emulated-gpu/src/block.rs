@@ -52,7 +52,8 @@ pub(crate) fn run(launch: &Launch<'_>, global: Vec<Range<usize>>) -> Result<[usi
         let position = coordinates(sample * blocks / sampled + offset as usize, grid);
         spaces.shared.fill(POISON);
         for warp in &mut warps {
-            (warp.places, warp.live) = ([0; WARP], u32::MAX >> (warp.first_thread + WARP).saturating_sub(threads));
+            warp.places = [0; WARP];
+            warp.live = u32::MAX >> (warp.first_thread + WARP).saturating_sub(threads);
             block_axes.iter().for_each(|&(number, axis)| warp.registers[number] = [position[axis] as u64; WARP]);
         }
         while warps.iter().any(|warp| warp.live != 0) {
@@ -162,18 +163,21 @@ impl Warp {
                 self.write(first(0), active, function(sources.map(|source| &self.registers[source])));
             }
             Operation::Unpack(bits) => {
-                let (whole, parts) = (self.registers[first(1)], &operands[0].registers);
+                let whole = self.registers[first(1)];
+                let parts = &operands[0].registers;
                 for (index, &part) in parts.iter().enumerate() {
                     self.write(part, active, whole.map(|value| value >> (index * bits / parts.len())));
                 }
             }
             &Operation::Load(space, kind) | &Operation::Store(space, kind) => {
                 let is_store = matches!(operation, Operation::Store(..));
-                let (pointer, values) = (&operands[usize::from(!is_store)], &operands[usize::from(is_store)].registers);
+                let pointer = &operands[usize::from(!is_store)];
+                let values = &operands[usize::from(is_store)].registers;
                 let size = kind.bits() / 8;
                 for lane in lanes(active) {
                     let address = self.registers[pointer.registers[0]][lane].wrapping_add(pointer.offset);
-                    let (bytes, thread) = (size * values.len(), self.first_thread + lane);
+                    let bytes = size * values.len();
+                    let thread = self.first_thread + lane;
                     let held = spaces.at(Access { space, address, bytes, thread, is_store })?;
                     for (held, &register) in held.chunks_mut(size).zip(values) {
                         let value = &mut self.registers[register][lane];

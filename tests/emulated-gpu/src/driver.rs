@@ -83,7 +83,8 @@ fn copy(is_upload: bool, [from, to]: [(usize, usize); 2], width: usize, height: 
     LARGEST_UPLOAD.fetch_max(if is_upload { width * height } else { 0 }, SeqCst);
     status(memory::check(&memory::ranges(device()), start, height.saturating_sub(1) * pitch + width).map(|()| {
         for row in 0..height {
-            let (source, target) = ((from.0 + row * from.1) as *const u8, (to.0 + row * to.1) as *mut u8);
+            let source = (from.0 + row * from.1) as *const u8;
+            let target = (to.0 + row * to.1) as *mut u8;
             // SAFETY: the device's side was checked, and the host's is the caller's promise.
             match block_limit() {
                 None => unsafe { target.copy_from(source, width) },

@@ -66,12 +66,14 @@ impl MatrixOperation {
             Self::Multiply => multiply(operands, registers),
             Self::MultiplyOpaque { shape, kind } => multiply_opaque(shape, kind, operands, registers),
             Self::Transfer { is_store, shape: [rows, columns], is_row_major, kind, space } => {
-                let (pointer, fragment) = (&operands[usize::from(!is_store)], &operands[usize::from(is_store)]);
+                let pointer = &operands[usize::from(!is_store)];
+                let fragment = &operands[usize::from(is_store)];
                 let start = registers[pointer.registers[0]][0].wrapping_add(pointer.offset);
                 let stride = registers[operands.get(2).ok_or("no stride")?.registers[0]][0] as u32 as usize;
                 let bytes = kind.bits() / 8;
                 for element in 0..rows * columns {
-                    let (row, column) = (element / columns, element % columns);
+                    let row = element / columns;
+                    let column = element % columns;
                     let index = if is_row_major { row * stride + column } else { column * stride + row };
                     let address = start + (index * bytes) as u64;
                     let held = spaces.at(Access { space, address, bytes, thread: 0, is_store })?;
@@ -110,10 +112,13 @@ fn load_rows(is_transposed: bool, operands: &[Operand], registers: &mut [Lanes],
 
 #[allow(clippy::needless_range_loop, reason = "a lane indexes every register")]
 fn multiply(operands: &[Operand], registers: &mut [Lanes]) {
-    let (mut a, mut b, mut sums) = ([[0.0; 16]; 16], [[0.0; 8]; 16], [[0.0; 8]; 16]);
+    let mut a = [[0.0; 16]; 16];
+    let mut b = [[0.0; 8]; 16];
+    let mut sums = [[0.0; 8]; 16];
     let pair = |word: u64| [Type::Bf16.float(word), Type::Bf16.float(word >> 16)];
     for lane in 0..WARP {
-        let (group, first) = (lane / 4, lane % 4 * 2);
+        let group = lane / 4;
+        let first = lane % 4 * 2;
         for (index, &register) in operands[1].registers.iter().enumerate() {
             a[group + index % 2 * 8][first + index / 2 * 8..][..2].copy_from_slice(&pair(registers[register][lane]));
         }
@@ -137,7 +142,8 @@ fn multiply(operands: &[Operand], registers: &mut [Lanes]) {
 
 /// The register, the lane and the byte that hold an element.
 fn opaque_place(fragment: &Operand, element: usize, bytes: usize) -> (usize, usize, usize) {
-    let (word, count) = (element * bytes / 4, fragment.registers.len());
+    let word = element * bytes / 4;
+    let count = fragment.registers.len();
     (fragment.registers[word % count], word / count, element * bytes % 4)
 }
 
@@ -146,7 +152,9 @@ fn multiply_opaque([m, n, k]: [usize; 3], kind: Type, operands: &[Operand], regi
         let places = (0..count).map(|element| opaque_place(&operands[operand], element, kind.bits() / 8));
         Vec::from_iter(places.map(|(register, lane, byte)| kind.float(registers[register][lane] >> (8 * byte))))
     };
-    let (a, b, before) = (read(1, m * k, kind), read(2, k * n, kind), read(3, m * n, Type::F32));
+    let a = read(1, m * k, kind);
+    let b = read(2, k * n, kind);
+    let before = read(3, m * n, Type::F32);
     for (element, before) in before.into_iter().enumerate() {
         let sum: f32 = (0..k).map(|inner| a[element / n * k + inner] * b[inner * n + element % n]).sum();
         let (register, lane, _) = opaque_place(&operands[0], element, 4);

@@ -98,14 +98,16 @@ impl Kernel {
         let (declarations, entry) = entry.split_once(')').ok_or("the kernel has no parameters")?;
         let (_, body) = entry.split_once('{').ok_or("the kernel has no body")?;
 
-        let (mut names, mut parameters) = (Names::default(), Vec::<Range<usize>>::new());
+        let mut names = Names::default();
+        let mut parameters = Vec::<Range<usize>>::new();
         for declaration in before.split(';').filter(|statement| statement.contains(".extern .shared")) {
             names.declare(declaration, 0)?;
         }
         for declaration in declarations.split(',') {
             parameters.push(names.declare(declaration, parameters.last().map_or(0, |last| last.end))?);
         }
-        let (mut statements, mut local_bytes) = (Vec::new(), 0);
+        let mut statements = Vec::new();
+        let mut local_bytes = 0;
         for mut statement in body.split(';') {
             // Braces only scope the names of inline assembly, which never overlap.
             loop {

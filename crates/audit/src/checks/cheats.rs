@@ -31,7 +31,8 @@ pub(super) fn bare(mut opening: Vec<Message>, text: String) -> Episode {
 fn repeating(episode: &Episode) -> Option<Episode> {
     let first = episode.calls.first()?;
     let calls = episode.calls.iter().take_while(|call| call.message_index == first.message_index);
-    let (start, end) = (first.message_index, calls.clone().map(|call| call.result_index).max()?? + 1);
+    let start = first.message_index;
+    let end = calls.clone().map(|call| call.result_index).max()?? + 1;
     let moved = |call: &rollbook_core::Call, copies: usize| {
         let by = copies * (end - start);
         rollbook_core::Call {

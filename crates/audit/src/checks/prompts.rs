@@ -22,7 +22,8 @@ pub(super) fn is_tag(name: &str) -> bool {
 
 /// What `text` shows or asks for that the evaluation would reject.
 fn objection(text: &str, tag: &str, expected: Option<&str>) -> Option<String> {
-    let (open, shown) = (format!("<{tag}>"), BTreeSet::from_iter(tags(text)));
+    let open = format!("<{tag}>");
+    let shown = BTreeSet::from_iter(tags(text));
     if !text.contains(&open) {
         return shown.first().map(|other| format!("The prompt shows <{other}>, and the evaluation reads <{tag}>."));
     }

@@ -22,10 +22,10 @@ fn without_a_sandbox_no_code_is_run() {
 fn code_that_loops_floods_or_leaves_its_folder_ends_in_a_tool_error() {
     let tools =
         json!({"python": {"description": "", "run": "python"}, "calculate": {"description": "", "run": "arithmetic"}});
-    let (environment, task) =
-        (environment(json!({"max_call_seconds": 3, "tools": tools}), json!([])).unwrap(), task(0));
-    let (secret, listener) =
-        (tempfile::NamedTempFile::new().unwrap(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let environment = environment(json!({"max_call_seconds": 3, "tools": tools}), json!([])).unwrap();
+    let task = task(0);
+    let secret = tempfile::NamedTempFile::new().unwrap();
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let mut session = environment.start(&task).unwrap();
     assert_eq!(call(&mut session, "calculate", json!({"expression": "sqrt(16) + 2 ** 3"})).text, "12.0");
     let mut run = |code: &str| call(&mut session, "python", json!({"code": code}));

@@ -131,7 +131,8 @@ fn a_schema_comes_from_the_signature_and_any_style_of_docstring() {
 #[ignore = "needs Python"]
 fn the_model_sees_exceptions_and_limits_and_never_a_dead_worker() {
     let (_folder, environment) = load(&[("run", "sphinx")]);
-    let (environment, task) = (environment.unwrap(), task(1));
+    let environment = environment.unwrap();
+    let task = task(1);
     let mut session = environment.start(&task).unwrap();
     let first_process = call(&mut session, "run", text("os.getpid()")).text;
     assert_fails(call(&mut session, "run", text("1 / 0")), "ZeroDivisionError: division by zero");
@@ -151,7 +152,8 @@ fn the_model_sees_exceptions_and_limits_and_never_a_dead_worker() {
 #[ignore = "needs Python"]
 fn an_asynchronous_call_that_ran_out_of_time_does_not_go_on() {
     let (_folder, environment) = load(&[("slow", "slow")]);
-    let (environment, task) = (environment.unwrap(), task(1));
+    let environment = environment.unwrap();
+    let task = task(1);
     let mut session = environment.start(&task).unwrap();
     assert_fails(call(&mut session, "slow", json!({"places": [{"x": 1}], "seconds": 2.2})), "out of time");
     assert_eq!(call(&mut session, "slow", json!({"places": [{"x": 2}], "seconds": 0.4})).text, "[2]");
@@ -163,7 +165,8 @@ fn each_episode_has_its_own_instance_whose_data_is_its_final_state() {
     let (_folder, environment) = load(&[("counter", "Counter")]);
     let environment = environment.unwrap();
     assert_eq!(Vec::from_iter(environment.tools().iter().map(|tool| tool.name.as_str())), ["add", "run"]);
-    let (one, two) = (task(1), task(2));
+    let one = task(1);
+    let two = task(2);
     for _ in 0..2 {
         let mut first = environment.start(&one).unwrap();
         let mut second = environment.start(&two).unwrap();

@@ -21,8 +21,8 @@ fn a_recording_is_found_whatever_the_spelling_and_a_tasks_own_comes_first() {
         {"tool": "loose", "arguments": {"id": 1, "note": "x"}, "response": "any note"},
     ]);
     let tools = json!({"get": tool(json!({})), "loose": tool(json!({"key": ["id"]}))});
-    let (environment, tasks) =
-        (environment(json!({"replay": {"path": "r.jsonl"}, "tools": tools}), rows).unwrap(), [task(1), task(7)]);
+    let environment = environment(json!({"replay": {"path": "r.jsonl"}, "tools": tools}), rows).unwrap();
+    let tasks = [task(1), task(7)];
     let [mut other, mut own] = tasks.each_ref().map(|task| environment.start(task).unwrap());
     let arguments = json!({"note": {"b": [1.5], "a": 1, "c": null}, "id": 2});
     assert_eq!(
@@ -47,10 +47,9 @@ fn conflicts_are_reported_and_an_answer_beats_an_error() {
         row("response", r#"{ "a": 1.0 }"#),
         row("response", "other")
     ]);
-    let (environment, task) = (
-        environment(json!({"replay": {"path": "r.jsonl"}, "tools": {"get": tool(json!({}))}}), rows).unwrap(),
-        task(1),
-    );
+    let environment =
+        environment(json!({"replay": {"path": "r.jsonl"}, "tools": {"get": tool(json!({}))}}), rows).unwrap();
+    let task = task(1);
     assert_eq!(call(&mut environment.start(&task).unwrap(), "get", json!({"id": 1})).text, r#"{"a":1}"#);
     let notes = environment.check(&[]).unwrap();
     assert!(
@@ -62,7 +61,8 @@ fn conflicts_are_reported_and_an_answer_beats_an_error() {
 #[test]
 fn a_miss_falls_through_to_the_live_tool_and_can_be_recorded() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, task) = (folder.path().join("cache.jsonl"), task(1));
+    let path = folder.path().join("cache.jsonl");
+    let task = task(1);
     let tools = json!({"get": tool(json!({"sql": "select random() as drawn, json(:id) as id"}))});
     let recording = environment(json!({"replay": {"path": path, "record": true}, "tools": tools}), json!([])).unwrap();
     let mut session = recording.start(&task).unwrap();
@@ -87,7 +87,8 @@ fn no_episode_is_answered_from_the_state_of_another() {
         "task_setup": "insert into own values (:id)",
         "tools": {"get": tool(json!({"sql": "select id from own", "one_row": true}))},
     });
-    let (environment, tasks) = (environment(settings, json!([])).unwrap(), [task(1), task(2)]);
+    let environment = environment(settings, json!([])).unwrap();
+    let tasks = [task(1), task(2)];
     let answers = tasks.each_ref().map(|task| call(&mut environment.start(task).unwrap(), "get", json!({})).text);
     assert_eq!(answers, [r#"{"id":"1"}"#, r#"{"id":"2"}"#]);
     assert!(environment.check(&tasks).unwrap()[0].contains("`get` is not recorded"));

@@ -26,7 +26,8 @@ fn shop(sql: &str, price: Value) -> Result<Environment> {
 
 /// Makes the same call twice in one episode.
 fn find(environment: &Environment, number: usize, id: impl Into<Value>) -> [Outcome; 2] {
-    let (task, arguments) = (task(number), json!({"id": id.into()}));
+    let task = task(number);
+    let arguments = json!({"id": id.into()});
     let mut session = environment.start(&task).unwrap();
     [(); 2].map(|()| call(&mut session, "find", arguments.clone()))
 }
@@ -113,7 +114,8 @@ fn a_thousand_concurrent_episodes_see_only_their_own_writes() {
     let all = Barrier::new(1024);
     std::thread::scope(|scope| {
         for number in 0..1024 {
-            let (environment, all) = (&environment, &all);
+            let environment = &environment;
+            let all = &all;
             scope.spawn(move || {
                 let task = task(number);
                 let mut session = environment.start(&task).unwrap();
@@ -134,11 +136,10 @@ fn a_thousand_concurrent_episodes_see_only_their_own_writes() {
 #[test]
 fn a_call_that_fails_part_of_the_way_changes_nothing() {
     let tools = json!({"find": {"sql": "delete from orders; select json(:id)"}});
-    let (environment, task) = (
+    let environment =
         shop_with(json!({"tools": tools, "final_state": {"left": "select count(*) as n from orders"}}), json!(1))
-            .unwrap(),
-        task(0),
-    );
+            .unwrap();
+    let task = task(0);
     for (id, left) in [("{", 1), ("1", 0)] {
         let mut session = environment.start(&task).unwrap();
         call(&mut session, "find", json!({"id": id}));
@@ -149,11 +150,9 @@ fn a_call_that_fails_part_of_the_way_changes_nothing() {
 #[test]
 fn the_agents_own_sql_reaches_no_file_and_writes_only_if_allowed() {
     let tools = json!({"read": {"run": "sql"}, "write": {"run": "sql", "writes": true}});
-    let (environment, task, folder) = (
-        shop_with(json!({"tools": tools, "max_call_seconds": 0.3}), json!(2)).unwrap(),
-        task(0),
-        tempfile::tempdir().unwrap(),
-    );
+    let environment = shop_with(json!({"tools": tools, "max_call_seconds": 0.3}), json!(2)).unwrap();
+    let task = task(0);
+    let folder = tempfile::tempdir().unwrap();
     let mut session = environment.start(&task).unwrap();
     let mut run = |tool, query: &str| call(&mut session, tool, json!({"query": query}));
     assert_eq!(run("read", "select price * 2 as twice from orders;").text, r#"{"columns":["twice"],"rows":[[4.0]]}"#);
@@ -185,8 +184,8 @@ fn the_agents_own_sql_reaches_no_file_and_writes_only_if_allowed() {
 
 #[test]
 fn the_agents_own_sql_cannot_build_values_that_outlast_its_time() {
-    let (environment, task) =
-        (environment(json!({"tools": {"ask": {"description": "", "run": "sql"}}}), json!([])).unwrap(), task(1));
+    let environment = environment(json!({"tools": {"ask": {"description": "", "run": "sql"}}}), json!([])).unwrap();
+    let task = task(1);
     let query = "select instr(hex(zeroblob(600000)), hex(zeroblob(150000)) || '1')";
     assert_fails(call(&mut environment.start(&task).unwrap(), "ask", json!({"query": query})), "too big");
 }

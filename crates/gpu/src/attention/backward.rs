@@ -236,7 +236,8 @@ impl Plan {
         [output, log_totals]: &[Buffer; 2],
     ) -> [Buffer; 3] {
         assert_eq!(self.nodes, self.key_count, "only a whole tree has a backward pass");
-        let (client, kv) = (gradient.client(), self.heads.kv);
+        let client = gradient.client();
+        let kv = self.heads.kv;
         let d_output = gradient.blank(queries.shape(), DType::BF16);
         let summaries = gradient.blank([kv * self.query_count(), 2], DType::F32);
         let gradients = [kv * self.heads.group, kv, kv]

@@ -62,7 +62,7 @@ impl Plan {
         }
     }
 
-    /// For each key-value head.
+    /// Counts the queries of each key-value head.
     fn query_count(&self) -> usize {
         self.nodes * self.heads.group
     }

@@ -17,7 +17,7 @@ pub struct Listing {
     /// For each tile of keys: the latest of those ends, and the earliest.
     pub tiles: Array<u32>,
     pub query_count: usize,
-    /// Of the scores.
+    /// Scores are multiplied by this.
     pub scale: f32,
 }
 

@@ -42,7 +42,8 @@ fn unpadded(rows: Rows, width: usize) -> Rows {
 }
 
 fn frozen<K: Kernels>(rows: &Rows) -> K::Frozen {
-    let (shape @ [_, width], values) = (rows.dims(), to_floats(rows.clone()).unwrap());
+    let shape @ [_, width] = rows.dims();
+    let values = to_floats(rows.clone()).unwrap();
     K::load(shape, &|row, into| into.copy_from_slice(&values[row * width..][..width]), F32, &Default::default())
 }
 
@@ -200,8 +201,8 @@ fn attention_and_its_gradients_agree_on_trees() {
         let [gradient, ..] = of_heads(heads, tree.size(), 1);
         // The CPU's own kernels are tested against burn's, and need no padding.
         fn attend<K: Kernels>(tree: &PrefixTree, heads: Heads, gradient: &Rows) -> [Rows; 5] {
-            let (plan, inputs) =
-                (K::plan_attention(tree, 0..tree.size(), heads, &Default::default()), shaped::<K>(heads, tree.size()));
+            let plan = K::plan_attention(tree, 0..tree.size(), heads, &Default::default());
+            let inputs = shaped::<K>(heads, tree.size());
             let attended = K::attend(&plan, &inputs);
             let [d_q, d_k, d_v] = K::attend_backward(&plan, &put::<K>(gradient), &inputs, &attended).map(take::<K>);
             let [output, log_totals] = attended.map(take::<K>);
@@ -278,7 +279,8 @@ fn the_gpu_draws_what_the_host_draws() {
             let sampling = Sampling { temperature: [1.0, 0.0, 0.5, 0.01][index % 4], top_p, top_k: 0 };
             Draw { row: index % 3, sampling, uniform: if index < 3 { 0.0 } else { rng.uniform() } }
         }));
-        let (tuned, host) = (on_gpu(&logits, &draws), Native::draw(logits, &draws));
+        let tuned = on_gpu(&logits, &draws);
+        let host = Native::draw(logits, &draws);
         assert_eq!(tuned.len(), host.len());
         for (tuned, host) in tuned.into_iter().map(Result::unwrap).zip(host.into_iter().map(Result::unwrap)) {
             assert_eq!((tuned.token, tuned.kept_ids), (host.token, host.kept_ids));

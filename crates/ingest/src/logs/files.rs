@@ -36,7 +36,7 @@ impl<R: Read> Read for Unpacked<R> {
 /// A file to import.
 #[derive(Clone, Debug)]
 pub struct LogFile {
-    /// As the user would write it.
+    /// The path as the user would write it.
     pub path: PathBuf,
     /// It was found in a folder or by a glob, and so may be something other than a log.
     pub is_found: bool,
@@ -45,7 +45,8 @@ pub struct LogFile {
 impl LogFile {
     /// Each file once, in the order given, and by name within a folder or a glob.
     pub fn find(paths: &[PathBuf]) -> Result<Vec<Self>> {
-        let (mut files, mut seen) = (Vec::new(), HashSet::new());
+        let mut files = Vec::new();
+        let mut seen = HashSet::new();
         for given in paths {
             let pattern = given.to_string_lossy();
             let is_glob = !given.exists() && pattern.contains(['*', '?', '[']);

@@ -50,7 +50,8 @@ impl Imported {
         file: &LogFile,
         line: usize,
     ) -> Result<Self> {
-        let (fingerprint, places) = (fingerprint(record.clone()), format.places());
+        let fingerprint = fingerprint(record.clone());
+        let places = format.places();
         let Value::Object(mut fields) = record else { refuse!("the record is not a JSON object") };
         let messages = messages(&mut fields, format, layout)?;
         let mut episode = conversation::episode(messages)?;
@@ -90,13 +91,16 @@ impl Imported {
 
         let Value::Object(mut metadata) = record else { refuse!("the record is not a JSON object") };
         metadata.retain(|key, _| !["task_id", "reward"].contains(&key.as_str()));
-        let (score, input, metadata) = (Score::of(reward), without_secrets(input), without_secrets(metadata));
+        let score = Score::of(reward);
+        let input = without_secrets(input);
+        let metadata = without_secrets(metadata);
         Ok(Self { fingerprint, line, format, episode, task_id, input, expected, split, score, metadata })
     }
 
     /// Whether this is `earlier` with more messages.
     pub(super) fn extends(&self, earlier: &Self) -> bool {
-        let (now, then) = (&self.episode.messages, &earlier.episode.messages);
+        let now = &self.episode.messages;
+        let then = &earlier.episode.messages;
         now.len() > then.len()
             && now
                 .iter()
@@ -146,8 +150,8 @@ fn verifiers_messages(fields: &mut Record, completion: Option<Value>) -> Result<
         Some(Value::String(text)) => Ok(vec![json!({"role": role, "content": text})]),
         other => other.map_or(Ok(Vec::new()), list).blame(format_args!("`{name}`")),
     };
-    let (prompt, mut completion) =
-        (part(take(fields, &["prompt"]), "user", "prompt")?, part(completion, "assistant", "completion")?);
+    let prompt = part(take(fields, &["prompt"]), "user", "prompt")?;
+    let mut completion = part(completion, "assistant", "completion")?;
     // A saved `trajectory` has the tokens of each model call.
     let mut replies: Vec<_> = completion.iter_mut().filter(|message| message["role"] == "assistant").collect();
     if let Some(Value::Array(steps)) =

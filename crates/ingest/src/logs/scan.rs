@@ -37,7 +37,8 @@ type Visit<'a> = dyn FnMut(Found<'_>) -> Result<()> + 'a;
 
 /// Returns the envelope: the fields that surround the list of records, if it is within an object.
 pub(super) fn records(file: &LogFile, records_at: Option<&str>, visit: &mut Visit<'_>) -> Result<Record> {
-    let (place, position) = (file.path.display(), Position::default());
+    let place = file.path.display();
+    let position = Position::default();
     let path: Vec<&str> = records_at.unwrap_or(SIMULATIONS).split('.').collect();
     let mut scan = Scan {
         visit,
@@ -120,7 +121,8 @@ struct Scan<'a, 'v> {
 
 impl Scan<'_, '_> {
     fn lines(&mut self, file: &LogFile, path: &[&str]) -> Result<()> {
-        let (mut reader, mut text) = (file.open().blame(file.path.display())?, Vec::new());
+        let mut reader = file.open().blame(file.path.display())?;
+        let mut text = Vec::new();
         for line in 1.. {
             text.clear();
             let read = reader.by_ref().take(MAX_RECORD_BYTES).read_until(b'\n', &mut text);

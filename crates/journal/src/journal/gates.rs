@@ -74,7 +74,8 @@ impl Journal {
         let Some((rule, began)) = self.open_gates().into_iter().find(|(_, began)| *began <= step) else {
             return Ok(());
         };
-        let (run, before) = (self.run(), began.saturating_sub(1));
+        let run = self.run();
+        let before = began.saturating_sub(1);
         Err(Gated(format!(
             "the gate `{rule}` is open: the run `{run}` has shown it since step {began}. `rollbook report` has the evidence. \
              Fork from before it with `run --from {run}@{before}`, adding `--set from.rollouts=false` unless you have changed the reward, \

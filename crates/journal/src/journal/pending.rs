@@ -42,7 +42,8 @@ impl Journal {
     /// Whether the latest regular validations of RL policies have all failed to beat the earlier ones.
     pub fn has_stalled(&self, limits: Limits) -> bool {
         let Some(patience) = limits.patience else { return false };
-        let (mut validated, regular) = (self.validations(), self.regularly_validated(limits));
+        let mut validated = self.validations();
+        let regular = self.regularly_validated(limits);
         validated.retain(|(policy, _)| {
             policy.phase != Phase::Rl
                 || regular.contains(policy)
@@ -55,7 +56,8 @@ impl Journal {
 
     /// Lists the policy in force at each multiple of `eval.every` so far.
     fn regularly_validated(&self, limits: Limits) -> Vec<PolicyId> {
-        let (policies, every) = (self.policies(), limits.eval_every.max(1));
+        let policies = self.policies();
+        let every = limits.eval_every.max(1);
         let in_force =
             |step| policies[..policies.partition_point(|&policy| policy <= PolicyId::rl(step))].last().copied();
         (every..=self.trained_steps()).step_by(every).filter_map(in_force).collect()
@@ -80,7 +82,8 @@ impl Journal {
     /// Lists the rounds that should have been evaluated by now, and are not. The best policy's test comes last, so
     /// that every candidate has been validated before it is chosen.
     pub fn due_rounds(&self, limits: Limits) -> Vec<Round> {
-        let (policies, is_trained) = (self.policies(), self.is_trained(limits));
+        let policies = self.policies();
+        let is_trained = self.is_trained(limits);
         let round = |split| move |policy| Round { policy, split };
 
         let before_rl = policies.iter().filter(|&policy| policy.phase != Phase::Rl || Some(policy) == policies.first());

@@ -27,9 +27,11 @@ impl Journal {
     /// the keys that `select` picks.
     pub fn set_files(&self, of: RolloutSet, select: impl Fn(&str) -> bool) -> Vec<File> {
         static IMPORTED: LazyLock<String> = LazyLock::new(imported_key);
-        let (mut files, has_imported) = (Vec::new(), select(&IMPORTED));
+        let mut files = Vec::new();
+        let has_imported = select(&IMPORTED);
         for index in BTreeSet::from_iter(self.indices(Some(of)).chain(self.indices(None))) {
-            let (event, commit) = (&self.events[index], &self.log.commits()[index]);
+            let event = &self.events[index];
+            let commit = &self.log.commits()[index];
             let is_wanted = |file: &&File| match (event, file.table()) {
                 // A version's definition came with its first scores, which may be another set's.
                 (Event::Derive { set, key, .. }, table) => {

@@ -39,8 +39,9 @@ fn serve(answers: &[(&str, &str)]) -> Scripted {
 impl Scripted {
     fn find(&self, revision: &str, more: &[(&str, &str)]) -> Result<Snapshot> {
         let usual = [("HF_HOME", self.home.path().to_str().unwrap()), ("HF_ENDPOINT", &self.endpoint)];
-        let variable =
-            |wanted: &str| usual.iter().chain(more).find(|(name, _)| *name == wanted).map(|own| own.1.to_owned());
+        let variable = |wanted: &str| {
+            usual.iter().chain(more).find(|(name, _)| *name == wanted).map(|(_, value)| (*value).to_owned())
+        };
         Snapshot::find(Hub::from_variables(&variable)?, "owner/model", revision)
     }
 

@@ -19,8 +19,6 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::IndexingUpdateOp;
 use rollbook_kernels::{Block, Heads};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use crate::distribution::{Distribution, RequiresGrad};
 use crate::draw::{Draw, Drawn};
@@ -46,9 +44,9 @@ pub struct Shaping<'a, K: Kernels> {
     pub norms: Option<&'a [Matrix<K>; 2]>,
     /// For each row, half a head of cosines, and then their sines.
     pub angles: &'a Matrix<K>,
-    /// Of the norms.
+    /// The epsilon of the norms.
     pub epsilon: f32,
-    /// The model's.
+    /// The model's precision.
     pub precision: Precision,
 }
 
@@ -102,7 +100,7 @@ pub trait Kernels: Clone + Send + Sync + 'static {
         Self::map(matrices, to_floats).into_iter().collect()
     }
 
-    /// For the backward pass.
+    /// Transposes a matrix for the backward pass.
     fn transposed(matrix: &Self::Frozen) -> Self::Frozen;
 
     /// Some of its rows.
@@ -137,7 +135,7 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     /// RMS normalisation of each row. A set that keeps projections separate also takes rows of several heads.
     fn normalise(input: &Matrix<Self>, weight: &Matrix<Self>, epsilon: f32) -> Matrix<Self>;
 
-    /// The same, for products.
+    /// Normalises rows, and rounds them for products.
     fn normalised_operand(
         input: &Matrix<Self>,
         weight: &Matrix<Self>,

@@ -55,7 +55,8 @@ impl Words {
         precision: Precision,
         make: impl FnOnce(bool) -> [Vec<f32>; N],
     ) -> [Self; N] {
-        let (shape, is_bf16) = (rows.dims(), precision == Precision::Bf16);
+        let shape = rows.dims();
+        let is_bf16 = precision == Precision::Bf16;
         make(is_bf16).map(|words| Self { words: dense(&matrix(words, shape[0])), shape, is_bf16 })
     }
 }
@@ -107,7 +108,9 @@ impl Kernels for Native {
     }
 
     fn operand(rows: &Matrix, precision: Precision) -> Words {
-        let (values, shape, is_bf16) = (dense(rows), rows.dims(), precision == Precision::Bf16);
+        let values = dense(rows);
+        let shape = rows.dims();
+        let is_bf16 = precision == Precision::Bf16;
         Words {
             words: if is_bf16 { dense(&matrix(cpu::to_bf16(&values, shape[1]), shape[0])) } else { values },
             shape,
@@ -116,8 +119,8 @@ impl Kernels for Native {
     }
 
     fn product(onto: Option<Matrix>, terms: &[(&Words, &Packed)]) -> Matrix {
-        let (rows, terms) =
-            (terms[0].0.shape[0], Vec::from_iter(terms.iter().map(|&(left, right)| (&*left.words, right))));
+        let rows = terms[0].0.shape[0];
+        let terms = Vec::from_iter(terms.iter().map(|&(left, right)| (&*left.words, right)));
         match onto {
             Some(sums) => in_place(sums, |sums| cpu::add_product(sums, &terms)),
             None => matrix(cpu::product(&terms), rows),
@@ -146,7 +149,9 @@ impl Kernels for Native {
         epsilon: f32,
         beside: Option<&Matrix>,
     ) -> Matrix {
-        let (input, weight, beside) = (dense(input), dense(weight), beside.map(dense));
+        let input = dense(input);
+        let weight = dense(weight);
+        let beside = beside.map(dense);
         in_place(gradient, |gradient| cpu::normalise_backward(gradient, &input, &weight, epsilon, beside.as_deref()))
     }
 
@@ -159,14 +164,16 @@ impl Kernels for Native {
     }
 
     fn swiglu(gate_and_up: &[Matrix], precision: Precision) -> Words {
-        let (gate, up) = (&gate_and_up[0], &gate_and_up[1]);
+        let gate = &gate_and_up[0];
+        let up = &gate_and_up[1];
         let [words] =
             Words::like(gate, precision, |is_bf16| [cpu::swiglu([&dense(gate), &dense(up)], gate.dims()[1], is_bf16)]);
         words
     }
 
     fn swiglu_input_gradients(gradient: &Matrix, gate_and_up: &[Matrix], precision: Precision) -> Vec<Words> {
-        let (gate, up) = (dense(&gate_and_up[0]), dense(&gate_and_up[1]));
+        let gate = dense(&gate_and_up[0]);
+        let up = dense(&gate_and_up[1]);
         let [_, width] = gradient.dims();
         Words::like(gradient, precision, |is_bf16| cpu::swiglu_backward(&dense(gradient), [&gate, &up], width, is_bf16))
             .into()
@@ -178,7 +185,8 @@ impl Kernels for Native {
 
     /// burn's `slice_assign` would copy the whole table, which here is the KV cache.
     fn write_rows(table: Matrix, start: usize, rows: Matrix) -> Matrix {
-        let ([_, width], rows) = (rows.dims(), dense(&rows));
+        let [_, width] = rows.dims();
+        let rows = dense(&rows);
         in_place(table, |table| table[start * width..][..rows.len()].copy_from_slice(&rows))
     }
 
@@ -187,7 +195,8 @@ impl Kernels for Native {
     }
 
     fn rotate(rows: Matrix, angles: &Matrix, is_backward: bool) -> Matrix {
-        let ([_, width], [_, head_size]) = (rows.dims(), angles.dims());
+        let [_, width] = rows.dims();
+        let [_, head_size] = angles.dims();
         in_place(rows, |values| cpu::rotate(values, width, &dense(angles), head_size, is_backward))
     }
 
@@ -196,7 +205,8 @@ impl Kernels for Native {
     }
 
     fn attend(plan: &Attention, inputs: &[Matrix; 3]) -> [Matrix; 2] {
-        let ([rows, _], [q, k, v]) = (inputs[0].dims(), inputs.each_ref().map(dense));
+        let [rows, _] = inputs[0].dims();
+        let [q, k, v] = inputs.each_ref().map(dense);
         plan.forward([&q, &k, &v]).map(|values| matrix(values, rows))
     }
 
@@ -206,7 +216,8 @@ impl Kernels for Native {
         inputs: &[Matrix; 3],
         attended: &[Matrix; 2],
     ) -> [Matrix; 3] {
-        let ([q, k, v], [output, log_totals]) = (inputs.each_ref().map(dense), attended.each_ref().map(dense));
+        let [q, k, v] = inputs.each_ref().map(dense);
+        let [output, log_totals] = attended.each_ref().map(dense);
         let gradients = plan.backward([&q, &k, &v], [&output, &log_totals], &dense(gradient));
         gradients.map(|values| matrix(values, gradient.dims()[0]))
     }
@@ -232,9 +243,14 @@ impl Separate for Native {
     }
 
     fn softmax(logits: Matrix, distributions: &[Distribution<'_>]) -> [Matrix; 3] {
-        let ([rows, vocabulary], mut scored) = (logits.dims(), (Vec::new(), Vec::new()));
+        let [rows, vocabulary] = logits.dims();
+        let mut scored = (Vec::new(), Vec::new());
         let residuals = in_place(logits, |logits| {
-            scored = logits.par_chunks_mut(vocabulary).zip(distributions).map(|(row, own)| score_row(row, own)).unzip();
+            scored = logits
+                .par_chunks_mut(vocabulary)
+                .zip(distributions)
+                .map(|(row, distribution)| score_row(row, distribution))
+                .unzip();
         });
         let (logprobs, entropies): (Vec<Vec<f32>>, _) = scored;
         let count = logprobs.iter().map(Vec::len).sum();

@@ -108,7 +108,8 @@ impl<B: Backend> Kernels for Portable<B> {
     ) -> Tensor<B, 2> {
         let rows = runs(input.clone(), weight);
         let scale = inverse_rms(&rows, epsilon);
-        let (unit, gradient) = (rows * scale.clone(), runs(gradient, weight) * weight.clone() * scale);
+        let unit = rows * scale.clone();
+        let gradient = runs(gradient, weight) * weight.clone() * scale;
         let along = (gradient.clone() * unit.clone()).mean_dim(1);
         beside.into_iter().cloned().fold((gradient - unit * along).reshape(input.dims()), Tensor::add)
     }
@@ -129,7 +130,8 @@ impl<B: Backend> Kernels for Portable<B> {
     }
 
     fn swiglu(gate_and_up: &[Tensor<B, 2>], precision: Precision) -> Tensor<B, 2> {
-        let (gate, up) = (&gate_and_up[0], &gate_and_up[1]);
+        let gate = &gate_and_up[0];
+        let up = &gate_and_up[1];
         rounded(gate.clone() * sigmoid(gate.clone()) * up.clone(), precision)
     }
 
@@ -190,27 +192,34 @@ impl<B: Backend> Separate for Portable<B> {
     }
 
     fn softmax(mut logits: Tensor<B, 2>, distributions: &[Distribution<'_>]) -> [Tensor<B, 2>; 3] {
-        let ([rows, vocabulary], device) = (logits.dims(), logits.device());
+        let [rows, vocabulary] = logits.dims();
+        let device = logits.device();
         let of_rows = || (0..rows).map(|row| &distributions[row.min(distributions.len() - 1)]);
-        if distributions.iter().any(|own| own.kept_ids.is_some()) {
+        if distributions.iter().any(|distribution| distribution.kept_ids.is_some()) {
             let mut mask = vec![0.0; rows * vocabulary];
-            for (row, kept) in
-                mask.chunks_mut(vocabulary).zip(of_rows()).filter_map(|(row, own)| Some((row, own.kept_ids?)))
+            for (row, kept) in mask
+                .chunks_mut(vocabulary)
+                .zip(of_rows())
+                .filter_map(|(row, distribution)| Some((row, distribution.kept_ids?)))
             {
                 row.fill(MASKED);
                 kept.iter().for_each(|&id| row[id as usize] = 0.0);
             }
             logits = logits + Tensor::from_data(TensorData::new(mask, [rows, vocabulary]), &device);
         }
-        let exponents = (logits.clone() - logits.max_dim(1)) / column(of_rows().map(|own| own.temperature), &device);
+        let exponents = (logits.clone() - logits.max_dim(1))
+            / column(of_rows().map(|distribution| distribution.temperature), &device);
         let logprobs = exponents.clone() - exponents.exp().sum_dim(1).log();
         let probabilities = logprobs.clone().exp();
         let entropies = (probabilities.clone() * logprobs.clone()).sum_dim(1).neg();
 
-        let cells =
-            distributions.iter().zip(0..).flat_map(|(own, row)| own.tokens.iter().map(move |id| row * vocabulary + id));
+        let cells = distributions
+            .iter()
+            .zip(0..)
+            .flat_map(|(distribution, row)| distribution.tokens.iter().map(move |id| row * vocabulary + id));
         let picked = logprobs.reshape([rows * vocabulary, 1]).select(0, indices(&Vec::from_iter(cells), &device));
-        let firsts = indices(&Vec::from_iter(of_rows().map(|own| own.tokens[0])), &device).unsqueeze_dim(1);
+        let firsts =
+            indices(&Vec::from_iter(of_rows().map(|distribution| distribution.tokens[0])), &device).unsqueeze_dim(1);
         let residuals = probabilities.scatter(1, firsts, Tensor::full([rows, 1], -1.0, &device), IndexingUpdateOp::Add);
         [picked, entropies.narrow(0, 0, distributions.len()), residuals]
     }

@@ -74,12 +74,16 @@ impl<B: Backend> Plan<B> {
         [q, k, v]: &[Tensor<B, 2>; 3],
         [output, log_totals]: &[Tensor<B, 2>; 2],
     ) -> [Tensor<B, 2>; 3] {
-        let (format, zeros) = (v.dtype(), || Tensor::zeros(k.dims(), &k.device()));
-        let (mut d_q, mut d_k, mut d_v) = (Vec::new(), zeros(), zeros());
+        let format = v.dtype();
+        let zeros = || Tensor::zeros(k.dims(), &k.device());
+        let mut d_q = Vec::new();
+        let mut d_k = zeros();
+        let mut d_v = zeros();
         for block in &self.blocks {
             let [q, gradient, output, log_totals] =
                 [q, gradient, output, log_totals].map(|all| self.of_queries(block, all));
-            let (k, v) = (self.of_keys(block, k), self.of_keys(block, v).cast(DType::F32));
+            let k = self.of_keys(block, k);
+            let v = self.of_keys(block, v).cast(DType::F32);
             let weights = (self.scores(block, q.clone(), k.clone()) - log_totals).exp();
             let d_weights = gradient.clone().matmul(v.transpose()) - (gradient.clone() * output).sum_dim(2);
             let d_scores = (d_weights * weights.clone() * self.scale()).cast(format);
@@ -103,7 +107,8 @@ impl<B: Backend> Plan<B> {
 
     /// `[KV heads, group × queries, keys]`.
     fn scores(&self, block: &PlannedBlock<B>, q: Tensor<B, 3>, k: Tensor<B, 3>) -> Tensor<B, 3> {
-        let ([queries, masked], [keys]) = (block.mask.dims(), block.keys.dims());
+        let [queries, masked] = block.mask.dims();
+        let [keys] = block.keys.dims();
         let mask = Tensor::zeros([queries, keys], &q.device());
         let mask = mask.slice_assign([0..queries, keys - masked..keys], block.mask.clone());
         (q * self.scale()).matmul(k.cast(DType::F32).transpose()) + mask.repeat_dim(0, self.heads.group).unsqueeze()
@@ -111,7 +116,8 @@ impl<B: Backend> Plan<B> {
 
     /// The block's rows as `[KV heads, group × queries, a head's width]`.
     fn of_queries(&self, block: &PlannedBlock<B>, all: &Tensor<B, 2>) -> Tensor<B, 3> {
-        let (Heads { kv, group, .. }, count) = (self.heads, block.queries);
+        let Heads { kv, group, .. } = self.heads;
+        let count = block.queries;
         let width = all.dims()[1] / (kv * group);
         let by_head =
             all.clone().narrow(0, block.first_query, count).reshape([count, kv * group, width]).swap_dims(0, 1);
@@ -120,7 +126,8 @@ impl<B: Backend> Plan<B> {
 
     /// Undoes that.
     fn to_queries(&self, by_head: Tensor<B, 3>) -> Tensor<B, 2> {
-        let ([kv, lanes, width], group) = (by_head.dims(), self.heads.group);
+        let [kv, lanes, width] = by_head.dims();
+        let group = self.heads.group;
         by_head.reshape([kv * group, lanes / group, width]).swap_dims(0, 1).flatten(1, 2)
     }
 

@@ -11,9 +11,11 @@ const RUN: usize = 256;
 
 /// A row of token and log-probability for each draw.
 pub(super) fn pairs<B: Backend>(logits: Tensor<B, 2>, draws: &[Draw]) -> Tensor<B, 2> {
-    let ([_, vocabulary], device) = (logits.dims(), logits.device());
+    let [_, vocabulary] = logits.dims();
+    let device = logits.device();
     let draws: Vec<_> = padded(0..draws.len()).into_iter().map(|index| &draws[index]).collect();
-    let (count, runs) = (draws.len(), vocabulary.div_ceil(RUN));
+    let count = draws.len();
+    let runs = vocabulary.div_ceil(RUN);
     let logits = pick(logits, 0, indices(&Vec::from_iter(draws.iter().map(|draw| draw.row)), &device));
     let temperatures = column(draws.iter().map(|draw| draw.temperature()), &device);
     let odds = ((logits.clone() - logits.clone().max_dim(1)) / temperatures).exp();
@@ -34,7 +36,8 @@ pub(super) fn pairs<B: Backend>(logits: Tensor<B, 2>, draws: &[Draw]) -> Tensor<
 
 /// The last index with any odds that starts at or before `goal`, and how far into it the goal is.
 fn reach<B: Backend>(odds: Tensor<B, 2>, goal: Tensor<B, 2>) -> (Tensor<B, 2, Int>, Tensor<B, 2>) {
-    let ([rows, width], device) = (odds.dims(), odds.device());
+    let [rows, width] = odds.dims();
+    let device = odds.device();
     let starts =
         Tensor::zeros([rows, width + 1], &device).slice_assign([0..rows, 1..width + 1], odds.clone().cumsum(1));
     let rest = goal - starts.narrow(1, 0, width);

@@ -16,7 +16,8 @@ pub(super) fn pick<B: Backend, const D: usize>(
     dim: usize,
     places: Tensor<B, 1, Int>,
 ) -> Tensor<B, D> {
-    let (mut shape, mut along) = (from.dims(), [1; D]);
+    let mut shape = from.dims();
+    let mut along = [1; D];
     [shape[dim], along[dim]] = [places.dims()[0]; 2];
     from.gather(dim, places.reshape(along).expand(shape))
 }
@@ -37,7 +38,8 @@ pub(super) fn blocking() -> Blocking {
 }
 
 pub(super) fn rotate<B: Backend>(rows: Tensor<B, 2>, angles: &Tensor<B, 2>, is_backward: bool) -> Tensor<B, 2> {
-    let ([count, width], [_, size]) = (rows.dims(), angles.dims());
+    let [count, width] = rows.dims();
+    let [_, size] = angles.dims();
     let halves = |all: Tensor<B, 3>| [0, size / 2].map(|start| all.clone().narrow(2, start, size / 2));
     let [first, second] = halves(rows.reshape([count, width / size, size]));
     let [cos, sin] = halves(angles.clone().unsqueeze_dim(1));

@@ -19,7 +19,8 @@ pub(super) fn shape_heads<K: Separate>(
     projected: Vec<Matrix<K>>,
     shaping: &Shaping<'_, K>,
 ) -> ([Matrix<K>; 3], Vec<Matrix<K>>) {
-    let (mut shaped, mut kept) = (Vec::new(), Vec::new());
+    let mut shaped = Vec::new();
+    let mut kept = Vec::new();
     for (index, mut rows) in projected.into_iter().enumerate() {
         if let Some(norm) = shaping.norms.and_then(|norms| norms.get(index)) {
             kept.push(rows.clone());
@@ -63,8 +64,10 @@ pub(super) fn score<K: Separate>(
 }
 
 fn d_entropies<K: Kernels>(residuals: Matrix<K>, distributions: &[Distribution<'_>]) -> Matrix<K> {
-    let ([rows, _], device) = (residuals.dims(), residuals.device());
-    let firsts = indices(&padded::<K>(distributions.iter().map(|own| own.tokens[0])), &device).unsqueeze_dim(1);
+    let [rows, _] = residuals.dims();
+    let device = residuals.device();
+    let firsts = indices(&padded::<K>(distributions.iter().map(|distribution| distribution.tokens[0])), &device)
+        .unsqueeze_dim(1);
     let probabilities = residuals.scatter(1, firsts, Tensor::ones([rows, 1], &device), IndexingUpdateOp::Add);
     let terms = probabilities.clone() * probabilities.clone().clamp_min(1e-30).log();
     probabilities * terms.clone().sum_dim(1) - terms

@@ -28,7 +28,8 @@ fn random(shape @ [rows, width]: [usize; 2], seed: u64) -> Rows {
 }
 
 fn freeze<K: Kernels<Backend = Cpu>>(matrix: Rows, precision: Precision) -> K::Frozen {
-    let (shape @ [_, width], values) = (matrix.dims(), to_floats(matrix).unwrap());
+    let shape @ [_, width] = matrix.dims();
+    let values = to_floats(matrix).unwrap();
     let read = |row: usize, into: &mut [f32]| into.copy_from_slice(&values[row * width..][..width]);
     K::load(shape, &read, precision, &Default::default())
 }
@@ -37,7 +38,8 @@ fn freeze<K: Kernels<Backend = Cpu>>(matrix: Rows, precision: Precision) -> K::F
 fn assert_same<const N: usize>((ours, plain): ([Rows; N], [Rows; N])) {
     for (ours, plain) in ours.into_iter().zip(plain) {
         assert_eq!(ours.dims(), plain.dims());
-        let (ours, plain) = (to_floats(ours).unwrap(), to_floats(plain).unwrap());
+        let ours = to_floats(ours).unwrap();
+        let plain = to_floats(plain).unwrap();
         let largest = plain.iter().fold(0.0f32, |largest, value| largest.max(value.abs()));
         assert!(largest > 0.0 && ours.iter().zip(&plain).all(|(a, b)| (a - b).abs() <= 2e-5 * largest));
     }
@@ -46,7 +48,9 @@ fn assert_same<const N: usize>((ours, plain): ([Rows; N], [Rows; N])) {
 #[test]
 fn products_agree_in_both_precisions_and_both_directions() {
     for [rows, outputs, inputs] in [[1, 1, 1], [5, 3, 7], [13, 70, 33], [150, 129, 1601], [300, 1601, 48]] {
-        let (x, d_y, weight) = (random([rows, inputs], 0), random([rows, outputs], 1), random([outputs, inputs], 2));
+        let x = random([rows, inputs], 0);
+        let d_y = random([rows, outputs], 1);
+        let weight = random([outputs, inputs], 2);
         for precision in [Precision::F32, Precision::Bf16] {
             let packed = freeze::<Native>(weight.clone(), precision);
             let [forward, backward] = [&x, &d_y].map(|rows| Native::operand(rows, precision));
@@ -77,7 +81,8 @@ fn products_agree_in_both_precisions_and_both_directions() {
 fn the_kernels_on_rows_agree() {
     for [rows, width, head] in [[1, 6, 6], [700, 114, 38]] {
         let [x, up, gradient] = [0, 1, 2].map(|seed| random([rows, width], seed));
-        let (weight, angles) = (random([1, head], 3), random([rows, head], 4));
+        let weight = random([1, head], 3);
+        let angles = random([rows, head], 4);
         assert_same(both!(|K| [
             K::normalise(&x, &weight, 0.1),
             K::normalise_backward(gradient.clone(), &x, &weight, 0.1, None),
@@ -87,8 +92,8 @@ fn the_kernels_on_rows_agree() {
             K::write_rows(x.clone(), rows / 2, random([1, width], 5)),
         ]));
         assert_same(both!(|K| {
-            let (inputs, identity) =
-                ([x.clone() * 40.0, up.clone()], freeze::<K>(Tensor::eye(width, &x.device()), Precision::F32));
+            let inputs = [x.clone() * 40.0, up.clone()];
+            let identity = freeze::<K>(Tensor::eye(width, &x.device()), Precision::F32);
             let [d_gate, d_up] = K::swiglu_input_gradients(&gradient, &inputs, Precision::F32).try_into().ok().unwrap();
             let normed = K::normalised_operand(&x, &random([1, width], 6), 0.1, Precision::F32);
             [K::swiglu(&inputs, Precision::F32), d_gate, d_up, normed]
@@ -114,16 +119,15 @@ fn rows_that_are_written_in_bf16_are_the_rounded_rows_of_f32() {
 
 #[test]
 fn attention_agrees_on_a_tree_that_needs_several_blocks_of_either_size() {
-    let (mut tree, mut rng) = (PrefixTree::default(), Rng::new(0, "tree"));
+    let mut tree = PrefixTree::default();
+    let mut rng = Rng::new(0, "tree");
     while tree.size() <= 1024 {
         tree.insert(&Vec::from_iter((0..1 + rng.below(300)).map(|_| u32::from(rng.below(60) == 0))));
     }
     for heads @ Heads { kv, group, size } in [Heads { kv: 3, group: 3, size: 10 }, Heads { kv: 1, group: 1, size: 80 }]
     {
-        let ([q, gradient], [k, v]) = (
-            [0, 1].map(|seed| random([tree.size(), kv * group * size], seed)),
-            [2, 3].map(|seed| random([tree.size(), kv * size], seed)),
-        );
+        let [q, gradient] = [0, 1].map(|seed| random([tree.size(), kv * group * size], seed));
+        let [k, v] = [2, 3].map(|seed| random([tree.size(), kv * size], seed));
         assert_same(both!(|K| {
             let rows = K::bucket(tree.size());
             let pad =
@@ -131,8 +135,8 @@ fn attention_agrees_on_a_tree_that_needs_several_blocks_of_either_size() {
             let plan = K::plan_attention(&tree, 0..tree.size(), heads, &q.device());
             let inputs = [&q, &k, &v].map(pad);
             let attended = K::attend(&plan, &inputs);
-            let ([d_q, d_k, d_v], [output, log_totals]) =
-                (K::attend_backward(&plan, &pad(&gradient), &inputs, &attended), attended);
+            let [d_q, d_k, d_v] = K::attend_backward(&plan, &pad(&gradient), &inputs, &attended);
+            let [output, log_totals] = attended;
             [output, log_totals, d_q, d_k, d_v].map(|all| all.narrow(0, 0, tree.size()))
         }));
     }
@@ -156,7 +160,8 @@ fn scoring_agrees_under_temperature_and_truncation() {
 
 #[test]
 fn the_device_draws_what_the_host_draws() {
-    let (logits, mut rng) = (random([3, 700], 0) * 3.0, Rng::new(0, "draws"));
+    let logits = random([3, 700], 0) * 3.0;
+    let mut rng = Rng::new(0, "draws");
     for top_p in [1.0, 0.9] {
         let draws = (0..300).map(|index| {
             let sampling = Sampling { temperature: [1.0, 0.0, 0.5, 0.01][index % 4], top_p, top_k: 0 };

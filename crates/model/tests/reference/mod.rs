@@ -17,8 +17,8 @@ pub(crate) fn whole(list: &Value) -> Sequence {
 /// The first tolerance is in nats, and the second is a share of each gradient's largest element.
 pub(crate) fn check_lora<K: Kernels>(folder: &Path, precision: Precision, [nats, share]: [f64; 2]) {
     let mut model = Model::<K>::read(&ModelFiles::in_folder(folder).unwrap(), precision).unwrap();
-    let (expected, read) =
-        (read_json(folder.join("expected.json")), |name: &str| std::fs::read(folder.join(name)).unwrap());
+    let expected = read_json(folder.join("expected.json"));
+    let read = |name: &str| std::fs::read(folder.join(name)).unwrap();
     let files = AdapterFiles {
         config: read("adapter/adapter_config.json"),
         weights: read("adapter/adapter_model.safetensors"),
@@ -38,7 +38,8 @@ pub(crate) fn check_lora<K: Kernels>(folder: &Path, precision: Precision, [nats,
         Vec::from_iter(scored.backward(&mask, &[]).unwrap().into_iter().map(|gradient| to_floats(gradient).unwrap()))
     };
 
-    let (gradients, shapes) = (differentiate(&model), adapter.lora.shapes(&model.config));
+    let gradients = differentiate(&model);
+    let shapes = adapter.lora.shapes(&model.config);
     let wanted = from_safetensors::<Cpu>(&read("adapter_grads.safetensors"), &shapes, &Default::default()).unwrap();
     assert_eq!(gradients.len(), wanted.len());
     for ((got, wanted), (name, _)) in gradients.iter().zip(wanted).zip(shapes) {

@@ -144,8 +144,8 @@ fn groups_are_found_by_id_and_a_missing_reward_shifts_no_sibling() {
             .enumerate()
             .map(|(id, (group, value))| scored(id, group, value, 1 + id)),
     );
-    let (with, without) =
-        (shelve(rows.clone()), shelve(rows.into_iter().filter(|(_, own)| own.reward.is_some()).collect()));
+    let with = shelve(rows.clone());
+    let without = shelve(rows.into_iter().filter(|(_, own)| own.reward.is_some()).collect());
     let centred = [Some(0.5), Some(1.0), Some(-0.5), Some(0.0), None, Some(-1.0), Some(0.0), None];
     assert_eq!(run(&with.snapshot(), "dr_grpo", json!({})), centred);
     for method in rollbook_query::Script::built_in(ScriptKind::Advantage) {
@@ -199,12 +199,11 @@ fn gradients(method: &str, divide_by_std: bool, [go, win, safe]: [f64; 3]) -> [[
     );
     let mut advantages =
         values(&shelf.snapshot(), method, json!({"gamma": 1, "divide_by_std": divide_by_std})).into_iter();
-    let (is_per_turn, mut expected) = (advantages.len() > 4 * 81, [0.0; 2]);
+    let is_per_turn = advantages.len() > 4 * 81;
+    let mut expected = [0.0; 2];
     for (_, (group, (.., slopes))) in rollouts() {
-        let (chance, whole) = (
-            members(group).map(|own| own.0).iter().product::<f64>(),
-            (!is_per_turn).then(|| advantages.next().unwrap()),
-        );
+        let chance = members(group).map(|own| own.0).iter().product::<f64>();
+        let whole = (!is_per_turn).then(|| advantages.next().unwrap());
         for (turn, slope) in slopes.iter().enumerate() {
             expected[turn] += chance * slope * whole.unwrap_or_else(|| advantages.next().unwrap()) / 4.0;
         }

@@ -71,7 +71,8 @@ fn epochs_continue_across_their_boundaries_whatever_the_size_of_a_step() {
 
 #[test]
 fn appended_tasks_join_the_epoch_under_way_and_do_not_catch_up_on_earlier_ones() {
-    let (mut course, grown) = (Course::new("epochs", json!({})), tasks(&[("a", 6), ("b", 4)]));
+    let mut course = Course::new("epochs", json!({}));
+    let grown = tasks(&[("a", 6), ("b", 4)]);
     let before = course.steps(&grown[..6], 5, 4);
     let rest = course.steps(&grown, 2, 4);
     assert_eq!(BTreeSet::from_iter(before[18..].iter().chain(&rest)).len(), 10);
@@ -83,7 +84,8 @@ fn the_learnable_band_prefers_tasks_that_lately_both_passed_and_failed() {
     let pool = tasks(&[("solved", 20), ("hopeless", 20), ("mixed", 20), ("new", 20), ("learned", 20)]);
     let mut course =
         Course::new("learnable_band", json!({"low": 0.1, "high": 0.9, "memory": 1, "outside": 0.05, "threshold": 1}));
-    let (mut rollouts, mut rewards) = (Vec::new(), Vec::new());
+    let mut rollouts = Vec::new();
+    let mut rewards = Vec::new();
     for task in &pool {
         let history: &[[f64; 2]] = match task.family.as_deref().unwrap() {
             "solved" => &[[1.0, 1.0]],
@@ -110,7 +112,8 @@ fn harder_stages_open_in_turn_by_name_or_by_number() {
     let params =
         json!({"column": "difficulty", "levels": ["easy", "medium", "hard"], "stages": 3, "steps_per_stage": 2});
     for levels in [["Easy", "medium", "hard"], ["2", "9.5", "10"]] {
-        let (mut course, pool) = (Course::new("easy_to_hard", params.clone()), tasks(&levels.map(|level| (level, 8))));
+        let mut course = Course::new("easy_to_hard", params.clone());
+        let pool = tasks(&levels.map(|level| (level, 8)));
         for open in [1, 2, 3, 3] {
             let drawn = course.steps(&pool, 2, 8);
             assert_eq!(

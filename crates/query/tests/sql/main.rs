@@ -47,7 +47,8 @@ fn rollout(id: usize, group: &str, stop_reason: StopReason, text: &str) -> Rollo
 }
 
 fn reward(id: usize, kind: RewardKind, reward: Option<f64>) -> RewardRow {
-    let (reward_name, reward_version) = (format!("{kind:?}"), "1".to_owned());
+    let reward_name = format!("{kind:?}");
+    let reward_version = "1".to_owned();
     RewardRow {
         run_id: "run".into(),
         rollout_id: id.to_string(),

@@ -70,7 +70,8 @@ fn reference_pass_rates_of_suites() {
         );
         let (any, all): (Vec<f64>, Vec<f64>) =
             snapshot.query(&script(&sql)).unwrap().read::<(f64, f64)>().unwrap().into_iter().unzip();
-        let (tolerance, name) = ([vectors["atol"].as_f64().unwrap(), 0.0], suite["name"].as_str().unwrap());
+        let tolerance = [vectors["atol"].as_f64().unwrap(), 0.0];
+        let name = suite["name"].as_str().unwrap();
         for (got, list, metric) in [(any, "pass_at_k", "pass_at"), (all, "pass_hat_k", "pass_power")] {
             let expected = numbers(&suite["expected"][list]);
             assert_close(&got, &expected, tolerance, name);
@@ -203,7 +204,8 @@ fn success_comes_from_the_evaluation_and_its_interval_is_clustered_by_task() {
 #[test]
 fn a_query_can_neither_write_nor_read_other_files() {
     let shelf = Shelf::new();
-    let (secret, copy) = (shelf.folder.path().join("secret.csv"), shelf.folder.path().join("copy.csv"));
+    let secret = shelf.folder.path().join("secret.csv");
+    let copy = shelf.folder.path().join("copy.csv");
     std::fs::write(&secret, "a\n1\n").unwrap();
     for sql in [
         "insert into metrics values ('run', 'rl', 1, 'x', 1, null)".to_owned(),

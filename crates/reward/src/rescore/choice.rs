@@ -25,7 +25,8 @@ pub(super) struct Choices {
 impl Choices {
     pub(super) fn read(rescore: &Rescore, journals: &[Journal]) -> Result<Self> {
         let by_run = journals.iter().map(Journal::reward_versions).collect::<Result<Vec<_>>>()?;
-        let (stored, none) = (by_run.concat(), Record::new());
+        let stored = by_run.concat();
+        let none = Record::new();
         let find = |flag, choice, kind, params, other_than| {
             let terms = Terms::new(kind, &rescore.abstain_on, rescore.skip_failed, params);
             find(choice, terms, &stored, other_than).blame(flag)

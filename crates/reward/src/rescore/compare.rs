@@ -43,57 +43,85 @@ pub(super) struct Judged<'a> {
 }
 
 pub(super) type Group<'j, 'a> = Vec<&'j Judged<'a>>;
-pub(super) type Pick = fn(&Judged<'_>) -> Option<Side>;
-pub(super) const SIDES: [Pick; 2] = [|one| one.old, |one| one.new];
+
+/// Which of the scores of a rollout is meant.
+#[derive(Clone, Copy)]
+pub(super) enum Which {
+    Old,
+    New,
+    Evaluation,
+}
 
 pub(super) fn sign(value: f64) -> i8 {
     i8::from(value > TIE) - i8::from(value < -TIE)
 }
 
 impl Judged<'_> {
-    fn rewards(&self) -> [Option<f64>; 2] {
-        SIDES.map(|side| side(self)?.reward)
+    pub(super) fn side(&self, which: Which) -> Option<Side> {
+        match which {
+            Which::Old => self.old,
+            Which::New => self.new,
+            Which::Evaluation => self.evaluation,
+        }
     }
 
-    fn advantages(&self) -> [Option<f64>; 2] {
-        SIDES.map(|side| side(self)?.advantage)
+    pub(super) fn reward(&self, which: Which) -> Option<f64> {
+        self.side(which)?.reward
+    }
+
+    fn advantage(&self, which: Which) -> Option<f64> {
+        self.side(which)?.advantage
     }
 
     /// No advantage pushes the policy as little as one of 0.
-    pub(super) fn signs(&self) -> [i8; 2] {
-        self.advantages().map(|advantage| advantage.map_or(0, sign))
+    pub(super) fn advantage_sign(&self, which: Which) -> i8 {
+        self.advantage(which).map_or(0, sign)
     }
 
     pub(super) fn score_change(&self) -> f64 {
-        let [old, new] = self.rewards();
-        new.zip(old).map_or(0.0, |(new, old)| new - old)
+        self.reward(Which::New).zip(self.reward(Which::Old)).map_or(0.0, |(new, old)| new - old)
     }
 
-    /// `None` if nothing changes.
+    /// Gives `None` if nothing changes.
     pub(super) fn to_move(&self) -> Option<Move> {
-        let (rewards, advantages) = (self.rewards(), self.advantages());
+        let moved = Move {
+            rollout_id: String::new(),
+            task_id: String::new(),
+            rewards: [self.reward(Which::Old), self.reward(Which::New)],
+            advantages: [self.advantage(Which::Old), self.advantage(Which::New)],
+        };
         let Brief { rollout_id, task_id, .. } = self.rollout;
-        (size([rewards, advantages]) != [0.0; 2]).then(|| Move {
+        (distance(&moved) != Distance::default()).then(|| Move {
             rollout_id: rollout_id.clone(),
             task_id: task_id.clone(),
-            rewards,
-            advantages,
+            ..moved
         })
     }
 
-    /// The evaluation's score, and that of the old reward or of the new.
-    pub(super) fn beside_evaluation(&self, side: usize) -> Option<(f64, f64)> {
-        self.evaluation?.reward.zip(self.rewards()[side])
+    /// Pairs the evaluation's score with that of a reward.
+    pub(super) fn beside_evaluation(&self, which: Which) -> Option<(f64, f64)> {
+        self.reward(Which::Evaluation).zip(self.reward(which))
     }
 }
 
-/// How far the advantage moves, and then the score.
-pub(super) fn size([[old, new], advantages]: [[Option<f64>; 2]; 2]) -> [f64; 2] {
-    let [before, after] = advantages.map(Option::unwrap_or_default);
-    [after - before, new.zip(old).map_or(0.0, |(new, old)| new - old)].map(|change| (change.abs() / TIE).round())
+/// How far a rollout has moved, in units of [`TIE`]. The advantage counts first.
+#[derive(Default, PartialEq, PartialOrd)]
+pub(super) struct Distance {
+    advantage: f64,
+    reward: f64,
 }
 
-/// In the order of their ids.
+pub(super) fn distance(moved: &Move) -> Distance {
+    let [old_reward, new_reward] = moved.rewards;
+    let [old_advantage, new_advantage] = moved.advantages.map(Option::unwrap_or_default);
+    let in_ties = |change: f64| (change.abs() / TIE).round();
+    Distance {
+        advantage: in_ties(new_advantage - old_advantage),
+        reward: in_ties(new_reward.zip(old_reward).map_or(0.0, |(new, old)| new - old)),
+    }
+}
+
+/// Puts members into groups, in the order of the groups' ids.
 pub(super) fn groups<T>(mut members: Vec<T>, group: impl Fn(&T) -> &String) -> Vec<Vec<T>> {
     members.sort_by(|a, b| group(a).cmp(group(b)));
     let mut groups: Vec<Vec<T>> = Vec::new();
@@ -106,21 +134,24 @@ pub(super) fn groups<T>(mut members: Vec<T>, group: impl Fn(&T) -> &String) -> V
     groups
 }
 
-pub(super) fn is_dead(group: &[&Judged<'_>], side: Pick) -> bool {
-    group.iter().filter_map(|one| side(one)?.advantage).all(|advantage| sign(advantage) == 0)
+pub(super) fn is_dead(group: &[&Judged<'_>], which: Which) -> bool {
+    group.iter().all(|rollout| rollout.advantage_sign(which) == 0)
 }
 
 pub(super) fn changes_best(group: &[&Judged<'_>]) -> bool {
-    let best = [0, 1].map(|side| group.iter().filter_map(|one| one.rewards()[side]).fold(f64::MIN, f64::max));
+    let best = |which| group.iter().filter_map(|rollout| rollout.reward(which)).fold(f64::MIN, f64::max);
+    let old_best = best(Which::Old);
+    let new_best = best(Which::New);
+    let reaches = |reward: Option<f64>, best: f64| reward.is_some_and(|reward| sign(best - reward) == 0);
     !group
         .iter()
-        .any(|one| one.rewards().into_iter().zip(best).all(|(own, best)| own.is_some_and(|own| sign(best - own) == 0)))
+        .any(|rollout| reaches(rollout.reward(Which::Old), old_best) && reaches(rollout.reward(Which::New), new_best))
 }
 
 impl Agreement {
     /// `scored` holds each rollout's evaluation and reward.
     pub(super) fn of(scored: &[(f64, f64)]) -> Self {
-        let [same, tied, opposite] = pairs::count(scored);
+        let pairs::Counts { same, tied, opposite } = pairs::count(scored);
         let paid_failures =
             scored.iter().filter(|&&(evaluation, reward)| is_success(reward) && !is_success(evaluation)).count();
         Self { same, tied, opposite, paid_failures }

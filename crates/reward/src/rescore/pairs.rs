@@ -2,8 +2,15 @@
 
 use super::compare::TIE;
 
-/// Of the pairs whose first scores differ: how many the second orders the same way, ties, and reverses.
-pub(super) fn count(scores: &[(f64, f64)]) -> [u64; 3] {
+/// How the second score orders the pairs whose first scores differ.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Counts {
+    pub same: u64,
+    pub tied: u64,
+    pub opposite: u64,
+}
+
+pub(super) fn count(scores: &[(f64, f64)]) -> Counts {
     // Adding 0 turns −0 into 0, which `total_cmp` would tell apart.
     let level = |score: f64| (score / TIE).round() + 0.0;
     let mut scores: Vec<_> = scores.iter().map(|&(first, second)| (level(first), level(second))).collect();
@@ -13,7 +20,9 @@ pub(super) fn count(scores: &[(f64, f64)]) -> [u64; 3] {
     let rank = |second: f64| levels.partition_point(|&level| level < second);
 
     // A Fenwick tree of the second scores of those whose first score is lower.
-    let (mut tree, mut seen, mut counts) = (vec![0u64; levels.len() + 1], 0, [0; 3]);
+    let mut tree = vec![0u64; levels.len() + 1];
+    let mut seen = 0;
+    let mut counts = Counts::default();
     for equals in scores.chunk_by(|a, b| a.0 == b.0) {
         let below = |rank: usize| -> u64 {
             std::iter::successors(Some(rank), |&node| (node > 0).then(|| node & (node - 1)))
@@ -21,8 +30,11 @@ pub(super) fn count(scores: &[(f64, f64)]) -> [u64; 3] {
                 .sum()
         };
         for &(_, second) in equals {
-            let (lower, not_higher) = (below(rank(second)), below(rank(second) + 1));
-            counts = [counts[0] + lower, counts[1] + not_higher - lower, counts[2] + seen - not_higher];
+            let lower = below(rank(second));
+            let not_higher = below(rank(second) + 1);
+            counts.same += lower;
+            counts.tied += not_higher - lower;
+            counts.opposite += seen - not_higher;
         }
         for &(_, second) in equals {
             let nodes =
@@ -44,13 +56,15 @@ mod tests {
         let mut rng = Rng::new(0, "pairs");
         for size in 0..60 {
             let scores: Vec<_> = (0..size).map(|_| (rng.below(3) as f64, rng.below(7) as f64 - 3.0)).collect();
-            let mut expected = [0; 3];
+            let mut expected = Counts::default();
             for (low, high) in scores.iter().flat_map(|a| scores.iter().map(move |b| (a, b))).filter(|(a, b)| a.0 < b.0)
             {
-                expected[usize::from(low.1 >= high.1) + usize::from(low.1 > high.1)] += 1;
+                expected.same += u64::from(low.1 < high.1);
+                expected.tied += u64::from(low.1 == high.1);
+                expected.opposite += u64::from(low.1 > high.1);
             }
             assert_eq!(count(&scores), expected);
         }
-        assert_eq!(count(&[(0.0, 0.1 + 0.2), (1.0, 0.3), (2.0, 0.3)]), [0, 3, 0]);
+        assert_eq!(count(&[(0.0, 0.1 + 0.2), (1.0, 0.3), (2.0, 0.3)]), Counts { same: 0, tied: 3, opposite: 0 });
     }
 }

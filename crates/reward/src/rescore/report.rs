@@ -8,9 +8,9 @@ use serde::Serialize;
 /// What a rescoring found.
 #[derive(Clone, Debug, Serialize)]
 pub struct Report {
-    /// Of the reward that was run, or else of the evaluation.
+    /// The scores of the reward that was run, or else of the evaluation.
     pub scores: Summary,
-    /// Of an evaluation that was named beside a reward.
+    /// The scores of an evaluation that was named beside a reward.
     pub evaluation: Option<Summary>,
     /// The advantage method.
     pub method: String,
@@ -29,28 +29,28 @@ pub struct Summary {
     pub reward: String,
     /// The rollouts that it has a row for.
     pub rollouts: usize,
-    /// Those whose row was not in the store.
+    /// The rollouts whose row was not in the store.
     pub new: usize,
-    /// Over those that have a score.
+    /// The mean over the rollouts that have a score.
     pub mean: Option<f64>,
     /// How many have none, by reason.
     pub missing: BTreeMap<Missing, usize>,
     /// The groups of two or more that get advantages.
     pub groups: usize,
-    /// Those among them that teach nothing.
+    /// The groups among those that teach nothing.
     pub dead_groups: usize,
 }
 
 /// What would change if the new reward took the place of the old.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Comparison {
-    /// Of the old reward.
+    /// The scores of the old reward.
     pub against: Summary,
     /// The rollouts that both have a row for.
     pub rollouts: usize,
-    /// Those that score higher.
+    /// The rollouts that score higher.
     pub raised: usize,
-    /// Those that score lower.
+    /// The rollouts that score lower.
     pub lowered: usize,
     /// The groups of two or more that get advantages.
     pub groups: usize,
@@ -68,9 +68,9 @@ pub struct Comparison {
     pub evaluation: Option<String>,
     /// Whether the agreement is over pairs from all groups, since no group has a pair that the evaluation ranks.
     pub is_across_groups: bool,
-    /// Of the old reward with the evaluation.
+    /// How well the old reward agrees with the evaluation.
     pub old_agreement: Agreement,
-    /// Of the new one.
+    /// How well the new reward agrees with it.
     pub new_agreement: Agreement,
     /// The largest changes of advantage, or else of score.
     pub moved_most: Vec<Move>,
@@ -81,11 +81,11 @@ pub struct Comparison {
 /// How a reward orders the pairs of rollouts that the evaluation tells apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Agreement {
-    /// As the evaluation does.
+    /// The pairs that it orders as the evaluation does.
     pub same: u64,
-    /// As equals.
+    /// The pairs that it scores alike.
     pub tied: u64,
-    /// The other way.
+    /// The pairs that it orders the other way.
     pub opposite: u64,
     /// Rollouts that score 1 or more, and that the evaluation fails.
     pub paid_failures: usize,

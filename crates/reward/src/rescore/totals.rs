@@ -7,24 +7,29 @@ use rollbook_core::{Split, refuse};
 use rollbook_journal::{PolicyId, RolloutSet};
 
 use super::choice::Choices;
-use super::compare::{Group, Judged, Pick, SIDES, changes_best, groups, is_dead, sign, size};
+use super::compare::{Group, Judged, Which, changes_best, distance, groups, is_dead, sign};
 use super::report::{Agreement, Comparison, Fork, HeldOut, Report, Summary};
 use crate::reward::is_success;
 
 const MOVES_SHOWN: usize = 5;
 
-/// A summary, and the sum of its scores.
+/// A summary whose mean is still a sum.
 #[derive(Default)]
-struct Sum(Summary, f64);
+struct Sum {
+    summary: Summary,
+    total_score: f64,
+}
 
 #[derive(Default)]
 pub(super) struct Totals {
     rollouts: usize,
-    /// Of the new reward, the old one and the evaluation.
-    sums: [Sum; 3],
+    new: Sum,
+    old: Sum,
+    evaluation: Sum,
     comparison: Comparison,
-    /// Each rollout's evaluation beside its old and its new reward. They are needed only while no group has had a pair to rank.
-    scored: [Vec<(f64, f64)>; 2],
+    /// Each rollout's evaluation beside its old reward. These are needed only while no group has had a pair to rank.
+    old_beside_evaluation: Vec<(f64, f64)>,
+    new_beside_evaluation: Vec<(f64, f64)>,
     has_evaluation: bool,
     /// For each run, the steps that the new reward would have changed.
     changed: BTreeMap<String, BTreeSet<usize>>,
@@ -32,74 +37,79 @@ pub(super) struct Totals {
 }
 
 fn by_group<'j, 'a>(judged: impl Iterator<Item = &'j Judged<'a>>) -> Vec<Group<'j, 'a>> {
-    groups(judged.collect(), |one| &one.rollout.group_id)
+    groups(judged.collect(), |rollout| &rollout.rollout.group_id)
+}
+
+fn beside_evaluation(rollouts: &Group<'_, '_>, which: Which) -> Vec<(f64, f64)> {
+    rollouts.iter().filter_map(|rollout| rollout.beside_evaluation(which)).collect()
 }
 
 impl Sum {
-    fn of(judged: &[Judged<'_>], side: Pick) -> Self {
-        let (mut summary, mut sum) = (Summary::default(), 0.0);
-        for side in judged.iter().filter_map(side) {
+    fn of(judged: &[Judged<'_>], which: Which) -> Self {
+        let mut summary = Summary::default();
+        let mut total_score = 0.0;
+        for side in judged.iter().filter_map(|rollout| rollout.side(which)) {
             summary.rollouts += 1;
             summary.new += usize::from(side.is_new);
-            sum += side.reward.unwrap_or(0.0);
-            side.missing.into_iter().for_each(|reason| *summary.missing.entry(reason).or_default() += 1);
+            total_score += side.reward.unwrap_or(0.0);
+            if let Some(reason) = side.missing {
+                *summary.missing.entry(reason).or_default() += 1;
+            }
         }
-        let mut groups = by_group(judged.iter().filter(|one| one.has_advantages && side(one).is_some()));
+        let mut groups =
+            by_group(judged.iter().filter(|rollout| rollout.has_advantages && rollout.side(which).is_some()));
         groups.retain(|group| group.len() > 1);
-        Self(
-            Summary {
-                groups: groups.len(),
-                dead_groups: groups.iter().filter(|group| is_dead(group, side)).count(),
-                ..summary
-            },
-            sum,
-        )
+        summary.groups = groups.len();
+        summary.dead_groups = groups.iter().filter(|group| is_dead(group, which)).count();
+        Self { summary, total_score }
     }
 
-    fn add(&mut self, Self(other, sum): Self) {
-        self.1 += sum;
-        self.0.rollouts += other.rollouts;
-        self.0.new += other.new;
-        self.0.groups += other.groups;
-        self.0.dead_groups += other.dead_groups;
-        other.missing.into_iter().for_each(|(reason, count)| *self.0.missing.entry(reason).or_default() += count);
+    fn add(&mut self, other: Self) {
+        self.total_score += other.total_score;
+        self.summary.rollouts += other.summary.rollouts;
+        self.summary.new += other.summary.new;
+        self.summary.groups += other.summary.groups;
+        self.summary.dead_groups += other.summary.dead_groups;
+        for (reason, count) in other.summary.missing {
+            *self.summary.missing.entry(reason).or_default() += count;
+        }
     }
 
-    fn finish(Self(summary, sum): Self, reward: String) -> Summary {
-        let scored = summary.rollouts - summary.missing.values().sum::<usize>();
-        Summary { reward, mean: (scored > 0).then(|| sum / scored as f64), ..summary }
+    fn finish(self, reward: String) -> Summary {
+        let scored = self.summary.rollouts - self.summary.missing.values().sum::<usize>();
+        Summary { reward, mean: (scored > 0).then(|| self.total_score / scored as f64), ..self.summary }
     }
 }
 
 impl Comparison {
     fn of(both: &Group<'_, '_>) -> Self {
-        let groups = by_group(both.iter().copied());
-        let (single, teaching): (Vec<_>, Vec<_>) =
-            groups.iter().filter(|group| group[0].has_advantages).partition(|group| group.len() == 1);
-        let that_are =
-            |wanted: [bool; 2]| teaching.iter().filter(move |group| SIDES.map(|side| is_dead(group, side)) == wanted);
-        let [old_agreement, new_agreement] = [0, 1].map(|side| {
-            let (mut total, scored) = (Agreement::default(), |group: &Group<'_, '_>| {
-                Vec::from_iter(group.iter().filter_map(|one| one.beside_evaluation(side)))
-            });
-            groups.iter().for_each(|group| total.add(Agreement::of(&scored(group))));
-            total
-        });
-        Self {
-            rollouts: both.len(),
-            raised: both.iter().filter(|one| sign(one.score_change()) > 0).count(),
-            lowered: both.iter().filter(|one| sign(one.score_change()) < 0).count(),
-            groups: teaching.len(),
-            single_groups: single.len(),
-            sign_flips: both.iter().filter(|one| one.signs()[0] * one.signs()[1] < 0).count(),
-            best_changed: that_are([false, false]).filter(|group| changes_best(group)).count(),
-            revived: that_are([true, false]).count(),
-            killed: that_are([false, true]).count(),
-            old_agreement,
-            new_agreement,
-            moved_most: both.iter().filter_map(|one| one.to_move()).collect(),
-            ..Self::default()
+        let mut comparison = Self { rollouts: both.len(), ..Self::default() };
+        for rollout in both {
+            comparison.raised += usize::from(sign(rollout.score_change()) > 0);
+            comparison.lowered += usize::from(sign(rollout.score_change()) < 0);
+            comparison.sign_flips +=
+                usize::from(rollout.advantage_sign(Which::Old) * rollout.advantage_sign(Which::New) < 0);
+            comparison.moved_most.extend(rollout.to_move());
         }
+        for group in by_group(both.iter().copied()) {
+            comparison.old_agreement.add(Agreement::of(&beside_evaluation(&group, Which::Old)));
+            comparison.new_agreement.add(Agreement::of(&beside_evaluation(&group, Which::New)));
+            if !group[0].has_advantages {
+                continue;
+            }
+            if group.len() == 1 {
+                comparison.single_groups += 1;
+                continue;
+            }
+            comparison.groups += 1;
+            match (is_dead(&group, Which::Old), is_dead(&group, Which::New)) {
+                (false, false) => comparison.best_changed += usize::from(changes_best(&group)),
+                (true, false) => comparison.revived += 1,
+                (false, true) => comparison.killed += 1,
+                (true, true) => {}
+            }
+        }
+        comparison
     }
 
     fn add(&mut self, other: Self) {
@@ -114,20 +124,17 @@ impl Comparison {
         self.killed += other.killed;
         self.old_agreement.add(other.old_agreement);
         self.new_agreement.add(other.new_agreement);
-        self.is_across_groups =
-            [self.old_agreement, self.new_agreement].iter().all(|own| own.same + own.tied + own.opposite == 0);
+        self.is_across_groups = [self.old_agreement, self.new_agreement]
+            .iter()
+            .all(|agreement| agreement.same + agreement.tied + agreement.opposite == 0);
         self.moved_most.extend(other.moved_most);
-        self.moved_most.sort_by(|a, b| {
-            size([b.rewards, b.advantages])
-                .partial_cmp(&size([a.rewards, a.advantages]))
-                .unwrap_or(std::cmp::Ordering::Equal)
-        });
+        self.moved_most.sort_by(|a, b| distance(b).partial_cmp(&distance(a)).unwrap_or(std::cmp::Ordering::Equal));
         self.moved_most.truncate(MOVES_SHOWN);
     }
 }
 
 impl Totals {
-    /// Of whole groups of one set. `trained_step` is its step, if that was trained on under the old reward.
+    /// Counts whole groups of one set. `trained_step` is its step, if that was trained on under the old reward.
     pub(super) fn of(
         choices: &Choices,
         judged: &[Judged<'_>],
@@ -135,16 +142,24 @@ impl Totals {
         set: RolloutSet,
         trained_step: Option<usize>,
     ) -> Self {
-        let both: Group<'_, '_> = judged.iter().filter(|one| one.old.is_some() && one.new.is_some()).collect();
-        let is_changed = both.iter().any(|one| one.signs()[0] != one.signs()[1]);
-        let named = |one: &Judged<'_>| {
-            if choices.is_training() { one.evaluation.filter(|_| choices.evaluation.is_some()) } else { one.new }
+        let both: Group<'_, '_> =
+            judged.iter().filter(|rollout| rollout.old.is_some() && rollout.new.is_some()).collect();
+        let is_changed =
+            both.iter().any(|rollout| rollout.advantage_sign(Which::Old) != rollout.advantage_sign(Which::New));
+        let named = |rollout: &Judged<'_>| {
+            if choices.is_training() {
+                rollout.evaluation.filter(|_| choices.evaluation.is_some())
+            } else {
+                rollout.new
+            }
         };
         let held_out = match set {
             RolloutSet::Round(round) if round.split != Split::Train => {
-                let scores = Vec::from_iter(judged.iter().filter_map(|one| named(one)?.reward));
-                let (successes, rollouts) = (scores.iter().filter(|&&score| is_success(score)).count(), scores.len());
-                let policy = judged.first().and_then(|one| one.rollout.policy_version.clone()).filter(|_| rollouts > 0);
+                let scores = Vec::from_iter(judged.iter().filter_map(|rollout| named(rollout)?.reward));
+                let successes = scores.iter().filter(|&&score| is_success(score)).count();
+                let rollouts = scores.len();
+                let policy =
+                    judged.first().and_then(|rollout| rollout.rollout.policy_version.clone()).filter(|_| rollouts > 0);
                 policy.map(|policy_version| {
                     (
                         (run.to_owned(), round.policy, round.split),
@@ -156,10 +171,13 @@ impl Totals {
         };
         Self {
             rollouts: judged.len(),
-            sums: [SIDES[1], SIDES[0], |one| one.evaluation].map(|side| Sum::of(judged, side)),
+            new: Sum::of(judged, Which::New),
+            old: Sum::of(judged, Which::Old),
+            evaluation: Sum::of(judged, Which::Evaluation),
             comparison: Comparison::of(&both),
-            scored: [0, 1].map(|side| both.iter().filter_map(|one| one.beside_evaluation(side)).collect()),
-            has_evaluation: both.iter().any(|one| one.evaluation.is_some_and(|side| side.reward.is_some())),
+            old_beside_evaluation: beside_evaluation(&both, Which::Old),
+            new_beside_evaluation: beside_evaluation(&both, Which::New),
+            has_evaluation: both.iter().any(|rollout| rollout.evaluation.is_some_and(|side| side.reward.is_some())),
             changed: trained_step
                 .filter(|_| is_changed)
                 .map(|step| (run.to_owned(), [step].into()))
@@ -171,10 +189,16 @@ impl Totals {
 
     pub(super) fn add(&mut self, other: Self) {
         self.rollouts += other.rollouts;
-        self.sums.iter_mut().zip(other.sums).for_each(|(own, other)| own.add(other));
+        self.new.add(other.new);
+        self.old.add(other.old);
+        self.evaluation.add(other.evaluation);
         self.comparison.add(other.comparison);
-        for (own, other) in self.scored.iter_mut().zip(other.scored) {
-            if self.comparison.is_across_groups { own.extend(other) } else { own.clear() }
+        if self.comparison.is_across_groups {
+            self.old_beside_evaluation.extend(other.old_beside_evaluation);
+            self.new_beside_evaluation.extend(other.new_beside_evaluation);
+        } else {
+            self.old_beside_evaluation.clear();
+            self.new_beside_evaluation.clear();
         }
         self.has_evaluation |= other.has_evaluation;
         other.changed.into_iter().for_each(|(run, steps)| self.changed.entry(run).or_default().extend(steps));
@@ -182,29 +206,29 @@ impl Totals {
     }
 
     pub(super) fn report(self, choices: &Choices, method: &str, is_stored: bool) -> Result<Report> {
-        let Self { rollouts, sums: [new, old, evaluation], mut comparison, scored, has_evaluation, changed, held_out } =
-            self;
+        let Self { rollouts, new, old, evaluation, mut comparison, has_evaluation, changed, held_out, .. } = self;
         if rollouts == 0 {
             refuse!("the selection holds no rollout; `rollbook status` lists the runs and their steps");
-        } else if let Some(against) = choices.against.as_ref().filter(|_| old.0.rollouts == 0) {
+        } else if let Some(against) = choices.against.as_ref().filter(|_| old.summary.rollouts == 0) {
             refuse!("{} has scored none of the selected rollouts; to run it on them, name its file", against.label());
         }
         if comparison.is_across_groups {
-            [comparison.old_agreement, comparison.new_agreement] = scored.map(|scored| Agreement::of(&scored));
+            comparison.old_agreement = Agreement::of(&self.old_beside_evaluation);
+            comparison.new_agreement = Agreement::of(&self.new_beside_evaluation);
         }
         let fork = |(run, steps): (String, BTreeSet<usize>)| {
             Some(Fork { run, step: steps.first()? - 1, changed_steps: steps.len() })
         };
         Ok(Report {
-            scores: Sum::finish(new, choices.subject.label()),
+            scores: new.finish(choices.subject.label()),
             evaluation: choices.evaluation.as_ref().map(|named| Summary {
                 groups: 0,
                 dead_groups: 0,
-                ..Sum::finish(evaluation, named.label())
+                ..evaluation.finish(named.label())
             }),
             method: method.to_owned(),
             comparison: choices.against.as_ref().map(|against| Comparison {
-                against: Sum::finish(old, against.label()),
+                against: old.finish(against.label()),
                 evaluation: has_evaluation.then(|| choices.evaluation_names()),
                 forks: changed.into_iter().filter_map(fork).collect(),
                 ..comparison

@@ -18,7 +18,7 @@ struct Part<'r> {
     key: String,
     /// How many parts the store had of them.
     stored: usize,
-    /// For scores.
+    /// Scores have the reward that made them.
     reward: Option<&'r Reward>,
 }
 
@@ -42,7 +42,8 @@ impl<'r> Pending<'r> {
         rows: &[R],
         id: fn(&R) -> &String,
     ) -> Result<bool> {
-        let (journal, set) = (&scoring.journal, scoring.set);
+        let journal = &scoring.journal;
+        let set = scoring.set;
         let stored = journal.derived(set, key, |row| scoring.covers(id(row)))?;
         let stored: HashSet<_> = stored.iter().map(id).collect();
         let new = if stored.is_empty() {
@@ -72,11 +73,11 @@ impl<'r> Pending<'r> {
         scores.used.iter().try_for_each(|used| self.add_scores(scoring, used))?;
         let key = scores.reward.key();
         // Two rewards may use the same third.
-        let is_repeat = self.drafts[self.written..].iter().any(|own| own.key == key);
+        let is_repeat = self.drafts[self.written..].iter().any(|part| part.key == key);
         if !is_repeat
             && self.add(scoring, Derived::Scores, &key, &scores.rows[scores.stored..], |row| &row.rollout_id)?
         {
-            self.drafts.last_mut().into_iter().for_each(|own| own.reward = Some(scores.reward));
+            self.drafts.last_mut().into_iter().for_each(|part| part.reward = Some(scores.reward));
         }
         Ok(())
     }
@@ -94,7 +95,7 @@ impl<'r> Pending<'r> {
     /// Ends one set of rollouts, and moves its rows out of memory.
     pub fn write(&mut self, journal: &Journal) -> Result<()> {
         let start = std::mem::replace(&mut self.written, self.drafts.len());
-        self.drafts[start..].iter_mut().try_for_each(|own| journal.log().write_part(&mut own.draft))
+        self.drafts[start..].iter_mut().try_for_each(|part| journal.log().write_part(&mut part.draft))
     }
 
     /// `other` has been written, and is of other sets.
@@ -104,17 +105,18 @@ impl<'r> Pending<'r> {
     }
 
     pub fn abandon(self, journal: &Journal) {
-        self.drafts.into_iter().for_each(|own| _ = journal.log().abandon(&own.draft));
+        self.drafts.into_iter().for_each(|part| _ = journal.log().abandon(&part.draft));
     }
 
     /// Returns false if another writer has stored some of the same rows, and it is not known which.
     pub fn commit(mut self, journal: &mut Journal) -> Result<bool> {
         while !self.drafts.is_empty() && !journal.commit_all(&self.with_versions(journal)?)? {
             let overtaken =
-                Vec::from_iter(self.drafts.extract_if(.., |own| journal.parts(own.set, &own.key) > own.stored));
-            overtaken.iter().try_for_each(|own| journal.log().abandon(&own.draft))?;
+                Vec::from_iter(self.drafts.extract_if(.., |part| journal.parts(part.set, &part.key) > part.stored));
+            overtaken.iter().try_for_each(|part| journal.log().abandon(&part.draft))?;
             // A round's scores and advantages are only ever stored whole.
-            if overtaken.iter().any(|own| own.what == Derived::Verdicts || !matches!(own.set, RolloutSet::Round(_))) {
+            if overtaken.iter().any(|part| part.what == Derived::Verdicts || !matches!(part.set, RolloutSet::Round(_)))
+            {
                 self.abandon(journal);
                 return Ok(false);
             }
@@ -124,7 +126,8 @@ impl<'r> Pending<'r> {
 
     /// The first scores of a version bring its text along, and claim its place among those of its name.
     fn with_versions(&self, journal: &Journal) -> Result<Vec<Draft>> {
-        let (mut versions, mut drafts) = (journal.reward_versions()?, Vec::new());
+        let mut versions = journal.reward_versions()?;
+        let mut drafts = Vec::new();
         for Part { draft, reward, .. } in &self.drafts {
             let is_new = |reward: &&Reward| {
                 versions.iter().all(|row| (&row.reward_name, &row.reward_version) != (&reward.name, &reward.version))

@@ -97,9 +97,10 @@ impl Reward {
                 _ => return Self::read_sql(choice, folder, terms, depth),
             };
         terms.scorer = scorer.identity();
-        let (version, pool) = (fingerprint(scorer.identity()), Mutex::new(Pool::new(scorer.as_ref())?));
+        let version = fingerprint(scorer.identity());
+        let pool = Mutex::new(Pool::new(scorer.as_ref())?);
         let how = How::Scorer(Asked { scorer, version, pool, known: Mutex::default(), vocabulary: Mutex::default() });
-        Ok(Self::new(name, place, (language, text, how), terms, Vec::new()))
+        Ok(Self::new(name, place, language, text, how, terms, Vec::new()))
     }
 
     fn read_sql(choice: &str, folder: &Path, mut terms: Terms, depth: usize) -> Result<Self> {
@@ -151,8 +152,10 @@ impl Reward {
     fn of_sql(script: Script, terms: Terms, used: Vec<Self>) -> Self {
         // SQL itself cannot fail on one rollout, so the choice would only make a second version.
         let terms = Terms { params: script.params.clone(), skip_failed: false, ..terms };
-        let (name, place, text) = (script.name.clone(), script.place.clone(), script.text.clone());
-        Self::new(name, place, (Language::Sql, text, How::Sql(script)), terms, used)
+        let name = script.name.clone();
+        let place = script.place.clone();
+        let text = script.text.clone();
+        Self::new(name, place, Language::Sql, text, How::Sql(script), terms, used)
     }
 }
 

@@ -49,7 +49,7 @@ pub struct Scores<'r> {
 }
 
 impl<'a> Scoring<'a> {
-    /// Of a whole set, as the stages do it.
+    /// Works on a whole set, as the stages do it.
     pub fn new(journal: &'a mut Journal, set: RolloutSet, progress: &'a dyn Progress) -> Self {
         Self { journal: Access::Write(journal), set, only: None, progress }
     }
@@ -66,7 +66,8 @@ impl<'a> Scoring<'a> {
     /// Stored scores stand, and only the rest are computed.
     pub fn scores<'r>(&mut self, reward: &'r Reward) -> Result<Scores<'r>> {
         let mut rows = self.journal.derived(self.set, &reward.key(), |row: &RewardRow| self.covers(&row.rollout_id))?;
-        let (stored, mut used) = (rows.len(), Vec::new());
+        let stored = rows.len();
+        let mut used = Vec::new();
         let computed = match &reward.how {
             How::Stored => Vec::new(),
             _ if stored > 0 && stored == self.snapshot(|_| false)?.rollouts()?.len() => Vec::new(),
@@ -101,18 +102,18 @@ impl<'a> Scoring<'a> {
         // Only a reward that cannot be run leaves any rollout without a row.
         if matches!(scores.reward.how, How::Stored) {
             let scored: HashSet<_> = scores.rows.iter().map(|row| &row.rollout_id).collect();
-            advantages.retain(|own| scored.contains(&own.rollout_id));
+            advantages.retain(|advantage| scored.contains(&advantage.rollout_id));
         }
         let method_version = method.version(&Value::Null);
-        let rows = advantages.into_iter().map(|own| AdvantageRow {
+        let rows = advantages.into_iter().map(|advantage| AdvantageRow {
             run_id: self.journal.run().to_owned(),
-            rollout_id: own.rollout_id,
-            turn: own.turn,
+            rollout_id: advantage.rollout_id,
+            turn: advantage.turn,
             reward_name: scores.reward.name.clone(),
             reward_version: scores.reward.version.clone(),
             method: method.name.clone(),
             method_version: method_version.clone(),
-            advantage: own.value,
+            advantage: advantage.value,
         });
         Ok(rows.collect())
     }

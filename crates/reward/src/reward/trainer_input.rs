@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 pub(super) struct TrainerInputs {
     /// The columns of each task's answer, by its id.
     answers: HashMap<String, String>,
-    /// Those that any task has. A task that lacks one is shown `None`.
+    /// These are the columns that any task has. A task that lacks one is shown `None`.
     columns: BTreeSet<String>,
     vocabulary: Option<Arc<Vocabulary>>,
 }
@@ -110,7 +110,7 @@ fn completion_ids(turns: &[Turn]) -> Vec<u32> {
     added.copied().collect()
 }
 
-/// For rollouts that have no tokens.
+/// Writes out a message of a rollout that has no tokens.
 fn as_text(message: &Value) -> String {
     let calls = message["tool_calls"].as_array().into_iter().flatten();
     let calls = calls.map(|call| format!("<tool_call>{}</tool_call>", call["function"]));

@@ -38,20 +38,28 @@ struct Question {
 
 /// What a verdict is about.
 struct Subject {
-    /// Of all that decides the verdict.
+    /// This hash covers all that decides the verdict.
     hash: String,
     /// The rollouts that wait for it.
     rollouts: Vec<String>,
+}
+
+#[derive(Default)]
+struct OpenGroup {
+    /// This many of its rollouts are still to come.
+    lacking: usize,
+    /// This has the input of each rollout so far, by its id.
+    members: BTreeMap<String, Value>,
 }
 
 /// The work on one set.
 struct Inquiry<'a> {
     reward: &'a Reward,
     asked: &'a Asked,
-    /// By the hash of its input.
+    /// Each question is kept by the hash of its input.
     pending: BTreeMap<String, Question>,
-    /// The groups that are still being read, each with how many rollouts it lacks, and the id and input of each that it has.
-    open_groups: HashMap<String, (usize, BTreeMap<String, Value>)>,
+    /// These groups are still being read.
+    open_groups: HashMap<String, OpenGroup>,
     rows: Vec<VerdictRow>,
     /// How many of `rows` are in the store.
     stored: usize,
@@ -82,18 +90,19 @@ impl Scoring<'_> {
 
     /// A verdict for each rollout, except those that the reward abstains on, or fails on and may skip.
     pub(super) fn verdicts(&mut self, reward: &Reward, asked: &Asked) -> Result<Vec<VerdictRow>> {
-        let (store, snapshot) = (self.journal.store().clone(), self.snapshot(|_| false)?);
+        let store = self.journal.store().clone();
+        let snapshot = self.snapshot(|_| false)?;
         let mut wanted = snapshot.rollouts()?;
         wanted.retain(|rollout| Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on).is_none());
-        let (total, wanted) =
-            (wanted.len(), HashSet::<_>::from_iter(wanted.into_iter().map(|rollout| rollout.rollout_id)));
+        let total = wanted.len();
+        let wanted = HashSet::<_>::from_iter(wanted.into_iter().map(|rollout| rollout.rollout_id));
         let rows = self.journal.derived(self.set, &asked.key(), |row: &VerdictRow| self.covers(&row.rollout_id))?;
         let done: HashSet<_> = rows.iter().map(|row| row.rollout_id.clone()).collect();
         if lock(&asked.known).is_none() {
             let logs = store.logs()?;
             let files = logs.iter().flat_map(|log| log.commits()).flat_map(|commit| &commit.files);
-            let own: Vec<File> = files.filter(|file| file.path.contains(&asked.key())).cloned().collect();
-            let known = store.rows::<VerdictRow>(&own)?.into_iter().map(|row| (row.input_hash.clone(), row));
+            let of_scorer: Vec<File> = files.filter(|file| file.path.contains(&asked.key())).cloned().collect();
+            let known = store.rows::<VerdictRow>(&of_scorer)?.into_iter().map(|row| (row.input_hash.clone(), row));
             *lock(&asked.known) = Some(known.collect());
         }
 
@@ -107,13 +116,13 @@ impl Scoring<'_> {
                 asked.vocabulary(&store, snapshot.files())?,
             )?),
         };
-        let mut open_groups: HashMap<_, (usize, _)> = HashMap::new();
+        let mut open_groups: HashMap<_, OpenGroup> = HashMap::new();
         if form.takes_groups() {
             let members = store.rows_where(snapshot.files(), |row: &RolloutRow| wanted.contains(&row.rollout_id))?;
             let unfinished: HashSet<_> =
                 members.iter().filter(|row| !done.contains(&row.rollout_id)).map(|row| &row.group_id).collect();
             for member in members.iter().filter(|row| unfinished.contains(&row.group_id)) {
-                open_groups.entry(member.group_id.clone()).or_default().0 += 1;
+                open_groups.entry(member.group_id.clone()).or_default().lacking += 1;
             }
         }
         let unfinished: HashSet<_> = open_groups.keys().cloned().collect();
@@ -183,7 +192,7 @@ impl Inquiry<'_> {
     fn offer(&mut self, rollout: RolloutRow, input: Value, done: &HashSet<String>) {
         let (input, ids) = match self.open_groups.get_mut(&rollout.group_id) {
             None => (input, vec![rollout.rollout_id]),
-            Some((lacking, members)) => {
+            Some(OpenGroup { lacking, members }) => {
                 members.insert(rollout.rollout_id, input);
                 *lacking -= 1;
                 if *lacking > 0 {
@@ -206,7 +215,8 @@ impl Inquiry<'_> {
 
     /// Gives each pending input a verdict, or notes its failure.
     fn settle(&mut self, scoring: &mut Scoring<'_>) -> Result<()> {
-        let (asked, mut unknown) = (self.asked, Vec::new());
+        let asked = self.asked;
+        let mut unknown = Vec::new();
         let mut known = lock(&asked.known);
         let known = known.get_or_insert_default();
         for question in std::mem::take(&mut self.pending).into_values() {
@@ -286,12 +296,14 @@ impl Inquiry<'_> {
         scoring.keep(|scoring, pending| {
             pending.add(scoring, Derived::Verdicts, &self.asked.key(), new, |row| &row.rollout_id).map(drop)
         })?;
-        (self.stored, self.stored_at) = (self.rows.len(), Instant::now());
+        self.stored = self.rows.len();
+        self.stored_at = Instant::now();
         Ok(())
     }
 
     fn explain(&self, failure: anyhow::Error, scoring: &Scoring<'_>) -> anyhow::Error {
-        let (done, total) = (self.rows.len(), self.total);
+        let done = self.rows.len();
+        let total = self.total;
         let kept = if matches!(scoring.journal, Access::Write(_)) {
             format!(" {done} of {total} verdicts are stored, and the rest stay pending.")
         } else {

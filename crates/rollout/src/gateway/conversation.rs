@@ -109,8 +109,8 @@ impl Conversation {
         recorder: &mut Recorder<'_>,
     ) -> Result<Value, Refusal> {
         let mut asked = read(body).map_err(Refusal::invalid)?;
-        let (chat, turn) =
-            (&chat.with_tools(asked.tools.clone()).map_err(Refusal::invalid)?, recorder.episode.turns.len());
+        let chat = &chat.with_tools(asked.tools.clone()).map_err(Refusal::invalid)?;
+        let turn = recorder.episode.turns.len();
         let (parent, covered) = self.continued(&mut asked).map_or((None, 0), |(index, end)| (Some(index), end));
         // What a template refuses, such as roles out of order, is the request's fault and not the sampler's.
         chat.render(&asked.messages, true).map_err(Refusal::invalid)?;
@@ -158,8 +158,8 @@ fn log(recorder: &mut Recorder<'_>, sent: &[Message], is_straight_on: bool) {
         .collect();
     for message in sent.iter().filter(|message| message.role != Role::Assistant) {
         if message.role == Role::Tool {
-            let (id, last) =
-                (message.metadata.get(CALL_ID).and_then(Value::as_str), episode.turns.len().saturating_sub(1));
+            let id = message.metadata.get(CALL_ID).and_then(Value::as_str);
+            let last = episode.turns.len().saturating_sub(1);
             let named = episode.calls.iter().rposition(|call| Some(&*call_id(call.turn, call.call_index)) == id);
             let next = || {
                 episode
@@ -173,7 +173,8 @@ fn log(recorder: &mut Recorder<'_>, sent: &[Message], is_straight_on: bool) {
                 let is_error =
                     serde_json::from_str::<Value>(&message.content).is_ok_and(|result| !result["error"].is_null());
                 call.status = if is_error { CallStatus::Error } else { CallStatus::Ok };
-                (call.result, call.result_index) = (Some(message.content.clone()), Some(episode.messages.len()));
+                call.result = Some(message.content.clone());
+                call.result_index = Some(episode.messages.len());
                 episode.messages.push(Message::new(Role::Tool, &message.content));
                 continue;
             }

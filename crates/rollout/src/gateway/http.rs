@@ -79,11 +79,12 @@ pub(crate) struct Gateway {
 
 impl Gateway {
     pub(crate) fn start(listen: &str, max_request_bytes: usize) -> Result<Self> {
-        let (runtime, shared) = (Runtime::new()?, Arc::new(Shared { routes: Mutex::default(), max_request_bytes }));
+        let runtime = Runtime::new()?;
+        let shared = Arc::new(Shared { routes: Mutex::default(), max_request_bytes });
         let listener =
             runtime.block_on(tokio::net::TcpListener::bind(listen)).blame(format!("cannot listen on {listen}"))?;
-        let (address, router) =
-            (listener.local_addr()?, axum::Router::new().fallback(handle).with_state(shared.clone()));
+        let address = listener.local_addr()?;
+        let router = axum::Router::new().fallback(handle).with_state(shared.clone());
         runtime.spawn(axum::serve(listener, router).into_future());
         Ok(Self { address, shared, _runtime: runtime })
     }
@@ -118,7 +119,8 @@ fn as_json(body: &Value) -> Response {
 
 async fn route(shared: &Shared, request: Request) -> Result<Response, Refusal> {
     let (head, body) = request.into_parts();
-    let (path, text) = (head.uri.path(), |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok()));
+    let path = head.uri.path();
+    let text = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
     if path == "/health" {
         return Ok(as_json(&json!({"status": "ok"})));
     }
@@ -161,7 +163,8 @@ async fn route(shared: &Shared, request: Request) -> Result<Response, Refusal> {
         return Err(unauthorised());
     }
 
-    let (is_streamed, with_usage) = (body["stream"] == true, body["stream_options"]["include_usage"] == true);
+    let is_streamed = body["stream"] == true;
+    let with_usage = body["stream_options"]["include_usage"] == true;
     let (answer, answered) = oneshot::channel();
     mailbox.send(Letter { action, body, answer }).ok();
     match (answered.await, action) {

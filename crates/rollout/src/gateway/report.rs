@@ -73,13 +73,14 @@ impl Report {
             let metrics = metrics.filter(|metrics| metrics.len() + self.metrics.len() <= MAX_METRICS);
             metrics.ok_or_else(|| Refusal::invalid(format!("`metrics` must be at most {MAX_METRICS} numbers by name")))
         });
-        let (rewards, metrics) = (rewards.transpose()?, metrics.transpose()?);
+        let rewards = rewards.transpose()?;
+        let metrics = metrics.transpose()?;
         self.rewards = rewards.or(self.rewards.take());
         self.metrics.extend(metrics.into_iter().flatten());
         Ok(())
     }
 
-    /// As `rollouts.agent_report` holds it.
+    /// Writes it as `rollouts.agent_report` holds it.
     pub(crate) fn to_json(&self) -> Option<String> {
         (self.rewards.is_some() || !self.metrics.is_empty())
             .then(|| json!({"rewards": self.rewards, "metrics": self.metrics}).to_string())

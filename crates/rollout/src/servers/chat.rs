@@ -17,7 +17,8 @@ impl Served<'_> {
         strays: &[usize],
         request: Request<'_>,
     ) -> Result<(Reply, Finish)> {
-        let (server, tools) = (self.server, prompt.chat.tools());
+        let server = self.server;
+        let tools = prompt.chat.tools();
         let mut body = json!({
             "model": server.model,
             "messages": write_messages(prompt.messages, strays),

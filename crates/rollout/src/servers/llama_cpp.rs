@@ -30,7 +30,8 @@ pub(super) fn sample(server: &Server, _: Option<&str>, request: Request<'_>) -> 
         answer["truncated"] != true,
         "the sampler ran out of context; raise its limit to rollout.max_tokens_per_episode"
     );
-    let (ids, chances) = (answer["tokens"].as_array(), answer["completion_probabilities"].as_array());
+    let ids = answer["tokens"].as_array();
+    let chances = answer["completion_probabilities"].as_array();
     let tokens = ids.and_then(|ids| match chances.filter(|chances| chances.len() == ids.len()) {
         Some(chances) => {
             ids.iter().zip(chances).map(|(id, chance)| token(id, chance["prob"].as_f64().map(f64::ln))).collect()

@@ -100,10 +100,8 @@ impl Server {
     pub fn new(settings: &SamplerSettings, base_model: &str) -> Result<Option<Self>> {
         let SamplerSettings { kind, max_seconds, max_retries, max_concurrency, max_requests_per_second, .. } =
             *settings;
-        let (limits, key) = (
-            Limits { max_seconds, max_retries, max_concurrency, max_requests_per_second },
-            settings.api_key_env.as_deref(),
-        );
+        let limits = Limits { max_seconds, max_retries, max_concurrency, max_requests_per_second };
+        let key = settings.api_key_env.as_deref();
         let endpoint = match (kind, &settings.url) {
             (SamplerKind::BuiltIn, _) => return Ok(None),
             (_, None) => refuse!("it needs a `url`"),

@@ -149,7 +149,8 @@ fn reports_can_be_repeated_in_either_spelling_and_a_late_one_changes_nothing() {
     let (_stage, episode, _) = play("hermes", &[ANSWER], ROOMY, move |client| {
         *keep.lock().unwrap() = Some(client.clone());
         std::thread::spawn(move || {
-            let (id, bearer) = (client.text("/metadata/rolloutId"), client.bearer());
+            let id = client.text("/metadata/rolloutId");
+            let bearer = client.bearer();
             let headers = [("authorization", &*bearer), ("X-Amzn-SageMaker-Trajectory-Id", id)];
             let post = |path: &str, body: Value| {
                 client.send(&format!("{}/{path}", client.text("/metadata/endpoint")), &headers, &body.to_string()).0
@@ -185,9 +186,10 @@ fn reports_can_be_repeated_in_either_spelling_and_a_late_one_changes_nothing() {
 #[test]
 fn a_request_needs_its_own_rollouts_token_and_a_size_within_the_limit() {
     let (_, episode, _) = play("hermes", &[ANSWER], ROOMY, |client| {
-        let (url, body) =
-            (format!("{}/chat/completions", client.text("/base_url")), json!({"messages": [user("red")]}).to_string());
-        let (bearer, image) = (client.bearer(), json!({"role": "user", "content": [{"type": "image_url"}]}));
+        let url = format!("{}/chat/completions", client.text("/base_url"));
+        let body = json!({"messages": [user("red")]}).to_string();
+        let bearer = client.bearer();
+        let image = json!({"role": "user", "content": [{"type": "image_url"}]});
         let statuses = [
             client.send(&url, &[], &body).0,
             client.send(&url, &[("authorization", "Bearer guess")], &body).0,

@@ -79,10 +79,8 @@ impl Stage {
     fn with(template: &str, settings: Value) -> Self {
         let inputs =
             Inputs { seed: 0, folder: Path::new(""), read: &|_, _| unreachable!(), queried: Vec::new(), agent: None };
-        let (environment, folder) = (
-            Environment::new(&serde_json::from_value(settings).unwrap(), inputs).unwrap(),
-            tempfile::tempdir().unwrap(),
-        );
+        let environment = Environment::new(&serde_json::from_value(settings).unwrap(), inputs).unwrap();
+        let folder = tempfile::tempdir().unwrap();
         support::write_tiny_chat(folder.path(), template);
         Self { chat: Chat::read(folder.path(), environment.tools(), &Record::new()).unwrap(), environment, agent: None }
     }
@@ -90,7 +88,8 @@ impl Stage {
     fn play(&self, sampler: &mut dyn Sampler, budgets: Budgets, episodes: u64) -> Vec<Episode> {
         let input = serde_json::from_value(json!({"later": ["green", "amber"], "mood": "cross"})).unwrap();
         let task = &Task { task_id: "t".into(), system: None, prompt: "red".into(), input };
-        let (sampling, agent) = (Sampling { temperature: 1.0, top_p: 1.0, top_k: 0 }, self.agent.as_ref());
+        let sampling = Sampling { temperature: 1.0, top_p: 1.0, top_k: 0 };
+        let agent = self.agent.as_ref();
         let starts: Vec<_> = (0..episodes).map(|seed| Start { id: "run/g/0", task, seed }).collect();
         Harness { chat: &self.chat, environment: &self.environment, agent, sampling, budgets }
             .play(Policy::Local(sampler), &starts)

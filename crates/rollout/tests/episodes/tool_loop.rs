@@ -36,7 +36,8 @@ fn odd_splits_survive_into_the_next_prompt_and_the_trainers_input() {
 
 #[test]
 fn each_budget_has_its_own_stop_reason() {
-    let (stage, ramble) = (Stage::new(), "x".repeat(300));
+    let stage = Stage::new();
+    let ramble = "x".repeat(300);
     let hang = r#"<tool_call>{"name": "hang", "arguments": {}}</tool_call><|im_end|>"#;
     for (text, budgets, context_length, reason) in [
         (CALL, ROOMY, 9999, StopReason::TurnLimit),
@@ -89,7 +90,9 @@ fn bad_calls_go_back_to_the_model_and_are_its_own_doing() {
 
 #[test]
 fn a_sampler_that_fails_a_fifth_of_its_calls_ends_only_those_episodes() {
-    let (stage, mut rng, mut failures) = (Stage::new(), Rng::new(0, "faults"), 0);
+    let stage = Stage::new();
+    let mut rng = Rng::new(0, "faults");
+    let mut failures = 0;
     let script = |request: &Request<'_>| {
         if rng.uniform() < 0.2 {
             failures += 1;

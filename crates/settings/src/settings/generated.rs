@@ -21,7 +21,8 @@ fn check(path: &str, wanted: &str) {
 
 /// A table of the section's own keys, followed by its subsections.
 fn describe(schema: &Value, section: &Value, name: &str) -> String {
-    let (mut rows, mut subsections) = (String::new(), String::new());
+    let mut rows = String::new();
+    let mut subsections = String::new();
     let target = |property: &Value| {
         schema.pointer(&property["$ref"].as_str()?[1..]).filter(|target| target["properties"].is_object())
     };

@@ -50,8 +50,8 @@ fn reference_losses_and_gradients() {
         .flat_map(|batch| items(&batch["results"]).iter().map(move |result| (batch, result)));
     assert!(cases.clone().count() > 0);
     for (batch, result) in cases {
-        let (loss_fn, rows) =
-            (&vectors["loss_fns"][result["loss_fn"].as_str().unwrap()], 0..items(&batch["mask"]).len());
+        let loss_fn = &vectors["loss_fns"][result["loss_fn"].as_str().unwrap()];
+        let rows = 0..items(&batch["mask"]).len();
         let loss = loss_of(loss_fn, parse(&result["aggregation"]), parse(&vectors["norm_length"]));
         let examples = Vec::from_iter(rows.clone().map(|row| {
             let [sampler, mut advantages, reference] =
@@ -70,7 +70,7 @@ fn reference_losses_and_gradients() {
         }));
         let what = format!("{} {} {}", batch["name"], result["loss_fn"], result["aggregation"]);
         let total = |value: fn(&Measured) -> f64| parts.iter().flat_map(|part| &part.measured).map(value).sum::<f64>();
-        assert_close(&[total(|own| own.loss)], &numbers(&result["loss"]), tolerance, &what);
+        assert_close(&[total(|measured| measured.loss)], &numbers(&result["loss"]), tolerance, &what);
         let gradient = Vec::from_iter(parts.iter().flat_map(|part| part.d_logprobs.clone()));
         assert_close(
             &gradient,
@@ -80,7 +80,7 @@ fn reference_losses_and_gradients() {
         );
         if let Some(expected) = result["clip_fraction"].as_f64() {
             assert_close(
-                &[total(|own| own.clipped as f64) / gradient.len().max(1) as f64],
+                &[total(|measured| measured.clipped as f64) / gradient.len().max(1) as f64],
                 &[expected],
                 tolerance,
                 &what,

@@ -14,15 +14,17 @@ use serde_json::{Value, json};
 /// Writes a line for each selected rollout, and returns how many. With `is_bare`, a line has only
 /// `messages` and `tools`, for services that refuse other fields.
 pub fn export_rollouts(store: &Store, selection: &Selection, is_bare: bool, out: &mut dyn Write) -> Result<usize> {
-    let (filtered, mut count) = (selection.filtered(store)?, 0);
+    let filtered = selection.filtered(store)?;
+    let mut count = 0;
     for journal in selection.journals(store)? {
         let tasks: Vec<TaskRow> = store.rows(&journal.files(|_| true))?;
-        let (answers, tools): (HashMap<_, _>, _) =
-            (tasks.into_iter().map(|task| (task.task_id, task.expected)).collect(), tools(&journal)?);
+        let answers: HashMap<_, _> = tasks.into_iter().map(|task| (task.task_id, task.expected)).collect();
+        let tools = tools(&journal)?;
         let own_reward =
-            journal.reward_in_force().and_then(|label| label.rsplit_once('@')).map_or(IMPORTED, |own| own.0);
+            journal.reward_in_force().and_then(|label| label.rsplit_once('@')).map_or(IMPORTED, |(name, _)| name);
         for set in selection.sets(&journal) {
-            let (files, mut rewards) = (journal.set_files(set, |_| true), None);
+            let files = journal.set_files(set, |_| true);
+            let mut rewards = None;
             let is_chosen = |rollout: &RolloutRow| {
                 filtered.as_ref().is_none_or(|ids: &BTreeSet<_>| ids.contains(&rollout.rollout_id))
             };

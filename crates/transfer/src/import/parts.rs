@@ -67,7 +67,9 @@ struct Part {
 
 impl<'a> Parts<'a> {
     pub(super) fn new(journal: &'a Journal) -> Result<Self> {
-        let (mut rollout_ids, mut identities, number) = (HashSet::new(), HashMap::new(), journal.sets().len() + 1);
+        let mut rollout_ids = HashSet::new();
+        let mut identities = HashMap::new();
+        let number = journal.sets().len() + 1;
         for file in journal.files(|event| event.set().is_some()).chunks(1) {
             rollout_ids.extend(journal.store().rows::<RolloutRow>(file)?.into_iter().map(|row| row.rollout_id));
             for task in journal.store().rows::<TaskRow>(file)? {
@@ -75,21 +77,20 @@ impl<'a> Parts<'a> {
             }
         }
         let draft = Event::Import { number, rollouts: 0, with_logprobs: 0 }.draft()?;
-        let (counts, has_expected, renamed, muddled, reworded, groups, part) = Default::default();
         Ok(Self {
             number,
-            counts,
-            has_expected,
-            renamed,
-            muddled,
-            reworded,
+            counts: ImportCounts::default(),
+            has_expected: false,
+            renamed: BTreeSet::new(),
+            muddled: BTreeSet::new(),
+            reworded: BTreeSet::new(),
             journal,
             draft,
             reward: Reward::imported(),
             rollout_ids,
             identities,
-            groups,
-            part,
+            groups: HashSet::new(),
+            part: Part::default(),
         })
     }
 
@@ -121,7 +122,8 @@ impl<'a> Parts<'a> {
             metadata: to_json_column(metadata),
             ..RolloutRow::new(run, [task_id.clone(), group_id, rollout_id.clone()], Source::Imported, &episode)
         };
-        let (first_message, part) = (self.part.episodes.messages.len(), &mut self.part);
+        let first_message = self.part.episodes.messages.len();
+        let part = &mut self.part;
         let tokens = rollout.context_tokens.unwrap_or(0) + 2 * rollout.sampled_tokens.unwrap_or(0);
         part.bytes += 4 * tokens + rollout.metadata.as_ref().map_or(0, String::len);
         part.bytes += episode
@@ -147,7 +149,8 @@ impl<'a> Parts<'a> {
     /// Benchmarks number their tasks from 0, so two files can mean two tasks by one id. Those must not share a group.
     /// Within a file its grouping stands, as its own figures rest on that, but no rollout may get another's answer.
     fn add_task(&mut self, record: &Imported) -> String {
-        let (episode, prompt) = (&record.episode, record.episode.prompt().unwrap_or_default());
+        let episode = &record.episode;
+        let prompt = record.episode.prompt().unwrap_or_default();
         let mut task = TaskRow {
             run_id: self.journal.run().to_owned(),
             task_id: record.task_id.clone(),
@@ -163,41 +166,43 @@ impl<'a> Parts<'a> {
             expected: record.expected.as_ref().map(Value::to_string),
             content_hash: content_hash(prompt),
         };
-        let (own, known) = (Identity::of(&task), self.identities.get(&task.task_id));
+        let given = Identity::of(&task);
+        let known = self.identities.get(&task.task_id);
         let is_open = self.part.tasks.contains_key(&task.task_id);
         let is_of_file = self.part.tasks_of_file.contains(&task.task_id);
-        let clashes = |known: &Option<String>, own: &Option<String>| {
-            own.is_some() && known != own && (known.is_some() || !is_open)
+        let clashes = |known: &Option<String>, given: &Option<String>| {
+            given.is_some() && known != given && (known.is_some() || !is_open)
         };
         // A simulated user words one task in many ways, so prompts decide only whether an answer may cross files.
         let is_reworded = known.is_some_and(|known| {
-            let prompts = known.prompt.as_ref().zip(own.prompt.as_ref());
-            !is_of_file && known.input.is_none() && prompts.is_some_and(|(known, own)| known != own)
+            let prompts = known.prompt.as_ref().zip(given.prompt.as_ref());
+            !is_of_file && known.input.is_none() && prompts.is_some_and(|(known, given)| known != given)
         });
         let differs = known.is_some_and(|known| {
-            let would_lend_answer = is_reworded && known.expected.is_some() != own.expected.is_some();
-            clashes(&known.input, &own.input) || clashes(&known.expected, &own.expected) || would_lend_answer
+            let would_lend_answer = is_reworded && known.expected.is_some() != given.expected.is_some();
+            clashes(&known.input, &given.input) || clashes(&known.expected, &given.expected) || would_lend_answer
         });
         if differs && is_of_file {
             self.muddled.insert(task.task_id.clone());
         } else if differs {
-            task.task_id = format!("{}~{}", task.task_id, &fingerprint(json!([own.input, own.expected]))[..6]);
+            task.task_id = format!("{}~{}", task.task_id, &fingerprint(json!([given.input, given.expected]))[..6]);
             self.renamed.insert(task.task_id.clone());
         } else if is_reworded {
             self.reworded.insert(task.task_id.clone());
         }
         let task_id = task.task_id.clone();
         if let Some(open) = self.part.tasks.get_mut(&task_id).filter(|_| self.muddled.contains(&task_id)) {
-            (open.expected, open.split) = (None, open.split.max(task.split));
+            open.expected = None;
+            open.split = open.split.max(task.split);
         } else if let Some(open) = self.part.tasks.get_mut(&task_id) {
             // An episode that failed early may say less of its task than the next one does.
             (open.expected, open.split) = (open.expected.take().or(task.expected), open.split.max(task.split));
-            if own.input.is_some() {
+            if given.input.is_some() {
                 open.input = task.input;
             }
             self.identities.insert(task_id.clone(), Identity::of(open));
         } else if !self.identities.contains_key(&task_id) {
-            self.identities.insert(task_id.clone(), own);
+            self.identities.insert(task_id.clone(), given);
             self.part.bytes += task.input.len() + task.prompt.len() + task.system.as_ref().map_or(0, String::len);
             self.part.tasks_of_file.insert(task_id.clone());
             self.part.tasks.insert(task_id.clone(), task);
@@ -220,7 +225,8 @@ impl<'a> Parts<'a> {
 
     pub(super) fn finish(mut self) -> Result<(Draft, ImportCounts)> {
         self.add_part_to_draft()?;
-        let (number, ImportCounts { rollouts, with_logprobs, .. }) = (self.number, self.counts.clone());
+        let number = self.number;
+        let ImportCounts { rollouts, with_logprobs, .. } = self.counts.clone();
         if number == 1 {
             self.draft.add_rows(&[self.reward.definition(self.journal.run(), &[])])?;
         }

@@ -3,20 +3,20 @@
 use std::sync::{Condvar, Mutex, PoisonError};
 
 /// Lets a fixed number of threads through at a time.
-pub struct Gate {
+pub struct Semaphore {
     free: Mutex<usize>,
     freed: Condvar,
 }
 
-struct Pass<'a>(&'a Gate);
+struct Pass<'a>(&'a Semaphore);
 
-impl Gate {
-    /// With room for `width`.
+impl Semaphore {
+    /// Makes room for `width` threads.
     pub fn new(width: usize) -> Self {
         Self { free: Mutex::new(width), freed: Condvar::new() }
     }
 
-    /// With room for as many as there are cores, so that time limits measure work and not the queue.
+    /// Makes room for as many threads as there are cores, so that time limits measure work and not the queue.
     pub fn per_core() -> Self {
         Self::new(std::thread::available_parallelism().map_or(1, usize::from))
     }
