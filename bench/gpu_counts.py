@@ -78,7 +78,7 @@ def show_counts(rollbook: str, scratch: Path) -> None:
             tokens.append({kind: (long[kind] - short[kind]) / 64 for kind in ("launch", "wait")})
         launches, waits = ([token[kind] for token in tokens] for kind in ("launch", "wait"))
         print(
-            f"| {kernels} | a decoded token, for each layer | {launches[1] - launches[0]:.0f} | {waits[1] - waits[0]:.1f} | | |"
+            f"| {kernels} | a decoded token, for each layer | {launches[1] - launches[0]:.0f} | {waits[1] - waits[0]:z.1f} | | |"
         )
         beside = f"{2 * launches[0] - launches[1]:.0f} | {2 * waits[0] - waits[1]:.1f}"
         print(f"| {kernels} | a decoded token, beside the layers | {beside} | | |", flush=True)

@@ -66,6 +66,7 @@ impl Folder {
             .env("ROLLBOOK_STORE", self.store(STORE))
             .env("NO_PROXY", "127.0.0.1")
             .env_remove("CARGO_PKG_NAME")
+            .env_remove("RUST_LOG")
             .args(words.split_whitespace());
         command
     }

@@ -25,6 +25,7 @@ mod imports;
 mod judges;
 mod learning;
 mod llama_cpp;
+mod logging;
 mod logs;
 mod manual;
 mod mcp;

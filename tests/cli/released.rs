@@ -38,3 +38,15 @@ fn every_released_store_opens_whole_and_resumes() {
         ok("report");
     }
 }
+
+#[test]
+fn a_released_runs_pins_still_hold_and_one_that_is_missing_does_not_pass() {
+    let crossing = Crossing::new();
+    finish(Command::new("cp").arg("-R").arg(repository().join("tests/stores/format-1/.")).arg(crossing.path("")), 0);
+    let said = crossing.fails("train crossing.toml --store store --set seed=1", 2);
+    assert_says(&said, &["seed changed since the run `crossing` began, from 0 to 1"]);
+
+    crossing.edit("store/_commits/crossing/0000000001.json", |text| text.replace(r#""seed":"0","#, ""));
+    let said = crossing.fails("train crossing.toml --store store --set seed=1", 1);
+    assert_says(&said, &["is damaged: it does not record seed"]);
+}

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 pub type Pins = BTreeMap<Pin, String>;
 
 /// One thing that a run cannot change. Its stored name is part of the store's format; how errors word it is not.
+///
+/// A run that lacks a pin counts as damaged, so a new pin needs a value for the runs that began before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Pin {
     #[serde(rename = "model.lora_alpha")]

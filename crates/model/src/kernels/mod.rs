@@ -255,14 +255,6 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     {
         Self::plan_blocks(blocks, rows, heads, device)
     }
-
-    #[doc(hidden)]
-    fn score(logits: Matrix<Self>, distributions: &[Distribution<'_>]) -> [Matrix<Self>; 3]
-    where
-        Self: Separate,
-    {
-        Self::softmax(logits, distributions)
-    }
 }
 
 /// A set of kernels that keeps each projection separate, and takes several steps over a row.

@@ -3,12 +3,9 @@
 use rollbook_core::Missing;
 use serde::Deserialize;
 
-use super::pairs;
+use super::pairs::{self, TIE};
 use super::report::{Agreement, Move};
 use crate::reward::is_success;
-
-/// Differences below this are rounding.
-pub(super) const TIE: f64 = 1e-9;
 
 /// What a report needs of a rollout.
 #[derive(Deserialize)]

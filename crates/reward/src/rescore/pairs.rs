@@ -1,6 +1,7 @@
 //! Counts how two scores order every pair of rollouts, without visiting the pairs: a group can be huge.
 
-use super::compare::TIE;
+/// Differences below this are rounding.
+pub(super) const TIE: f64 = 1e-9;
 
 /// How the second score orders the pairs whose first scores differ.
 #[derive(Debug, Default, PartialEq)]

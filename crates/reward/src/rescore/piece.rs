@@ -16,7 +16,7 @@ use crate::reward::{Pending, Reward, Scores, Scoring};
 /// An import of more rollouts than this is scored in pieces of whole groups.
 const PIECE: usize = 1 << 16;
 
-/// Puts the groups that have a selected member into sets of about [`PIECE`] rollouts, which keep their order.
+/// Puts the groups that have a selected member into pieces of about [`PIECE`] rollouts, which keep their order.
 fn pieces(all: Vec<Brief>, is_selected: impl Fn(&Brief) -> bool) -> Vec<Vec<Brief>> {
     let mut places = vec![None; all.len()];
     let mut sizes = Vec::new();
