@@ -28,19 +28,19 @@ pub struct TaskSettings {
     pub val_path: Option<PathBuf>,
     /// A file of test tasks.
     pub test_path: Option<PathBuf>,
-    /// The share of tasks drawn for validation, if no file or column supplies any.
+    /// The share of tasks held out for validation, if no file or column supplies any.
     #[serde(default = "a_tenth")]
     pub val_share: f64,
-    /// The share of tasks drawn for the test, if no file or column supplies any.
+    /// The share of tasks held out for the test, if no file or column supplies any.
     #[serde(default = "a_tenth")]
     pub test_share: f64,
-    /// In place of `val_share`: how many tasks to draw.
+    /// In place of `val_share`: how many tasks to hold out.
     pub val_count: Option<usize>,
-    /// In place of `test_share`: how many tasks to draw.
+    /// In place of `test_share`: how many tasks to hold out.
     pub test_count: Option<usize>,
     /// A column whose equal values stay in one split, such as each task's database.
     pub split_by: Option<String>,
-    /// The values of `split_by` that are held out for validation. With none, they are drawn.
+    /// The values of `split_by` that are held out for validation. With none, the seed picks them.
     #[serde(default)]
     pub val_values: Vec<Value>,
     /// Those that are held out for the test.
