@@ -16,8 +16,10 @@ use serde_json::Value;
 mod uses {
     use super::*;
 
+    fn call_refuse() -> anyhow::Result<()> { rollbook_core::refuse!("no") }
+
     fn call_did_you_mean<'a>(a: &str, b: impl IntoIterator<Item = &'a str>) -> String { did_you_mean(a, b) }
-    fn blame_input_blame<X: BlameInput>(a: X, b: impl Display) -> anyhow::Result<T> { <X as BlameInput>::blame(a, b) }
+    fn blame_input_blame<T, X: BlameInput<T>>(a: X, b: impl Display) -> anyhow::Result<T> { X::blame(a, b) }
     fn call_sha256(a: &[u8]) -> String { sha256(a) }
     fn call_fingerprint(a: Value) -> String { fingerprint(a) }
     fn sha256_writer_finish(a: Sha256Writer) -> String { Sha256Writer::finish(a) }

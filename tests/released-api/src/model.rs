@@ -27,7 +27,7 @@ mod uses {
     fn config_read(a: &Path) -> Result<Config> { Config::read(a) }
     fn read_model_files(a: ModelFiles) { let _: PathBuf = a.folder; let _: Config = a.config; let _: Vec<PathBuf> = a.shards; let _: String = a.revision; }
     fn model_files_in_folder(a: &Path) -> Result<ModelFiles> { ModelFiles::in_folder(a) }
-    fn model_files_from_hub(a: &str, b: &str, c: OnDownload<'_>) -> Result<ModelFiles> { ModelFiles::from_hub(a, b, c) }
+    fn model_files_from_hub(a: &str, b: &str, c: &dyn Fn(&str, u64, u64)) -> Result<ModelFiles> { ModelFiles::from_hub(a, b, c) }
     fn match_slopes(a: Slopes) { match a { Slopes::None { .. } | Slopes::Logprobs { .. } | Slopes::LogprobsAndEntropies { .. } => {} } }
     fn match_precision(a: Precision) { match a { Precision::F32 { .. } | Precision::Bf16 { .. } => {} } }
     fn kernels_bucket<X: Kernels>(a: usize) -> usize { <X as Kernels>::bucket(a) }
@@ -52,7 +52,7 @@ mod uses {
     fn kernels_attend_backward<X: Kernels>(a: &X::Plan, b: &Matrix<X>, c: &[Matrix<X>; 3], d: &[Matrix<X>; 2]) -> [Matrix<X>; 3] { <X as Kernels>::attend_backward(a, b, c, d) }
     fn native_instruction_set() -> &'static str { Native::instruction_set() }
     fn read_budget(a: Budget) { let _: usize = a.activations; let _: usize = a.cached_tokens; }
-    fn footprint_new<K: Kernels>(a: &Config, b: Precision, c: usize, d: usize) -> Footprint { Footprint::new(a, b, c, d) }
+    fn footprint_new<K: Kernels>(a: &Config, b: Precision, c: usize, d: usize) -> Footprint { Footprint::new::<K>(a, b, c, d) }
     fn footprint_least<'s>(a: &'s Footprint) -> usize { Footprint::least(a) }
     fn footprint_training<'s>(a: &'s Footprint, b: Budget) -> usize { Footprint::training(a, b) }
     fn footprint_budget<'s>(a: &'s Footprint, b: usize, c: usize) -> Budget { Footprint::budget(a, b, c) }

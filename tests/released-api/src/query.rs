@@ -7,7 +7,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use datafusion::execution::SessionState;
 use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::prelude::{SessionConfig, SessionContext};
 use rollbook_core::{Record, Score, StopReason};
 use rollbook_query::engine::{Files, runtime, session, use_engine};
 use rollbook_query::{Advantage, Member, Rows, Script, ScriptKind, Snapshot};
@@ -20,7 +22,7 @@ use serde_json::Value;
 mod uses {
     use super::*;
 
-    fn call_use_engine(a: Engine) { use_engine(a) }
+    fn call_use_engine(a: Box<dyn Fn(SessionState) -> Result<SessionState> + Send + Sync>) { use_engine(a) }
     fn snapshot_query<'s>(a: &'s Snapshot, b: &Script) -> Result<Rows> { Snapshot::query(a, b) }
     fn read_files(a: Files) { let _: SchemaRef = a.schema; let _: _ = a.files; }
     fn match_script_kind(a: ScriptKind) { match a { ScriptKind::Reward { .. } | ScriptKind::Evaluation { .. } | ScriptKind::Advantage { .. } | ScriptKind::Filter { .. } | ScriptKind::Curriculum { .. } | ScriptKind::Diagnostic { .. } | ScriptKind::Metrics { .. } | ScriptKind::Query { .. } => {} } }

@@ -97,8 +97,8 @@ mod uses {
     fn read_metric_row(a: MetricRow) { let _: String = a.run_id; let _: Phase = a.phase; let _: usize = a.step; let _: String = a.name; let _: f64 = a.value; let _: Option<String> = a.reward_version; }
     fn task_row_task<'s>(a: &'s TaskRow) -> Task { TaskRow::task(a) }
     fn verdict_row_score<'s>(a: &'s VerdictRow) -> anyhow::Result<Score> { VerdictRow::score(a) }
-    fn store_open(a: &FolderPath) -> Result<Store> { Store::open(a) }
-    fn store_create(a: &FolderPath) -> Result<Store> { Store::create(a) }
+    fn store_open(a: &std::path::Path) -> Result<Store> { Store::open(a) }
+    fn store_create(a: &std::path::Path) -> Result<Store> { Store::create(a) }
     fn store_create_on(a: Arc<dyn ObjectStore>) -> Result<Store> { Store::create_on(a) }
     fn store_objects<'s>(a: &'s Store) -> Arc<dyn ObjectStore> { Store::objects(a) }
     fn store_block_on<'s, T>(a: &'s Store, b: impl Future<Output = T>) -> T { Store::block_on(a, b) }
