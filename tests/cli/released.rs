@@ -46,6 +46,7 @@ fn a_released_runs_pins_still_hold_and_one_that_is_missing_does_not_pass() {
     let said = crossing.fails("train crossing.toml --store store --set seed=1", 2);
     assert_says(&said, &["seed changed since the run `crossing` began, from 0 to 1"]);
 
+    std::fs::remove_file(crossing.path("store/_commits/crossing/summary.json.zst")).unwrap();
     crossing.edit("store/_commits/crossing/0000000001.json", |text| text.replace(r#""seed":"0","#, ""));
     let said = crossing.fails("train crossing.toml --store store --set seed=1", 1);
     assert_says(&said, &["is damaged: it does not record seed"]);

@@ -141,7 +141,8 @@ fn families_get_their_weights_whatever_their_sizes() {
 #[test]
 fn tasks_that_keep_coming_out_dead_are_drawn_less_and_never_dropped() {
     let pool = tasks(&[("dead", 20), ("revived", 20), ("untried", 20)]);
-    let mut course = Course::new("live_tasks", json!({}));
+    assert!(built_in(ScriptKind::Curriculum, "live_tasks").text.contains("params = { decay = 0.5, floor = 0.1 }"));
+    let mut course = Course::new("live_tasks", json!({"decay": 0.5, "floor": 0.1}));
     assert_eq!(course.steps(&pool, 3, 25), Course::new("epochs", json!({})).steps(&pool, 3, 25));
 
     let mut rollouts = Vec::new();
