@@ -100,16 +100,16 @@ fn two_gpus_give_the_gradient_of_one() {
 #[test]
 #[ignore = "needs .ci/with-emulated-gpu"]
 fn a_failed_allocation_or_launch_exits_with_1_and_stores_nothing() {
-    let twin = on_gpu();
     let crossing = on_gpu();
+    let unbroken = format!("--store {}", crossing.store("unbroken"));
     for stages in ["prepare", "sft", "rollout", "score advantage", "train"] {
         if !["sft", "rollout", "train"].contains(&stages) {
-            twin.stages(stages, "");
+            crossing.stages(stages, &unbroken);
             crossing.stages(stages, "");
             continue;
         }
         let words = format!("{stages} crossing.toml --set rollout.max_concurrency=12");
-        let (events, _) = Events::of(&twin, &mut twin.command(&words));
+        let (events, _) = Events::of(&crossing, &mut crossing.command(&format!("{words} {unbroken}")));
         let [allocations, launches] = [" allocate ", " launch "].map(|kind| events.count(kind));
         // A step's tasks are drawn and committed before any GPU is used.
         let stored = || {
@@ -129,7 +129,7 @@ fn a_failed_allocation_or_launch_exits_with_1_and_stores_nothing() {
         }
         crossing.ok(&words);
     }
-    assert_eq!(crossing.content(STORE), twin.content(STORE));
+    assert_eq!(crossing.content(STORE), crossing.content("unbroken"));
 }
 
 #[test]
