@@ -1,4 +1,5 @@
 -- One row per reward whose version is, of its name and kind, the newest to its run.
+-- What a fork has scored of its parent's rollouts is current in neither run. A rollout's id begins with its own run.
 select rewards.*
 from rewards
 left semi join (
@@ -9,3 +10,4 @@ left semi join (
     on rewards.run_id = newest.run_id
     and rewards.reward_name = newest.reward_name
     and rewards.reward_version = newest.reward_version
+where starts_with(rewards.rollout_id, rewards.run_id || '/') or strpos(rewards.rollout_id, '/') = 0

@@ -142,12 +142,16 @@ fn appended_tasks_join_training_and_move_no_task_and_no_evaluation() {
     assert_eq!(crossing.number("select count(distinct value) from metrics where name = 'val/num_tasks'"), 1.0);
 
     let content = crossing.content(STORE);
-    crossing.edit("tasks.csv", |text| text.replace("600,red,stop", "600,red,go"));
-    assert_says(&crossing.fails("prepare crossing.toml", 2), &["the task `600` is not as it was"]);
-    crossing.edit("tasks.csv", |text| text.replace("600,red,go", "999,red,stop"));
-    assert_says(&crossing.fails("prepare crossing.toml", 2), &["the task `600` is gone"]);
+    let whole = crossing.read("tasks.csv");
+    let held_out =
+        crossing.rows("select min(task_id) from tasks where split = 'val'")[0][0].as_str().unwrap().to_owned();
+    let row = format!("\n{held_out},");
+    crossing.write("tasks.csv", whole.replace(&row, &format!("{row}dim ")));
+    assert_says(&crossing.fails("prepare crossing.toml", 2), &[&format!("the task `{held_out}` is not as it was")]);
+    crossing.write("tasks.csv", whole.replace(&row, "\n999,"));
+    assert_says(&crossing.fails("prepare crossing.toml", 2), &[&format!("the task `{held_out}` is gone")]);
     assert_says(&crossing.ok("status").0, &["`prepare` is failing"]);
-    crossing.edit("tasks.csv", |text| text.replace("999,red,stop", "600,red,stop") + "901,red,st");
+    crossing.write("tasks.csv", whole + "901,red,st");
     assert_says(&crossing.stages("prepare", flags), &["ends within a line"]);
     assert!(!crossing.ok("status").0.contains("failing"));
     crossing

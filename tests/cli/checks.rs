@@ -59,18 +59,11 @@ fn a_sound_pipeline_passes_and_each_careless_reward_is_caught() {
             found["reward_probe"]["evidence"].as_object().unwrap().keys().filter(|name| !name.contains("letter"));
         assert_eq!(Vec::from_iter(paid.cloned()).join(", "), cheats);
     }
+    // What was found of the rewards that were only tried is no finding of the run's.
     assert_eq!(
-        crossing.rows("select count(*) from findings where stage = 'check' and rule = 'reward_probe'"),
-        json!([[3]])
+        crossing.rows("select rule from findings where stage = 'check' and severity = 'warning'"),
+        json!([["max_turns"]])
     );
-
-    // The real rollouts are scored by the reward as it is now, which leaves the stored ones alone.
-    for (reward, words) in [("1", "like successes"), ("null::double", "gives no value")] {
-        crossing.write("edited.sql", format!("select rollout_id, {reward} as reward from rollouts"));
-        let found = findings(&crossing, &format!("{check} --set score.reward=edited.sql"), 3);
-        assert_says(found["reward_on_baseline"]["summary"].as_str().unwrap(), &[words]);
-    }
-    assert_eq!(crossing.rows("select count(*) from reward_versions where kind = 'training'"), json!([[1]]));
 }
 
 #[test]

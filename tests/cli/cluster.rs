@@ -1,7 +1,7 @@
 //! A scheduler and two executors, each a process.
 
 use std::net::{TcpListener, TcpStream};
-use std::time::Duration;
+use std::process::Command;
 
 use serde_json::Value;
 
@@ -53,10 +53,16 @@ fn a_cluster_gives_the_rows_of_one_process_and_losing_an_executor_commits_all_or
     let before = derived(&alone);
     assert_eq!(derived(&folder), before);
 
-    let mut rescoring = folder.start(&format!("rescore --reward costs --cluster {url}"), "log");
-    std::thread::sleep(Duration::from_millis(700));
-    assert!(rescoring.0.try_wait().unwrap().is_none(), "it ended before the executor did");
+    // While both executors are paused, the rescoring can begin and cannot end.
+    let signal = |name: &str, process: &Running| {
+        finish(Command::new("sh").args(["-c", &format!("kill {name} {}", process.0.id())]), 0)
+    };
+    signal("-STOP", &first);
+    signal("-STOP", &second);
+    let mut rescoring = folder.start(&format!("-vv rescore --reward costs --cluster {url}"), "log");
+    wait_until(|| folder.read("log").lines().any(|line| line.contains("costs.sql") && !line.contains("files=0")));
     first.0.kill().unwrap();
+    signal("-CONT", &second);
     alone.ok("rescore --reward costs");
     let code = rescoring.exit_code();
     println!("with one executor killed, it ended with {code:?}: {}", folder.read("log"));

@@ -93,9 +93,9 @@ fn a_fork_leaves_behind_rollouts_that_the_trainer_disagrees_with_and_can_start_b
     let crossing = Crossing::warmed_up();
     let strict = "--set train.max_mismatch=1e-4";
     crossing.stages("rollout score advantage", "--set model.precision=bf16");
-    let advice = "--from RUN@0 --set from.rollouts=false";
+    let advice = "--from crossing@sft --set name=crossing-from-sft --set from.rollouts=false";
     assert_says(&crossing.fails(&format!("train crossing.toml {strict}"), 1), &[advice]);
-    let log = crossing.stages(&format!("prepare {STEP}"), &format!("{strict} {}", advice.replace("RUN", "crossing")));
+    let log = crossing.stages(&format!("prepare {STEP}"), &format!("{strict} {advice}"));
     assert_says(&log, &["no rollouts are reused", "step 1: reward"]);
 
     crossing.write("lottery.sql", "select rollout_id, seeded_random(rollout_id) as reward from rollouts");

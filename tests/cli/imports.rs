@@ -46,7 +46,7 @@ fn a_bad_record_is_named_by_file_and_line_and_commits_nothing_unless_it_is_skipp
         (r#"{"messages": [{"role": "user"}], "reward": "high"}"#, "\"high\" is not a number"),
         (r#"{"messages": [{"role": "user"}], "reward": NaN}"#, "write null"),
         (r#"{"run": {"chat": [{"role": "user"}]}}"#, "--messages-at run.chat"),
-        (&"[".repeat(100_000), "recursion limit"),
+        (&("[".repeat(100_000) + &"]".repeat(100_000)), "recursion limit"),
     ] {
         folder.write("bad.jsonl", format!("{}\n\n{bad}\n{}\n", episode("a", "1"), episode("a", "2")));
         assert_says(&folder.fails("import bad.jsonl --run logs", 2), &["bad.jsonl, line 3", cause, "--skip-bad"]);

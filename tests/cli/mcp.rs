@@ -1,10 +1,10 @@
-//! Tools from an MCP server that is written with the official Python SDK.
+//! Tools from MCP servers: one that is written with the official Python SDK, and broken ones.
 
 use serde_json::json;
 
 use crate::crossing::Crossing;
 use crate::folder::{Running, assert_says, finish, wait_until};
-use crate::server::free_port;
+use crate::server::{Answer, free_port, serve};
 use crate::support::{processes_with, python, repository};
 
 fn script() -> String {
@@ -69,4 +69,61 @@ fn each_episode_has_its_own_process_and_none_is_left_however_it_ends() {
             "{mood}: {firsts}"
         );
     }
+}
+
+#[test]
+fn a_reply_that_is_broken_is_the_servers_failure_and_only_a_refusal_is_the_policys() {
+    let folder = crate::lottery::project();
+    let chat = serve(|_| {
+        let call = json!({"id": "c", "type": "function", "function": {"name": "t", "arguments": "{}"}});
+        Answer::json(200, json!({"choices": [{"message": {"role": "assistant", "tool_calls": [call]}}]}))
+    });
+    folder.write(
+        "server.py",
+        r#"
+import json, sys
+for line in sys.stdin:
+    asked = json.loads(line)
+    print("a line of its log")
+    if "id" in asked:
+        print(open(asked["method"].replace("/", "-")).read().replace("ID", json.dumps(asked["id"])), flush=True)
+"#,
+    );
+    let reply = |body: &str| format!(r#"{{"jsonrpc": "2.0", "id": ID, {body}}}"#);
+    let welcome = reply(
+        r#""result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "m", "version": "1"}}"#,
+    );
+    folder.write("initialize", &welcome);
+    folder.write("tools-list", reply(r#""result": {"tools": [{"name": "t", "inputSchema": {"type": "object"}}]}"#));
+    let sections = format!(
+        "sampler = {{ kind = 'chat', model = 'x', url = '{chat}/v1' }}\nenvironment.mcp.m = {{ command = ['python3', 'server.py'], stateful = false }}"
+    );
+    folder.edit("p.toml", |text| text.replace("max_turns = 1", "max_turns = 2") + &sections);
+    folder.ok("prepare p.toml");
+    for (body, cause) in [
+        (r#""result": {"content": [], "structuredContent": {"mean": NaN}}"#, "its reply is not valid JSON-RPC"),
+        (r#""error": {"code": -32603, "message": "no database"}"#, "no database"),
+    ] {
+        folder.write("tools-call", reply(body));
+        assert_says(&folder.fails("rollout p.toml", 1), &["episodes failed", cause]);
+    }
+    folder.write("tools-call", reply(r#""error": {"code": -32602, "message": "no such order"}"#));
+    folder.ok("rollout p.toml");
+    assert_eq!(
+        folder.rows("select distinct result from tool_calls where turn = 0"),
+        json!([[r#"{"error":"no such order"}"#]])
+    );
+
+    let sessionless = serve(move |request| {
+        let asked: serde_json::Value = serde_json::from_slice(&request.body).ok()?;
+        Some(Answer {
+            status: 200,
+            header: "content-type: application/json".into(),
+            body: welcome.replace("ID", &asked["id"].to_string()).into(),
+        })
+    });
+    folder.edit("p.toml", |text| {
+        text.replace("command = ['python3', 'server.py'], stateful = false", &format!("url = '{sessionless}'"))
+    });
+    assert_says(&folder.fails("prepare p.toml --set name=other", 2), &["it keeps no sessions", "stateful = false"]);
 }

@@ -26,6 +26,7 @@ pub(crate) struct Mock {
     pub gives_raw_logprobs: bool,
     /// The share of sampling requests that fail.
     pub failure_rate: f64,
+    pub max_model_len: usize,
     rng: Rng,
 }
 
@@ -44,6 +45,7 @@ pub(crate) fn start(model: &Path) -> (String, Arc<Mutex<Mock>>) {
         ignores_adapters: false,
         gives_raw_logprobs: false,
         failure_rate: 0.0,
+        max_model_len: 1 << 20,
         rng,
     };
     let mock = Arc::new(Mutex::new(mock));
@@ -71,6 +73,9 @@ impl Mock {
         let name = body["lora_name"].as_str().unwrap_or_default().to_owned();
         match path {
             "/v1/completions" | "/generate" => return self.generate(path == "/generate", &body),
+            "/tokenize" => {
+                return Answer::json(200, json!({"count": 1, "max_model_len": self.max_model_len, "tokens": [0]}));
+            }
             "/v1/load_lora_adapter" if self.adapters.contains_key(&name) => {
                 return refuse(400, "The lora adapter has already been loaded.");
             }
@@ -123,7 +128,8 @@ impl Mock {
                 },
             );
         }
-        if self.rng.uniform() < self.failure_rate {
+        // The probe asks for one token.
+        if settings["max_tokens"] != 1 && self.rng.uniform() < self.failure_rate {
             return [400, 429, 500]
                 .get(self.rng.below(4))
                 .and_then(|&status| Answer::json(status, json!({"error": "injected"})));

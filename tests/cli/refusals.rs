@@ -49,7 +49,7 @@ fn a_run_is_not_continued_under_something_else() {
             "train crossing.toml --set model.lora_rank=4",
             "model.lora_rank changed since the run `crossing` began, from 8 to 4",
         ),
-        ("prepare crossing.toml --set tasks.system=Hurry", "the tasks or their prompts changed"),
+        ("prepare crossing.toml --set tasks.system=Hurry", "the held-out tasks or their prompts changed"),
         ("rollout crossing.toml --set environment.tools.look.busy_rate=0", "tools or fixtures changed"),
         ("sft crossing.toml", "[sft] changed"),
         ("eval crossing.toml --set rollout.temperature=0.5", "evaluated with eval.temperature = 1,"),

@@ -129,3 +129,55 @@ fn mlflows_own_client_reads_back_one_copy_of_every_metric_and_trace() {
     let traced = Vec::from_iter(fork["traces"].as_object().unwrap().keys());
     assert!(traced.len() == 2 && traced.iter().all(|id| id.starts_with("crossing/rl-0002-train/")), "{traced:?}");
 }
+
+#[test]
+#[ignore = "needs MLflow"]
+fn a_server_on_files_behind_a_password_gets_every_metric_though_it_takes_no_traces() {
+    const PASSWORD: &str = "a password: of the test";
+    let folder = crate::lottery::project();
+    let port = free_port();
+    let url = format!("http://127.0.0.1:{port}");
+    folder.write("auth.ini", format!("[mlflow]\ndefault_permission = READ\ndatabase_uri = sqlite:///auth.db\nadmin_username = admin\nadmin_password = {PASSWORD}\n"));
+    let mut server = python();
+    server.args([
+        "-m",
+        "uvicorn",
+        "--factory",
+        "mlflow.server.auth:create_app",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        &port.to_string(),
+    ]);
+    server.envs([
+        ("MLFLOW_AUTH_CONFIG_PATH", "auth.ini"),
+        ("MLFLOW_FLASK_SERVER_SECRET_KEY", "of the test"),
+        ("_MLFLOW_SGI_NAME", "uvicorn"),
+    ]);
+    server.envs([("MLFLOW_ALLOW_FILE_STORE", "true"), ("MLFLOW_DISABLE_TELEMETRY", "true")]);
+    server
+        .env("_MLFLOW_SERVER_FILE_STORE", folder.path("mlruns"))
+        .env("_MLFLOW_SERVER_ARTIFACT_ROOT", folder.path("artifacts"));
+    let mut server = Running(server.current_dir(folder.path("")).stdout(Stdio::null()).spawn().unwrap());
+    folder.ok("run p.toml");
+    wait_until(|| {
+        assert!(server.0.try_wait().unwrap().is_none());
+        ureq::get(format!("{url}/health")).config().proxy(None).build().call().is_ok()
+    });
+
+    let send = |password: &str, code| {
+        let login = [("MLFLOW_TRACKING_USERNAME", "admin"), ("MLFLOW_TRACKING_PASSWORD", password)];
+        finish(folder.command(&format!("mlflow --url {url}")).envs(login), code).1
+    };
+    assert_says(&send("a wrong password", 2), &["answered 401"]);
+    assert_says(&send(PASSWORD, 0), &["The server takes no traces"]);
+    let experiments = folder.path("mlruns").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let runs = experiments.flat_map(|path| path.read_dir()).flatten().map(|entry| entry.unwrap().path());
+    let curves =
+        Vec::from_iter(runs.filter_map(|run| std::fs::read_to_string(run.join("metrics/rollout/reward/mean")).ok()));
+    let sent = curves[0].lines().map(|line| json!([line.split(' ').nth(1).unwrap().parse::<f64>().unwrap()]));
+    assert_eq!(
+        Value::from_iter(sent),
+        folder.rows("select value from metrics where name = 'rollout/reward/mean' order by step")
+    );
+}

@@ -41,7 +41,14 @@ fn each_policy_is_loaded_under_a_new_name_and_old_ones_are_unloaded() {
             ],
             [7, 4, 3, 3]
         );
-        assert!(mock.is_asleep == (kind == "vllm") && count("/sleep") == count("/wake_up"));
+        assert!(
+            mock.is_asleep == (kind == "vllm") && count("/sleep") == count("/wake_up") + usize::from(mock.is_asleep)
+        );
+        assert_eq!(
+            mock.orders[0].starts_with("/sleep"),
+            mock.is_asleep,
+            "the trainer was loaded beside a server that is awake"
+        );
     }
 }
 
@@ -64,9 +71,11 @@ fn a_server_that_ignores_the_adapter_or_the_temperature_stops_the_run() {
 
     mock.lock().map(|mut mock| (mock.ignores_adapters, mock.gives_raw_logprobs) = (false, true)).unwrap();
     assert_says(
-        &crossing.fails("run crossing.toml --set rollout.temperature=0.6 --set eval.temperature=1", 1),
-        &["--logprobs-mode"],
+        &crossing.fails("run crossing.toml --set rollout.temperature=0.6 --set eval.temperature=1", 2),
+        &["ignore the temperature", "--logprobs-mode"],
     );
+    mock.lock().unwrap().max_model_len = 100;
+    assert_says(&crossing.fails("run crossing.toml", 2), &["reads at most 100 tokens", "--max-model-len"]);
     assert_says(&crossing.fails("run crossing.toml --set rollout.top_p=0.9", 2), &["RL needs rollout.top_p = 1"]);
 }
 

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Duration;
 
+use futures::StreamExt;
 use object_store::ObjectStoreExt;
 use object_store::memory::InMemory;
 use rollbook_pipeline::{Pipeline, Run, Stage, Stop};
@@ -80,13 +80,16 @@ fn a_query_opens_only_the_runs_and_steps_that_it_needs_and_verify_names_each_bad
 fn queries_give_the_same_rows_during_compaction_after_killing_it_and_without_its_copies() {
     let folder = generated("12x4");
     let rows = folder.rows(DIGEST);
-    for milliseconds in [20, 80, 200, 400, 800] {
+    let store = Store::open(Path::new(&folder.store(STORE))).unwrap();
+    let objects = || store.block_on(store.objects().list(Some(&"_compacted".into())).count());
+    for copies in [1, 3] {
         let mut compaction = folder.start("compact", "log");
         std::thread::scope(|scope| {
             scope.spawn(|| assert_eq!(folder.rows(DIGEST), rows));
-            std::thread::sleep(Duration::from_millis(milliseconds));
+            while objects() < copies && compaction.0.try_wait().unwrap().is_none() {}
             compaction.0.kill().unwrap();
         });
+        assert!(store.logs().unwrap()[0].compacted().unwrap().is_empty(), "it had finished before it was killed");
     }
     assert_says(&folder.ok("compact").0, &["generated: queries read 7 copies in place of 82 files"]);
     assert_eq!(folder.rows(DIGEST), rows);
@@ -96,7 +99,6 @@ fn queries_give_the_same_rows_during_compaction_after_killing_it_and_without_its
     folder.ok("score generated.toml");
     let later = folder.rows(DIGEST);
     assert!(later[0] == rows[0] && rows[11][3].is_null() && later[11][3].is_number());
-    let store = Store::open(Path::new(&folder.store(STORE))).unwrap();
     let copies = store.logs().unwrap()[0].compacted().unwrap();
     for (copy, content) in
         copies.iter().filter(|copy| ["messages", "rewards"].contains(&&*copy.table)).zip([None, Some("?")])
@@ -194,6 +196,7 @@ fn input_past_each_limit_is_refused_under_a_cap_on_memory() {
     folder.write("long.jsonl.gz", endless(&format!("{two}{{\"messages\": \""), "a".repeat(1 << 20)));
     folder.write("blank.jsonl.gz", &endless(&two, " ".repeat((1 << 20) - 1) + "\n")[..1 << 20]);
     folder.write("deep.jsonl", format!("{two}{{\"messages\": {}", "[".repeat(1 << 20)));
+    folder.write("many.jsonl", format!("{two}{{\"messages\": [{}]}}", "{},".repeat(17 << 20)));
 
     let text = arrow::array::StringArray::from(vec!["a".repeat(1 << 18)]);
     let prompts = arrow::array::DictionaryArray::new(arrow::array::Int32Array::from(vec![0; 1 << 14]), Arc::new(text));
@@ -207,6 +210,7 @@ fn input_past_each_limit_is_refused_under_a_cap_on_memory() {
     for (words, cause) in [
         ("import long.jsonl.gz --run a", "at most 256 MiB"),
         ("import blank.jsonl.gz --run a", "over 500 times its size"),
+        ("import many.jsonl --run a", "at most 16 million values"),
         ("import deep.jsonl --run a", "line 3"),
         ("prepare wide.toml", "unpacked, it is over the limit"),
     ] {

@@ -1,4 +1,4 @@
-"""Prints what MLflow's own client reads from a server, and then deletes the tag that says how much was sent."""
+"""Prints what MLflow's own client reads from a server, and then deletes the tags that say how much was sent."""
 
 import json
 import sys
@@ -29,3 +29,4 @@ print(
     json.dumps({"runs": len(runs), "status": info.status, "params": data.params, "metrics": metrics, "traces": named})
 )
 client.delete_tag(info.run_id, "rollbook.commits")
+client.delete_tag(info.run_id, "rollbook.traced_commits")

@@ -48,7 +48,7 @@ impl Paired {
         }
         let params = Record::from_iter([("a".to_owned(), a.as_str().into()), ("b".to_owned(), b.as_str().into())]);
         let script = Script { params, ..Script::find(ScriptKind::Query, "paired", Path::new(""))? };
-        let rows: Vec<Self> = Snapshot::of_store(store)?.query(&script)?.read()?;
+        let rows: Vec<Self> = Snapshot::of_readable(store, |_| {})?.query(&script)?.read()?;
         if rows.is_empty() {
             refuse!(
                 "no held-out task has been scored for both {a} and {b} by one version of an evaluation. Evaluate a policy with \

@@ -35,12 +35,30 @@ impl Finding {
         let settings = DiagnoseSettings { rules, ..DiagnoseSettings::default() };
         let rules = self::rules(&settings, Path::new(""))?;
         check_rules(&rules, store)?;
-        let findings = run_rules(&graded(&journal, |_| true)?.with_grades()?, &rules, &[])?;
+        let mut findings =
+            journal.despite_losses(|journal| run_rules(&graded(journal, |_| true)?.with_grades()?, &rules, &[]))?;
+        findings.extend(Finding::of_losses(&journal));
         // A pipeline's run keeps only what its own rules and gates find.
         if journal.imported().is_some() {
-            store_findings(&mut journal, FindingSource::Diagnose, 0, &findings, &[])?;
+            store_findings(&mut journal, FindingSource::Diagnose, None, 0, &findings, &[])?;
         }
         Ok(findings)
+    }
+
+    /// Warns of the files that have been found missing or damaged.
+    #[doc(hidden)]
+    pub fn of_losses(journal: &Journal) -> Option<Self> {
+        let first = journal.losses().next()?;
+        let summary = format!(
+            "{} of the run's files cannot be read, and the rules left out their steps: {first}.",
+            journal.losses().len()
+        );
+        Some(Self::new(
+            "lost_files",
+            Severity::Warning,
+            summary,
+            "`rollbook verify` lists them. Restore them from a backup if you can.",
+        ))
     }
 }
 

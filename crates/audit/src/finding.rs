@@ -1,7 +1,7 @@
 //! What a rule or a check has found.
 
 use anyhow::Result;
-use rollbook_core::Record;
+use rollbook_core::{Record, one_line};
 use rollbook_journal::FindingSource;
 use rollbook_store::rows::{FindingRow, Severity};
 use serde::Serialize;
@@ -81,12 +81,18 @@ impl Finding {
 impl std::fmt::Display for Finding {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let since = if self.step > 0 { format!(", from step {}", self.step) } else { String::new() };
-        write!(f, "{:8}{}{since}: {}", format!("{:?}", self.severity).to_lowercase(), self.rule, self.summary)?;
+        write!(
+            f,
+            "{:8}{}{since}: {}",
+            format!("{:?}", self.severity).to_lowercase(),
+            one_line(&self.rule),
+            one_line(&self.summary)
+        )?;
         let examples = Some(&self.examples).filter(|ids| !ids.is_empty()).map(|ids| format!("See {}", ids.join(", ")));
         [self.advice.clone()]
             .into_iter()
             .chain(examples)
             .filter(|line| !line.is_empty())
-            .try_for_each(|line| write!(f, "\n        {line}"))
+            .try_for_each(|line| write!(f, "\n        {}", one_line(&line)))
     }
 }

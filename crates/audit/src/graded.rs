@@ -6,7 +6,7 @@ use anyhow::Result;
 use rollbook_core::Split;
 use rollbook_journal::{Derived, Event, Journal, RolloutSet, Round, imported_key, label_of, score_key};
 use rollbook_query::Snapshot;
-use rollbook_store::rows::RewardKind;
+use rollbook_store::rows::{MetricRow, RewardKind};
 
 /// The sets that `select` picks, among those that have been trained on, evaluated or imported. A step has the reward
 /// that it trained on. Otherwise the run's own reward and evaluation come first, and then the newest.
@@ -14,6 +14,7 @@ pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<
     let versions = journal.reward_versions()?.into_iter();
     let kinds: HashMap<_, _> = versions.map(|row| (score_key(&label_of(&row)), row.kind)).collect();
     let in_force = [journal.reward_in_force(), journal.own_evaluation()].map(|label| label.map(score_key));
+    let is_replaced = journal.replaced_evaluations() > 0;
     let mut trained_on = HashMap::new();
     let mut scored = HashMap::<RolloutSet, Vec<String>>::new();
     let mut done = Vec::new();
@@ -35,6 +36,9 @@ pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<
     let chosen: HashMap<_, _> = (sets.map(|set| {
         let of_kind = |kind| {
             let keys = scored.get(&set).into_iter().flatten().filter(|key| kinds.get(*key) == Some(&kind));
+            // Scores of an evaluation that has been replaced must not be mixed with those of the present one.
+            let keys =
+                keys.filter(|&key| !is_replaced || kind == RewardKind::Training || in_force[1].as_ref() == Some(key));
             keys.max_by_key(|&key| {
                 (trained_on.get(&set) == Some(key), in_force.iter().flatten().any(|in_force| in_force == key))
             })
@@ -60,5 +64,24 @@ pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<
         files.extend(commit.files.iter().filter(is_wanted).cloned());
     }
     files.sort_by(|a, b| a.path.cmp(&b.path));
-    Ok(Snapshot::for_stage(journal.store(), files))
+    let snapshot = Snapshot::for_stage(journal.store(), journal.without_lost(files));
+    if journal.replaced_evaluations() == 0 {
+        return Ok(snapshot);
+    }
+    let metrics = present_metrics(journal, journal.store().rows(snapshot.files())?);
+    snapshot.with_rows(&metrics)
+}
+
+/// Gives the present evaluation's metrics the names that rules know, and leaves out those of earlier ones.
+fn present_metrics(journal: &Journal, mut metrics: Vec<MetricRow>) -> Vec<MetricRow> {
+    for split in [Split::Val, Split::Test] {
+        let usual = format!("{split}/");
+        let present = journal.metric_prefix(split);
+        metrics.retain(|row| !row.name.starts_with(&usual));
+        metrics
+            .iter_mut()
+            .filter(|row| row.name.starts_with(&present))
+            .for_each(|row| row.name.replace_range(..present.len(), &usual));
+    }
+    metrics
 }

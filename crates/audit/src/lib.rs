@@ -14,6 +14,7 @@ mod diagnosis;
 mod finding;
 mod graded;
 mod mlflow;
+mod mlflow_login;
 mod promote;
 mod report;
 mod settings;

@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 
-use anyhow::Result;
-use rollbook_core::{Phase, Progress, Record, fingerprint};
+use anyhow::{Context, Result};
+use rollbook_core::{Phase, Progress, Record, fingerprint, refuse};
 use rollbook_journal::{Event, Journal, PolicyId, RolloutSet, Selection, Status};
-use rollbook_report::{Metric, Mlflow, Trace};
+use rollbook_report::{Metric, Mlflow, MlflowRun, Trace};
 use rollbook_store::rows::{MetricRow, PolicyRow, RewardRow, RolloutRow};
 use rollbook_store::{EpisodeRows, Store};
 use serde_json::{Value, json};
 
+use crate::mlflow_login;
 use crate::settings::MlflowSettings;
 
 /// Where runs are sent.
@@ -27,12 +28,24 @@ pub struct Tracking<'a> {
 impl Tracking<'_> {
     /// Sends what MLflow lacks of `runs`, or with none, of all. Gives each run's name, and how many commits that was.
     pub fn send(&self, store: &Store, runs: Vec<String>) -> Result<Vec<(String, usize)>> {
-        let journals = Selection { runs, ..Selection::default() }.journals(store)?;
-        journals.iter().map(|journal| Ok((journal.run().to_owned(), self.send_run(journal)?))).collect()
+        self.send_noting(store, runs, &|line| tracing::warn!("{line}"))
     }
 
-    fn send_run(&self, journal: &Journal) -> Result<usize> {
-        let mlflow = Mlflow::open(self.url, self.api_key_env, self.experiment)?;
+    /// `note` is told of traces that the server cannot take.
+    #[doc(hidden)]
+    pub fn send_noting(&self, store: &Store, runs: Vec<String>, note: &dyn Fn(&str)) -> Result<Vec<(String, usize)>> {
+        let journals = Selection { runs, ..Selection::default() }.journals(store)?;
+        journals.iter().map(|journal| Ok((journal.run().to_owned(), self.send_run(journal, note)?))).collect()
+    }
+
+    fn send_run(&self, journal: &Journal, note: &dyn Fn(&str)) -> Result<usize> {
+        if self.url.starts_with("arn:") {
+            refuse!(
+                "rollbook cannot reach SageMaker's managed MLflow by its ARN; it needs an http:// or https:// address"
+            );
+        }
+        let signer = if self.api_key_env.is_none() { mlflow_login::signer()? } else { None };
+        let mlflow = Mlflow::open_signed(self.url, self.api_key_env, signer, self.experiment)?;
         let commits = journal.log().commits();
         let Some((first, last)) = commits.first().zip(commits.last()) else { return Ok(0) };
         let mut run = mlflow.run(journal.run(), &fingerprint(json!(first)), first.at)?;
@@ -60,20 +73,38 @@ impl Tracking<'_> {
             let metrics = Vec::from_iter(
                 journal.store().rows::<MetricRow>(&commit.files)?.into_iter().map(|row| metric(row, commit.at)),
             );
-            let (owner, sets) = match *event {
-                Event::Train { step, .. } => (journal.owner(step), journal.sets_of(step)),
-                Event::Eval { round, .. } => (journal, vec![RolloutSet::Round(round)]),
-                Event::Import { number, .. } => (journal, vec![RolloutSet::Import(number)]),
-                _ => (journal, Vec::new()),
-            };
             run.log_metrics(&metrics)?;
-            sets.iter().try_for_each(|&set| run.log_traces(&self.traces_of(owner, set, commit.at)?))?;
-            if !metrics.is_empty() || !sets.is_empty() || index + 1 == commits.len() {
+            if !metrics.is_empty() || index + 1 == commits.len() {
                 run.advance(index + 1)?;
             }
         }
         run.set_finished(Status::new(journal, None)?.is_finished.then_some(last.at))?;
+        match self.send_traces(journal, &mut run) {
+            Err(error) if ["answered 501", "answered 404"].iter().any(|words| format!("{error:#}").contains(words)) => {
+                note(
+                    "mlflow: the metrics were sent. The server takes no traces, which need MLflow 3 on a database; set `traces` to 0 to stop trying",
+                )
+            }
+            outcome => outcome.context("the metrics were sent, and the traces were not")?,
+        }
         Ok(commits.len().saturating_sub(sent))
+    }
+
+    fn send_traces(&self, journal: &Journal, run: &mut MlflowRun<'_>) -> Result<()> {
+        for (index, (event, commit)) in
+            journal.events().iter().zip(journal.log().commits()).enumerate().skip(run.trace_cursor)
+        {
+            let sets = match *event {
+                Event::Train { step, .. } => journal.sets_of(step),
+                Event::Eval { round, .. } => vec![RolloutSet::Round(round)],
+                Event::Import { number, .. } => vec![RolloutSet::Import(number)],
+                _ => continue,
+            };
+            sets.into_iter().try_for_each(|set| run.log_traces(&self.traces_of(journal, set, commit.at)?))?;
+            run.trace_cursor = index + 1;
+            run.advance(run.cursor)?;
+        }
+        Ok(())
     }
 
     fn traces_of(&self, journal: &Journal, set: RolloutSet, at: u64) -> Result<Vec<Trace>> {
@@ -115,7 +146,7 @@ fn metric(MetricRow { phase, step, name, value, .. }: MetricRow, at: u64) -> Met
 pub fn send_to_mlflow(settings: &MlflowSettings, journal: &Journal, progress: &dyn Progress) {
     let MlflowSettings { url: Some(url), api_key_env, experiment, traces } = settings else { return };
     let tracking = Tracking { url, api_key_env: api_key_env.as_deref(), experiment, traces: *traces };
-    if let Err(error) = tracking.send_run(journal) {
+    if let Err(error) = tracking.send_run(journal, &|line| progress.note(line)) {
         progress.note(&format!("mlflow: not sent, and training goes on: {error:#}"));
     }
 }

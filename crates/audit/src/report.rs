@@ -23,11 +23,12 @@ const MAX_MESSAGES: usize = 60;
 
 /// The report of `runs`, or with none, of all.
 pub fn report(store: &Store, runs: Vec<String>) -> Result<String> {
-    let journals = Selection { runs, ..Selection::default() }.journals(store)?;
+    let mut journals = Selection { runs, ..Selection::default() }.journals(store)?;
     if journals.is_empty() {
         refuse!("the store has no runs");
     }
-    let runs = journals.iter().map(|journal| of_run(journal, MAX_TEXT_BYTES / journals.len()));
+    let room = MAX_TEXT_BYTES / journals.len();
+    let runs = journals.iter_mut().map(|journal| journal.despite_losses(|journal| of_run(journal, room)));
     Ok(rollbook_report::page(&json!({"runs": runs.collect::<Result<Value>>()?})))
 }
 
@@ -41,7 +42,8 @@ fn of_run(journal: &Journal, room: usize) -> Result<Value> {
     let mut findings = gate_findings(journal)?;
     findings.extend(found.into_iter().filter(|finding| !journal.open_gates().contains_key(&*finding.rule)));
     findings.extend(stored_findings(journal, FindingSource::Check)?);
-    let whole = Snapshot::for_stage(journal.store(), journal.files(|_| true));
+    findings.extend(Finding::of_losses(journal).filter(|lost| findings.iter().all(|known| known.rule != lost.rule)));
+    let whole = Snapshot::for_stage(journal.store(), journal.without_lost(journal.files(|_| true)));
     let mut series: BTreeMap<String, Vec<(i64, f64)>> = BTreeMap::new();
     for (snapshot, sql) in [
         (&graded, include_str!("../../../sql/report/series.sql")),

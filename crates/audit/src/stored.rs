@@ -12,9 +12,19 @@ use crate::finding::Finding;
 
 /// Reads the findings that `source` made last.
 pub fn stored_findings(journal: &Journal, source: FindingSource) -> Result<Vec<Finding>> {
-    let latest = journal.latest_findings(source).map(|commit| commit.number);
-    let files = journal
-        .files(|event| matches!(*event, Event::Findings { by, number, .. } if by == source && Some(number) == latest));
+    // A check of another reward says nothing of the one that the run trains on.
+    let version = |label: &str| label.rsplit('@').next().map(str::to_owned);
+    let is_about_run = |checked: &Option<String>| {
+        checked
+            .as_deref()
+            .zip(journal.reward_in_force())
+            .is_none_or(|(checked, in_force)| version(checked) == version(in_force))
+    };
+    let latest = journal
+        .events()
+        .iter()
+        .rfind(|event| matches!(event, Event::Findings { by, reward, .. } if *by == source && is_about_run(reward)));
+    let files = journal.without_lost(journal.files(|event| Some(event) == latest));
     journal.store().rows::<FindingRow>(&files)?.into_iter().map(Finding::from_row).collect()
 }
 
@@ -22,7 +32,8 @@ pub fn stored_findings(journal: &Journal, source: FindingSource) -> Result<Vec<F
 pub(crate) fn gate_findings(journal: &Journal) -> Result<Vec<Finding>> {
     let open = journal.open_gates();
     let mut latest = BTreeMap::new();
-    let files = journal.files(|event| matches!(event, Event::Findings { gates, .. } if !gates.is_empty()));
+    let files = journal
+        .without_lost(journal.files(|event| matches!(event, Event::Findings { gates, .. } if !gates.is_empty())));
     for row in journal
         .store()
         .rows_where(&files, |row: &FindingRow| row.severity == Severity::Gate && open.contains_key(&*row.rule))?
@@ -33,22 +44,27 @@ pub(crate) fn gate_findings(journal: &Journal) -> Result<Vec<Finding>> {
 }
 
 /// Commits what was found after `step`, unless the last time found the same, or another process was quicker.
+/// `reward` is the label of the one that a check looked at.
 pub fn store_findings(
     journal: &mut Journal,
     by: FindingSource,
+    reward: Option<String>,
     step: usize,
     findings: &[Finding],
     metrics: &[MetricRow],
 ) -> Result<()> {
     let latest = journal.latest_findings(by);
-    let digest = fingerprint(json!([step, findings]));
+    let digest = fingerprint(match (&reward, journal.replaced_evaluations()) {
+        (None, 0) => json!([step, findings]),
+        (reward, replaced) => json!([step, findings, reward, replaced]),
+    });
     if latest.as_ref().is_some_and(|commit| commit.digest == digest) {
         return Ok(());
     }
     let number = latest.map_or(1, |commit| commit.number + 1);
     let gates = findings.iter().filter(|finding| finding.severity == Severity::Gate);
     let gates = gates.map(|finding| (finding.rule.clone(), finding.step)).collect();
-    let mut draft = Event::Findings { by, number, step, gates, digest }.draft()?;
+    let mut draft = Event::Findings { by, number, step, gates, digest, reward }.draft()?;
     let kept = findings.iter().filter(|finding| finding.severity > Severity::Ok);
     draft.add_rows(&Vec::from_iter(kept.map(|finding| finding.row(journal.run(), by, number, step))))?;
     draft.add_rows(metrics)?;

@@ -60,7 +60,10 @@ pub fn generate(
                 let advantages = scoring.advantages(&scores, &method)?;
                 scoring.keep(|scoring, pending| pending.add_scores(scoring, &scores))?;
                 scoring.keep(|scoring, pending| pending.add_advantages(scoring, &reward, &method, &advantages))?;
-                journal.commit(&Event::Train { step, made_policy: false, reward: reward.label(), limits }.draft()?)?;
+                journal.commit(
+                    &Event::Train { step, made_policy: false, reward: reward.label(), limits, settings: None }
+                        .draft()?,
+                )?;
             }
             progress.advance("steps", step as u64, steps as u64);
         }

@@ -109,6 +109,22 @@ impl Chat {
         self.vocabulary.encode(text)
     }
 
+    /// Whether the messages' content alone has over twice `limit` tokens. Tokenizing takes 200 bytes of memory for each
+    /// byte of text, so this goes piece by piece, and stops as soon as it knows.
+    #[doc(hidden)]
+    pub fn is_far_longer_than(&self, messages: &[Message], limit: usize) -> Result<bool> {
+        const PIECE_BYTES: usize = 64 << 10;
+        let mut count = 0;
+        for mut rest in messages.iter().map(|message| message.content.as_str()) {
+            while rest.len() > PIECE_BYTES && count / 2 <= limit {
+                let (piece, later) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+                count += self.encode(piece)?.len();
+                rest = later;
+            }
+        }
+        Ok(count / 2 > limit)
+    }
+
     /// The context of the turn that follows `messages`, continuing from the last assistant message.
     pub fn context(&self, messages: &[Message]) -> Result<Context> {
         self.context_after(messages, messages.iter().rposition(|message| message.role == Role::Assistant))

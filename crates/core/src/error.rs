@@ -38,6 +38,32 @@ impl Display for DeviceFailed {
 
 impl std::error::Error for DeviceFailed {}
 
+/// Something that was committed to a store is missing, or is not as it was written. An outage is no damage.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct Damaged(pub String);
+
+impl Display for Damaged {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Damaged {}
+
+/// Long work was given up because it is time to stop. Nothing of it was stored.
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Interrupted;
+
+impl Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("it was still running when it was time to stop, and was given up")
+    }
+}
+
+impl std::error::Error for Interrupted {}
+
 /// Returns early with a [`BadInput`] error.
 #[macro_export]
 macro_rules! refuse {

@@ -22,12 +22,15 @@ mod sections;
 mod sequence;
 mod tagged;
 mod task;
+mod text;
 #[doc(hidden)]
 pub mod toml_text;
 
 #[doc(hidden)]
 pub use counts::{count_each, list_counts};
 pub use error::{BadInput, BlameInput, DeviceFailed, Gated, did_you_mean};
+#[doc(hidden)]
+pub use error::{Damaged, Interrupted};
 pub use hash::{Sha256Writer, fingerprint, sha256};
 pub use json::value_at;
 pub use message::{Message, Role, ToolCall, ToolSpec};
@@ -40,6 +43,8 @@ pub use score::{Missing, Score};
 pub use sequence::{Sequence, Target};
 pub use tagged::tagged;
 pub use task::{Split, Task, content_hash};
+#[doc(hidden)]
+pub use text::{one_line, read_text, shell_word};
 
 /// One row of a user's file, by column name.
 pub type Record = serde_json::Map<String, serde_json::Value>;

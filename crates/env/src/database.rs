@@ -34,6 +34,11 @@ pub(crate) fn open(image: Option<&[u8]>) -> Result<Connection> {
     confined(database)
 }
 
+/// A database with no table has an empty image.
+pub(crate) fn image_of(database: &Connection) -> Vec<u8> {
+    database.serialize("main").map(|image| image.to_vec()).unwrap_or_default()
+}
+
 /// A user's file, which cannot be written to.
 pub(crate) fn open_file(path: &Path) -> Result<Connection> {
     confined(Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?)

@@ -13,10 +13,11 @@ use crate::code::Sandbox;
 use crate::gather::{CODE, Gathered, SQL, gather};
 use crate::replay::Recordings;
 use crate::settings::{EnvironmentSettings, ToolSettings};
+use crate::sql_text::keep_code;
 use crate::sql_tools::SqlTools;
 use crate::user::User;
 use crate::validate::Validators;
-use crate::{Rows, Toolset, specs};
+use crate::{Rows, Toolset, recording_file, specs};
 
 /// What an environment needs beyond its settings.
 pub struct Inputs<'a> {
@@ -55,6 +56,7 @@ pub struct Environment {
     pub(crate) result_bytes: usize,
     task_columns: BTreeSet<String>,
     fingerprint: String,
+    verbatim_fingerprint: String,
 }
 
 impl Environment {
@@ -131,6 +133,14 @@ impl Environment {
         if let Some(template) = &settings.database {
             identity["task_database"] = template.as_str().into();
         }
+        let verbatim_fingerprint = fingerprint(identity.clone());
+        let tools_sql =
+            identity["tools"].as_object_mut().into_iter().flatten().filter_map(|(_, tool)| tool.get_mut("sql"));
+        tools_sql.for_each(keep_code);
+        for part in identity["database"].as_array_mut().into_iter().flatten() {
+            keep_code(part);
+            part.as_object_mut().into_iter().flatten().for_each(|(_, query)| keep_code(query));
+        }
         let own: [Box<dyn Toolset>; 2] = [Box::new(sql.clone()), Box::new(sandbox)];
         Ok(Self {
             validators: Validators::new(&specs, is_validated)?,
@@ -145,6 +155,7 @@ impl Environment {
             call_time: Duration::from_secs_f64(settings.max_call_seconds),
             result_bytes: settings.max_result_bytes,
             fingerprint: fingerprint(identity),
+            verbatim_fingerprint,
         })
     }
 
@@ -156,6 +167,12 @@ impl Environment {
     /// Identifies the tools and their data.
     pub fn fingerprint(&self) -> &str {
         &self.fingerprint
+    }
+
+    /// The fingerprint as release d311aea took it, with the comments and spacing of SQL.
+    #[doc(hidden)]
+    pub fn verbatim_fingerprint(&self) -> &str {
+        &self.verbatim_fingerprint
     }
 
     /// Fails if some task cannot be set up. Otherwise gives what its user should know before training on them.
@@ -228,6 +245,9 @@ fn recordings(
         None if replay.record => refuse!("environment.replay.record needs a `path` that ends in .jsonl"),
         path => path.filter(|_| replay.record).map(|path| (path.clone(), replay.record_per_task)),
     };
+    if let Some((path, _)) = recorder.as_ref().filter(|(path, _)| path.exists()) {
+        recording_file::append(path, "").blame(path.display())?;
+    }
     let is_there = |path: &&std::path::PathBuf| !replay.record || path.metadata().is_ok_and(|file| file.len() > 0);
     let mut rows =
         replay.path.as_ref().filter(is_there).map_or(Ok(Vec::new()), |path| (inputs.read)(path, &["arguments"]))?;

@@ -2,28 +2,32 @@
 
 use std::path::PathBuf;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use rmcp::model::{CallToolRequestParams, CallToolResult};
+use rmcp::model::{CallToolRequestParams, CallToolResult, ErrorCode};
 use rmcp::service::{RoleClient, RunningService, ServiceError, serve_client};
 use rmcp::transport::StreamableHttpClientTransport;
 use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
-use rollbook_core::{Task, ToolCall, ToolSpec, did_you_mean, refuse};
+use rollbook_core::{BadInput, Task, ToolCall, ToolSpec, did_you_mean, refuse};
 use rollbook_remote::{Process, Semaphore, is_loopback, key_from, without_secrets};
 use serde_json::{Value, json};
 use tokio::net::unix::pipe;
 use tokio::runtime::Runtime;
 use tokio::time::{timeout, timeout_at};
 
+use crate::mcp_lines::{self, MAX_MESSAGE_BYTES};
 use crate::settings::McpSettings;
 use crate::{Allowance, Live, Outcome, Toolset};
 
 const TIME_TO_START: Duration = Duration::from_secs(120);
 const TIME_TO_CLOSE: Duration = Duration::from_secs(2);
-const MAX_MESSAGE_BYTES: usize = 64 << 20;
+const NO_SESSIONS: &str =
+    "it keeps no sessions, so episodes would share any state that it has; if it has none, set stateful = false";
+/// These errors say that the server, or the way to it, is broken. Any other turns down a call that the policy got wrong.
+const BREAKDOWNS: [ErrorCode; 3] = [ErrorCode::INTERNAL_ERROR, ErrorCode::PARSE_ERROR, ErrorCode::INVALID_REQUEST];
 
 pub(crate) struct McpServer {
     name: String,
@@ -39,6 +43,8 @@ pub(crate) struct McpServer {
 struct Connection {
     client: RunningService<RoleClient, ()>,
     process: Option<Process>,
+    /// This is set if a reply could not be read, which ends the connection.
+    flaw: Arc<OnceLock<String>>,
     runtime: Arc<Runtime>,
 }
 
@@ -108,14 +114,25 @@ impl McpServer {
     }
 
     fn connect(&self) -> Result<Connection> {
+        let needs_session = self.settings.stateful && self.settings.url.is_some();
+        let connection = self.connect_with(needs_session);
+        // The client library does not say that a missing session is why it gave up.
+        if connection.is_err() && needs_session && self.connect_with(false).is_ok() {
+            return self.connect_with(true).map_err(|_| BadInput(NO_SESSIONS.to_owned()).into());
+        }
+        connection
+    }
+
+    fn connect_with(&self, needs_session: bool) -> Result<Connection> {
         let mut process = None;
+        let flaw = Arc::<OnceLock<String>>::default();
         let started = self.runtime.block_on(async {
             let Some(url) = &self.settings.url else {
                 let mut command = Process::command(&self.settings.command, &self.folder)?;
                 let child =
                     &mut process.insert(Process::start(command.stdin(Stdio::piped()).stdout(Stdio::piped()))?).child;
                 let (input, output) = child.stdin.take().zip(child.stdout.take()).context("it has no pipes")?;
-                let read = pipe::Receiver::from_owned_fd(output.into())?;
+                let read = mcp_lines::checked(pipe::Receiver::from_owned_fd(output.into())?, flaw.clone());
                 let write = pipe::Sender::from_owned_fd(input.into())?;
                 let transport = AsyncRwTransport::new_client(read, write).with_max_line_length(MAX_MESSAGE_BYTES);
                 return anyhow::Ok(timeout(TIME_TO_START, serve_client((), transport)).await);
@@ -128,14 +145,15 @@ impl McpServer {
             config.auth_header = key_from(self.settings.api_key_env.as_deref())?;
             // A new session in place of a lost one would silently have lost the episode's state.
             config.reinit_on_expired_session = !self.settings.stateful;
+            config.allow_stateless = !needs_session;
             Ok(timeout(TIME_TO_START, serve_client((), StreamableHttpClientTransport::with_client(http, config))).await)
         })?;
         let client = started
             .map_err(|_| "it did not answer in time".to_owned())
-            .and_then(|started| started.map_err(|cause| cause.to_string()));
+            .and_then(|started| started.map_err(|cause| flaw.get().cloned().unwrap_or(cause.to_string())));
         let client = client
             .map_err(|cause| anyhow!("cannot connect: {}{}", without_secrets(&cause), last_words(process.as_ref())))?;
-        Ok(Connection { client, process, runtime: self.runtime.clone() })
+        Ok(Connection { client, process, flaw, runtime: self.runtime.clone() })
     }
 }
 
@@ -164,10 +182,12 @@ impl Live for Episode<'_> {
         {
             Ok(Ok(result)) => Ok(outcome(result)),
             // The server is there, and turns this call down.
-            Ok(Err(ServiceError::McpError(refusal))) => Ok(Outcome::failed(refusal.message)),
+            Ok(Err(ServiceError::McpError(refusal))) if !BREAKDOWNS.contains(&refusal.code) => {
+                Ok(Outcome::failed(refusal.message))
+            }
             Ok(Err(cause)) => {
                 server.retire(connection);
-                let cause = without_secrets(&cause.to_string());
+                let cause = without_secrets(connection.flaw.get().unwrap_or(&cause.to_string()));
                 let words = last_words(connection.process.as_ref());
                 Err(anyhow!("the MCP server `{}` failed: {cause}{words}", server.name))
             }

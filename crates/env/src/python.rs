@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rollbook_core::{BlameInput, CallStatus, Task, ToolCall, ToolSpec, refuse, sha256};
-use rollbook_remote::{Process, PythonWorker, Semaphore, Unanswered, imported_by, split_reference, without_secrets};
+use rollbook_remote::{Process, PythonWorker, Semaphore, Sources, Unanswered, split_reference, without_secrets};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -31,16 +31,12 @@ pub(crate) struct PythonTools {
     settings: PythonSettings,
     /// Hashes of the file and of the modules beside it that it imports.
     pub identity: Value,
+    sources: Sources,
     pub is_class: bool,
     /// Whether each tool is a method of that name.
     has_methods: bool,
     idle: Mutex<Vec<PythonWorker>>,
     semaphore: Semaphore,
-}
-
-fn identity(path: &Path) -> Result<Value> {
-    let source = std::fs::read_to_string(path).blame(path.display())?.replace("\r\n", "\n");
-    Ok(json!([sha256(source.as_bytes()), imported_by(path, &source)?]))
 }
 
 impl PythonTools {
@@ -61,9 +57,11 @@ impl PythonTools {
             );
         }
         let path = std::path::absolute(folder.join(file))?;
+        let sources = Sources::read(&path)?;
         let mut tools = Self {
             reference: format!("{file}:{}", target.unwrap_or(name)),
-            identity: identity(&path)?,
+            identity: json!([sha256(sources.main.as_bytes()), sources.module_hashes()]),
+            sources,
             path,
             folder: folder.to_owned(),
             settings: settings.clone(),
@@ -83,12 +81,9 @@ impl PythonTools {
     }
 
     fn start_worker(&self) -> Result<(PythonWorker, Value)> {
-        if identity(&self.path)? != self.identity {
-            refuse!("{} has been edited since this command began", self.reference);
-        }
         let python = Process::command(std::slice::from_ref(&self.settings.interpreter), &self.folder)?;
         let name = self.reference.rsplit(':').next();
-        let setup = json!({"path": self.path, "name": name, "memory": self.settings.max_memory_mb << 20});
+        let setup = json!({"path": self.path, "name": name, "memory": self.settings.max_memory_mb << 20, "sources": self.sources.to_json()});
         PythonWorker::start(python, SCRIPT, &setup, TIME_TO_SET_UP).context(self.reference.clone())
     }
 

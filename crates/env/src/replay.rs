@@ -1,7 +1,6 @@
 //! Recorded responses, by tool and canonical arguments.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::Write;
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 
@@ -9,7 +8,7 @@ use anyhow::{Context, Result};
 use rollbook_core::{BlameInput, CallStatus, Record, ToolCall, fingerprint, refuse};
 use serde_json::{Value, json};
 
-use crate::{Outcome, Rows};
+use crate::{Outcome, Rows, recording_file};
 
 /// A task, or `None` for all; a tool; and its key arguments.
 type Key = (Option<String>, String, String);
@@ -160,8 +159,7 @@ impl Recordings {
             return Ok(first.clone());
         }
         let line = json!({"task_id": task, "tool": call.name, "arguments": call.arguments, "response": outcome.text});
-        let file = std::fs::OpenOptions::new().create(true).append(true).open(path);
-        file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()))
+        recording_file::append(path, &format!("{line}\n"))
             .with_context(|| format!("cannot record to {}", path.display()))?;
         known.insert(key, (outcome.clone(), String::new()));
         Ok(outcome)

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use crate::database::{self, Job, Table, quote};
 use crate::settings::{EnvironmentSettings, Language, ToolSettings};
+use crate::shared_database::SharedDatabase;
 use crate::task_databases::{self, TaskDatabases};
 use crate::{Allowance, Inputs, Live, Outcome, Toolset, specs, validate};
 
@@ -36,10 +37,14 @@ pub(crate) struct SqlTools {
 
 /// Where an episode's database comes from.
 enum Source {
-    /// Episodes share `seeded` if none can change it, and otherwise each gets a copy of `image`.
-    Fixtures {
-        seeded: Box<Mutex<Connection>>,
-        image: Option<Vec<u8>>,
+    /// No episode can change the fixtures.
+    Shared {
+        database: Box<SharedDatabase>,
+        final_state: IndexMap<String, String>,
+    },
+    /// Each episode gets a copy of the fixtures.
+    Copied {
+        image: Vec<u8>,
         final_state: IndexMap<String, String>,
     },
     Files(Box<TaskDatabases>),
@@ -114,9 +119,11 @@ impl SqlTools {
             seeded.execute_batch(settings.setup.as_deref().unwrap_or_default()).blame("environment.setup")?;
             let Usage { writers, final_state, task_columns } =
                 usage(&seeded, &declared, &settings.final_state, settings.task_setup.as_deref())?;
-            let image = (!writers.is_empty() || settings.task_setup.is_some())
-                .then(|| seeded.serialize("main").map(|image| image.to_vec()).unwrap_or_default());
-            (Source::Fixtures { seeded: Box::new(Mutex::new(seeded)), image, final_state }, writers, task_columns)
+            let source = match writers.is_empty() && settings.task_setup.is_none() {
+                true => Source::Shared { database: Box::new(SharedDatabase::new(seeded)?), final_state },
+                false => Source::Copied { image: database::image_of(&seeded), final_state },
+            };
+            (source, writers, task_columns)
         };
         let task_setup = settings.task_setup.clone();
         let final_state = settings.final_state.clone();
@@ -125,7 +132,7 @@ impl SqlTools {
 
     /// Whether episodes can differ in their data.
     pub(crate) fn has_state(&self) -> bool {
-        !matches!(self.source, Source::Fixtures { image: None, .. })
+        !matches!(self.source, Source::Shared { .. })
     }
 
     pub(crate) fn task_databases(&self) -> Option<&TaskDatabases> {
@@ -153,10 +160,8 @@ impl SqlTools {
 
     pub(crate) fn episode<'a>(&'a self, task: &'a Task) -> Result<Episode<'a>> {
         let (database, final_state) = match &self.source {
-            Source::Fixtures { seeded, image: None, final_state } => (Database::Shared(seeded), final_state.clone()),
-            Source::Fixtures { image, final_state, .. } => {
-                (Database::Own(database::open(image.as_deref())?), final_state.clone())
-            }
+            Source::Shared { database, final_state } => (Database::Shared(database), final_state.clone()),
+            Source::Copied { image, final_state } => (Database::Own(database::open(Some(image))?), final_state.clone()),
             Source::Files(databases) => {
                 let path = databases.path(&task.input)?;
                 let (own, usage) = self.open_file(&path).with_context(|| path.display().to_string())?;
@@ -221,7 +226,7 @@ impl Toolset for Arc<SqlTools> {
 }
 
 enum Database<'a> {
-    Shared(&'a Mutex<Connection>),
+    Shared(&'a SharedDatabase),
     Own(Connection),
 }
 
@@ -236,9 +241,7 @@ impl Episode<'_> {
     pub(crate) fn run(&self, job: Job<'_>, allowance: Allowance) -> Result<Result<Table, Outcome>> {
         match &self.database {
             Database::Own(own) => database::run(own, job, allowance),
-            Database::Shared(shared) => {
-                database::run(&shared.lock().unwrap_or_else(PoisonError::into_inner), job, allowance)
-            }
+            Database::Shared(shared) => shared.with(|connection| database::run(connection, job, allowance)),
         }
     }
 }

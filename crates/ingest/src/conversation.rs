@@ -6,6 +6,7 @@ use anyhow::Result;
 use rollbook_core::{BlameInput, Call, CallStatus, Episode, Message, Role, StopReason, Turn};
 use serde_json::Value;
 
+use crate::json::unpack_lists;
 use crate::message::{Saved, SavedCall, SavedResult, Tokens};
 
 struct Conversation {
@@ -29,7 +30,8 @@ pub(crate) fn episode(messages: Vec<Value>) -> Result<Episode> {
         late: HashMap::new(),
         latest_tokens: None,
     };
-    for (number, message) in (1..).zip(messages) {
+    for (number, mut message) in (1..).zip(messages) {
+        unpack_lists(&mut message).blame(format_args!("message {number}"))?;
         let (role, saved) = Saved::read(message).blame(format_args!("message {number}"))?;
         conversation.add(role, saved);
     }

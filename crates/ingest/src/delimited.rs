@@ -1,11 +1,11 @@
 //! CSV as people save it: any common separator, a title above the header, empty rows.
 //!
-//! Every value stays text, so that `007` is not 7 and no date is guessed at.
+//! Every value stays text, so that `007` is not 7 and no date is guessed at. Libraries mend a stray quote in
+//! silence, each in its own way, so rows are split here, where one can be refused with its line.
 
-use std::io::Cursor;
+use std::borrow::Cow;
 
 use anyhow::Result;
-use polars::prelude::{CsvReadOptions, SerReader};
 use rollbook_core::{Record, refuse};
 
 use crate::records::{Numbered, no_column, same_name};
@@ -24,55 +24,83 @@ struct Header<'a> {
 pub(crate) fn read(text: &str, required: &[&str]) -> Result<Numbered> {
     let text = if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
     let Header { line, separator, names } = header(&text, required)?;
-    let body = text.splitn(line + 2, '\n').nth(line + 1).unwrap_or("");
-
-    // Polars gets one column more than the header has, so that a row with too many values can be named.
-    let columns: Vec<_> = (0..=names.len()).map(|index| index.to_string()).collect();
-    let frame = CsvReadOptions::default()
-        .with_infer_schema_length(Some(0))
-        .map_parse_options(|options| options.with_separator(separator as u8).with_truncate_ragged_lines(true))
-        .into_reader_with_file_handle(Cursor::new(format!("{}\n{body}", columns.join(&separator.to_string()))))
-        .finish();
-    let frame = match frame {
-        Ok(frame) => frame,
-        Err(cause) => refuse!("{}", unbalanced_quote(body, line + 2).unwrap_or_else(|| cause.to_string())),
-    };
-    let columns = frame.columns().iter().map(|column| column.str()).collect::<Result<Vec<_>, _>>()?;
-
-    let lines: Vec<&str> = text.lines().collect();
+    let mut rest = text.splitn(line + 2, '\n').nth(line + 1).unwrap_or("");
     let mut records = Vec::new();
     let mut number = line + 2;
-    for row in 0..frame.height() {
-        let raw: Vec<&str> = columns.iter().map(|column| column.get(row).unwrap_or("")).collect();
-        let cells: Vec<&str> = raw.iter().map(|cell| cell.trim()).collect();
-        if !cells[names.len()].is_empty() {
+    while !rest.is_empty() {
+        let row = match next_row(rest, separator) {
+            Ok(row) => row,
+            Err(Flaw { cause, at }) => refuse!("line {}: {cause}", number + rest[..at].matches('\n').count()),
+        };
+        let mut cells = Vec::from_iter(row.values.iter().map(|value| value.trim()));
+        if cells.iter().skip(names.len()).any(|cell| !cell.is_empty()) {
             refuse!(
                 "line {number} has more values than the header has columns; put a value that holds `{separator}` in quotes"
             );
         }
+        cells.resize(names.len(), "");
         // Rows that are plainly not data would otherwise become a task, or an order.
-        if names.len() > 1
-            && !cells[0].is_empty()
-            && !raw[0].contains('\n')
-            && lines.get(number - 1).is_some_and(|line| !line.contains(separator))
-        {
+        if names.len() > 1 && row.values.len() == 1 && !cells[0].is_empty() {
             refuse!("line {number} has one value, where the header has {} columns", names.len());
         }
-        if TOTALS.iter().any(|word| same_name(cells[0].trim_end_matches(':'), word))
-            && cells[..names.len()].contains(&"")
-        {
+        if TOTALS.iter().any(|word| same_name(cells[0].trim_end_matches(':'), word)) && cells.contains(&"") {
             refuse!("line {number} looks like a row of totals; delete it, or fill in its empty cells");
         }
         // Files that were joined end to end repeat their header.
-        if cells.iter().any(|cell| !cell.is_empty()) && cells[..names.len()] != names {
+        if cells.iter().any(|cell| !cell.is_empty()) && cells != names {
             let fields = names.iter().zip(cells).filter(|(name, _)| !name.is_empty());
             let fields =
                 fields.map(|(name, cell)| (name.to_string(), Some(cell).filter(|cell| !cell.is_empty()).into()));
             records.push((number, fields.collect::<Record>()));
         }
-        number += 1 + raw.iter().map(|cell| cell.matches('\n').count()).sum::<usize>();
+        number += rest[..row.length].matches('\n').count();
+        rest = &rest[row.length..];
     }
     Ok(records)
+}
+
+struct Row<'a> {
+    values: Vec<Cow<'a, str>>,
+    /// Its bytes, with the line break that ends it.
+    length: usize,
+}
+
+struct Flaw {
+    cause: &'static str,
+    at: usize,
+}
+
+/// Splits the row that `text` starts with. A quote means something only at the start of a value.
+fn next_row(text: &str, separator: char) -> Result<Row<'_>, Flaw> {
+    let mut values = Vec::new();
+    let mut at = 0;
+    loop {
+        let quoted = text[at..].starts_with('"').then(|| quoted_value(text, at)).transpose()?;
+        let start = quoted.as_ref().map_or(at, |(_, end)| *end);
+        let end = text[start..].find([separator, '\n']).map_or(text.len(), |length| start + length);
+        values.push(match quoted {
+            None => text[start..end].into(),
+            Some((value, _)) if text[start..end].trim().is_empty() => value.into(),
+            Some(_) => {
+                let cause = "a quoted value goes on after its closing quote; write a quote inside it twice, as \"\", and with no backslash";
+                return Err(Flaw { cause, at });
+            }
+        });
+        at = text.len().min(end + 1);
+        if !text[end..].starts_with(separator) {
+            return Ok(Row { values, length: at });
+        }
+    }
+}
+
+/// Gives the value whose opening quote is at `start`, and the index after its closing one.
+fn quoted_value(text: &str, start: usize) -> Result<(String, usize), Flaw> {
+    let mut end = start;
+    while text[end..].starts_with('"') {
+        let cause = "a quote is not closed; write a quote inside a quoted value twice";
+        end += 2 + text[end + 1..].find('"').ok_or(Flaw { cause, at: start })?;
+    }
+    Ok((text[start + 1..end - 1].replace("\"\"", "\""), end))
 }
 
 /// The first line that, under some separator, names every required column.
@@ -102,10 +130,4 @@ fn header<'a>(text: &'a str, required: &[&str]) -> Result<Header<'a>> {
         }
     }
     Ok(header)
-}
-
-/// Polars does not say where a quote went wrong.
-fn unbalanced_quote(body: &str, first_line: usize) -> Option<String> {
-    let (line, _) = (first_line..).zip(body.lines()).filter(|(_, text)| text.matches('"').count() % 2 == 1).last()?;
-    Some(format!("a quote is not closed, on or before line {line}; write a quote inside a quoted value twice"))
 }

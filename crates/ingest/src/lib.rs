@@ -11,6 +11,7 @@ mod conversation;
 mod delimited;
 mod demonstrations;
 mod fields;
+mod json;
 mod logs;
 mod message;
 mod parquet;

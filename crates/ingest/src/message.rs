@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::fields::{into_text, take, take_at, unpack, without_secrets};
+use crate::json;
 
 /// A message before its calls and results are paired.
 #[derive(Default)]
@@ -155,9 +156,9 @@ fn call(value: Value) -> Result<SavedCall> {
     };
     let arguments = take(&mut fields, &["arguments", "input", "args", "parameters"]).map(into_text);
     let arguments = arguments.filter(|text| name.is_empty() || !text.trim().is_empty()).unwrap_or("{}".into());
-    // One spelling for all, so that equal calls compare equal in SQL.
+    // One spelling for all, so that equal calls compare equal in SQL. A long number would lose digits by it.
     let arguments = match serde_json::from_str::<Record>(&arguments) {
-        Ok(parsed) if !name.is_empty() => Value::from(parsed).to_string(),
+        Ok(parsed) if !name.is_empty() && json::exact(&arguments) == arguments => Value::from(parsed).to_string(),
         _ => arguments,
     };
     Ok(SavedCall { id: id.filter(|id| !id.is_empty()), name: Some(name).filter(|name| !name.is_empty()), arguments })

@@ -1,10 +1,14 @@
 //! Parquet files as records.
 
 use std::fs::File;
+use std::panic;
 use std::path::Path;
+use std::sync::Mutex;
 
 use anyhow::Result;
-use polars::prelude::{ArrowDataType, JsonFormat, JsonWriter, ParquetReader, SerReader, SerWriter};
+use polars::prelude::{
+    ArrowDataType, DataType, JsonFormat, JsonWriter, ParquetReader, SerReader, SerWriter, Series, TimeUnit,
+};
 use rollbook_core::{Record, refuse};
 use serde_json::Value;
 
@@ -14,6 +18,11 @@ const MAX_ROWS: usize = 10_000_000;
 /// Few, since a dictionary can give each row a long text at no cost in the file.
 const ROWS_AT_ONCE: usize = 256;
 
+/// Tasks use these if they have them.
+const IMPLIED_COLUMNS: [&str; 3] = ["id", "task_id", "split"];
+/// About 260,000 years either side of 1970.
+const MAX_DAYS: f64 = 95e6;
+
 fn check_size(rows: usize, bytes: usize) -> Result<()> {
     if rows > MAX_ROWS || bytes as u64 > MAX_FILE_BYTES {
         refuse!("unpacked, it is over the limit of {MAX_ROWS} rows and {} GiB", MAX_FILE_BYTES >> 30);
@@ -21,20 +30,58 @@ fn check_size(rows: usize, bytes: usize) -> Result<()> {
     Ok(())
 }
 
+/// Polars panics on many kinds of damage, in threads of its own. So for the time of a read, no panic is printed.
 pub(crate) fn read(path: &Path, required: &[&str]) -> Result<Numbered> {
+    static READING: Mutex<()> = Mutex::new(());
+    let _alone = READING.lock();
+    let usual = panic::take_hook();
+    panic::set_hook(Box::new(|_| {}));
+    let outcome = panic::catch_unwind(|| read_frame(path, required));
+    panic::set_hook(usual);
+    outcome.unwrap_or_else(|payload| {
+        let cause = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref().copied());
+        refuse!(
+            "it is damaged, or uses a feature of Parquet that cannot be read: {}",
+            cause.unwrap_or("no cause is known")
+        )
+    })
+}
+
+/// A column that cannot be read is passed over, unless something reads it.
+fn read_frame(path: &Path, required: &[&str]) -> Result<Numbered> {
+    let is_used = |column: &str| {
+        required
+            .iter()
+            .chain(&IMPLIED_COLUMNS)
+            .any(|name| same_name(name, column) || same_name(name.split('.').next().unwrap_or(name), column))
+    };
     let mut reader = ParquetReader::new(File::open(path)?);
     let mut columns = Vec::new();
     for field in reader.schema()?.iter_values() {
         if has_json_form(field.dtype()) {
             columns.push(field.name.to_string());
-        } else if required.iter().any(|name| same_name(name, &field.name)) {
+        } else if is_used(&field.name) {
             refuse!("the column `{}` holds {:?}; save it as text", field.name, field.dtype());
         }
     }
     let groups = &reader.get_metadata()?.row_groups;
     let unpacked = groups.iter().map(|group| group.total_byte_size()).fold(0, usize::saturating_add);
     check_size(reader.num_rows()?, unpacked)?;
-    let frame = reader.with_columns(Some(columns)).finish()?;
+    let mut frame = reader.with_columns(Some(columns.clone())).finish()?;
+    for name in &columns {
+        let column = frame.column(name)?.as_materialized_series();
+        if is_in_calendar(column)? {
+            continue;
+        } else if is_used(name) {
+            let row = (0..column.len())
+                .position(|row| is_in_calendar(&column.slice(row as i64, 1)).is_ok_and(|is_in| !is_in));
+            refuse!(
+                "row {}: the column `{name}` holds a date that is beyond any calendar; save it as text",
+                row.unwrap_or(0) + 1
+            );
+        }
+        frame.drop_in_place(name)?;
+    }
     let as_json = |start: usize| {
         let mut json = Vec::new();
         JsonWriter::new(&mut json)
@@ -77,6 +124,26 @@ fn has_json_form(kind: &ArrowDataType) -> bool {
         Dictionary(_, values, _) => has_json_form(values),
         _ => false,
     }
+}
+
+/// Whether all its dates can be written. Databases save "infinity" as the largest number there is.
+fn is_in_calendar(column: &Series) -> Result<bool> {
+    let per_day = match column.dtype() {
+        DataType::Date => 1.0,
+        DataType::Datetime(TimeUnit::Milliseconds, _) => 864e5,
+        DataType::Datetime(TimeUnit::Microseconds, _) => 864e8,
+        DataType::List(_) => return is_in_calendar(&column.list()?.rechunk().get_inner()),
+        DataType::Struct(_) => {
+            return column
+                .struct_()?
+                .fields_as_series()
+                .iter()
+                .try_fold(true, |all, field| Ok(all && is_in_calendar(field)?));
+        }
+        _ => return Ok(true),
+    };
+    let times = column.to_physical_repr().cast(&DataType::Float64)?;
+    Ok(times.f64()?.iter().flatten().all(|time| time.abs() / per_day <= MAX_DAYS))
 }
 
 /// A struct column gives every row the fields of all rows, and no answer could match the surplus.

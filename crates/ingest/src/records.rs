@@ -1,15 +1,16 @@
 //! Reads a CSV, JSONL, JSON or Parquet file as records.
 //!
-//! Polars reads the tabular formats. JSON is parsed record by record instead, because a data frame
+//! Polars reads Parquet. JSON is parsed record by record instead, because a data frame
 //! gives every row one type: it would add null fields to one task's expected answer for those that
 //! another has, and turn a number into text because a later row has text there.
 
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, Record, did_you_mean, refuse};
+use rollbook_core::{BlameInput, Record, did_you_mean, read_text, refuse};
 use serde_json::Value;
 
+use crate::json::exact;
 use crate::{columns, delimited, parquet};
 
 /// These files are held in memory.
@@ -86,10 +87,10 @@ fn read(path: &Path, required: &[&str]) -> Result<(&'static str, Numbered)> {
     if std::fs::metadata(path)?.len() > MAX_FILE_BYTES {
         refuse!("it is larger than the limit of {} GiB", MAX_FILE_BYTES >> 30);
     }
-    let text = || std::fs::read_to_string(path).map(|text| text.trim_start_matches('\u{feff}').to_owned());
+    let text = || read_text(path);
     match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
         "csv" | "tsv" => Ok(("line", delimited::read(&text()?, required)?)),
-        "json" | "jsonl" | "ndjson" => json(&text()?),
+        "json" | "jsonl" | "ndjson" => json(&exact(&text()?)),
         "parquet" => Ok(("row", parquet::read(path, required)?)),
         _ => refuse!("its name must end in .csv, .tsv, .jsonl, .json or .parquet"),
     }

@@ -29,7 +29,7 @@ struct Metadata {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    Ok(std::fs::read_to_string(path).blame(path.display())?.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(rollbook_core::read_text(path).blame(path.display())?.replace("\r\n", "\n"))
 }
 
 impl SopBench {

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::prompts::Prompts;
 use crate::records::{read_records, same_name, spelling, with_columns};
-use crate::{columns, splits};
+use crate::{columns, json, splits};
 
 /// Where the tasks are, and what their columns mean.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -184,6 +184,7 @@ fn task(
 ) -> Result<PreparedTask> {
     let id_column =
         settings.id.as_deref().or_else(|| ["task_id", "id"].into_iter().find_map(|name| spelling(&input, name)));
+    id_column.and_then(|column| columns::get(&input, column)).map_or(Ok(()), json::check_id)?;
     let task_id = id_column.map(|column| text(&input, column)).transpose()?;
     let family = settings.family.as_ref().and_then(|column| text(&input, column).ok());
     let split_value = settings.split_by.as_ref().map(|column| text(&input, column)).transpose()?;
@@ -266,10 +267,10 @@ impl Expected {
         let read = |column: &String| match &taken[column] {
             // A CSV cell can hold an object or a list only as JSON text.
             Value::String(text) if text.starts_with("{\"") => {
-                serde_json::from_str(text).blame(format!("`{column}` is not valid JSON"))
+                serde_json::from_str(&json::exact(text)).blame(format!("`{column}` is not valid JSON"))
             }
             Value::String(text) if text.starts_with(['{', '[']) => {
-                Ok(serde_json::from_str(text).unwrap_or(text.as_str().into()))
+                Ok(serde_json::from_str(&json::exact(text)).unwrap_or(text.as_str().into()))
             }
             value => Ok(value.clone()),
         };

@@ -116,7 +116,16 @@ fn bad_files_are_refused_by_file_place_and_cause() {
             "t.csv: line 1: there is no column `prompt` among: task_id, promt, expected, split; did you mean `promt`?",
         ),
         ("t.csv", CLEAN.replace("Third", "Third, unquoted"), "t.csv: line 5 has more values"),
-        ("t.csv", CLEAN.replace("Third", "\"Third"), "line 5"),
+        ("t.csv", CLEAN.replace("Third", "\"Third"), "line 5: a quote is not closed"),
+        ("t.csv", CLEAN.replace("Third", r#""Reply "yes" or "no"""#), "line 5: a quoted value goes on"),
+        ("t.csv", CLEAN.replace("Third", r#""Say \"hi\" now""#), "line 5: a quoted value goes on"),
+        ("t.csv", CLEAN.replace("Third", r#""Hi" she said"#), "line 5: a quoted value goes on"),
+        ("t.csv", CLEAN.replace(",test", ",test,,3"), "line 5 has more values"),
+        (
+            "t.jsonl",
+            r#"{"id": 1.2e19, "prompt": "a", "expected": 1}"#.into(),
+            "line 1: the id 1.2e+19 has been saved as a float",
+        ),
         (
             "t.csv",
             CLEAN.replace(",yes", ",").replace("train\n", "train\n\n"),
@@ -142,7 +151,7 @@ fn bad_files_are_refused_by_file_place_and_cause() {
         let error = refusal(name, text, json!({}));
         assert!(error.contains(cause), "{error}");
     }
-    assert!(refusal("t.csv", b"prompt,expected\nCaf\xe9,1\n", json!({})).contains("UTF-8"));
+    assert!(refusal("t.csv", b"prompt,expected\nCaf\xe9,1\n", json!({})).contains("t.csv: line 2 is not UTF-8"));
 }
 
 #[test]
@@ -224,4 +233,32 @@ fn demonstrations_pair_results_with_calls_and_name_their_faults() {
         let error = format!("{:#}", read(messages).unwrap_err());
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn quotes_within_a_value_and_numbers_too_long_for_a_float_are_read_as_written() {
+    let quoted = CLEAN.replace("Third", r#"A 5" nail"#).replace(",yes,", r#","Say ""hi""" ,"#);
+    assert_eq!(essentials("t.csv", quoted)[2], json!(["9", r#"A 5" nail"#, r#"Say "hi""#, "test"]));
+    let long = |last| format!("1234567890123456789012{last}");
+    let lines = ["train", "val", "test"].iter().enumerate().map(|(last, split)| {
+        format!(r#"{{"id": {0}, "prompt": "{split}", "expected": {0}, "split": "{split}"}}"#, long(last))
+    });
+    assert_eq!(essentials("t.jsonl", String::from_iter(lines))[1], json!([long(1), "val", long(1), "val"]));
+}
+
+#[test]
+fn a_date_beyond_any_calendar_is_passed_over_unless_it_is_used() {
+    let rows = json!(["train", "val", "test"].map(|split| json!({"prompt": split, "split": split, "expected": 1})));
+    let mut frame = JsonReader::new(std::io::Cursor::new(rows.to_string())).finish().unwrap();
+    let micros = DataType::Datetime(TimeUnit::Microseconds, None);
+    frame.with_column(Column::new("day".into(), [2_932_896, 0, -719_162]).cast(&DataType::Date).unwrap()).unwrap();
+    frame.with_column(Column::new("until".into(), [0, i32::MAX, 0]).cast(&DataType::Date).unwrap()).unwrap();
+    frame.with_column(Column::new("at".into(), [0, 0, i64::MAX]).cast(&micros).unwrap()).unwrap();
+    let mut bytes = Vec::new();
+    ParquetWriter::new(&mut bytes).finish(&mut frame).unwrap();
+    let tasks = read("t.parquet", &bytes, json!({"prompt": "{{ day }}"}), 0).unwrap();
+    assert_eq!(Vec::from_iter(tasks.iter().map(|task| &task.prompt)), ["9999-12-31", "1970-01-01", "0001-01-01"]);
+    assert!(
+        refusal("t.parquet", &bytes, json!({"prompt": "{{ at }}"})).contains("row 3: the column `at` holds a date")
+    );
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use rollbook_core::{Split, fingerprint};
+use rollbook_core::{Record, Split, fingerprint};
 use rollbook_store::Draft;
 use serde::{Deserialize, Serialize};
 
@@ -58,6 +58,14 @@ pub enum Event {
     Append {
         number: usize,
     },
+    /// Training tasks that the user has changed, by id. Numbers count from 1.
+    Revise {
+        number: usize,
+        dropped: Vec<String>,
+        /// These had been dropped.
+        restored: Vec<String>,
+        corrected: Vec<String>,
+    },
     /// The task of each of a step's groups, with its epoch. They are JSON text, since every stage reads every event and few need these.
     Draw {
         step: usize,
@@ -103,14 +111,38 @@ pub enum Event {
         made_policy: bool,
         reward: String,
         limits: Limits,
+        /// The settings that can change within a run, by key, if they are not those that it last recorded.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        settings: Option<Record>,
     },
     AcceptReward {
         number: usize,
         reward: String,
+        /// Whether the user changed nothing, and rollbook corrected something that the reward uses.
+        #[serde(default)]
+        is_correction: bool,
+    },
+    /// Another evaluation takes the place of the run's. Numbers count from 1.
+    AcceptEvaluation {
+        number: usize,
+        evaluation: String,
+        is_correction: bool,
     },
     Eval {
         round: Round,
         success: Success,
+        /// How often the evaluation had been replaced.
+        #[serde(default)]
+        replaced: usize,
+        /// The success on each task of the split, or null, as JSON text. Release d311aea did not record it.
+        #[serde(default)]
+        by_task: Option<String>,
+    },
+    /// A round could not be scored. Nothing waits for it, and it is tried again.
+    Postpone {
+        round: Round,
+        replaced: usize,
+        cause: String,
     },
     /// `gates` has the step at which each finding that is a gate began. `digest` tells whether a later diagnosis found the same.
     Findings {
@@ -119,6 +151,9 @@ pub enum Event {
         step: usize,
         gates: BTreeMap<String, usize>,
         digest: String,
+        /// The label of the reward that a check looked at.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reward: Option<String>,
     },
     Acknowledge {
         rule: String,
@@ -164,7 +199,11 @@ impl Event {
             Self::Derive { set, key, part, .. } => vec![format!("{set}-{key}-{part}")],
             Self::Train { step, .. } => vec![PolicyId::rl(*step).to_string()],
             Self::AcceptReward { number, .. } => vec![format!("accept-reward-{number}")],
-            Self::Eval { round, .. } => vec![format!("{round}-eval")],
+            Self::Revise { number, .. } => vec![format!("revise-{number:04}")],
+            Self::AcceptEvaluation { number, .. } => vec![format!("accept-evaluation-{number}")],
+            Self::Eval { round, replaced: 0, .. } => vec![format!("{round}-eval")],
+            Self::Eval { round, replaced, .. } => vec![format!("{round}-eval-{replaced}")],
+            Self::Postpone { round, replaced, .. } => vec![format!("{round}-postpone-{replaced}")],
             Self::Findings { by, number, .. } => vec![format!("{by}-{number:04}")],
             Self::Acknowledge { rule } => vec![format!("acknowledge-{}", fingerprint(rule.as_str().into()))],
             Self::Promote { policy } => vec![format!("promote-{policy}")],
@@ -185,12 +224,13 @@ impl Event {
     pub fn stage(&self) -> Option<Stage> {
         let of_round = |round: Round, stage| Some(if round.split == Split::Train { stage } else { Stage::Eval });
         match *self {
-            Self::Prepare { .. } | Self::Append { .. } => Some(Stage::Prepare),
+            Self::Prepare { .. } | Self::Append { .. } | Self::Revise { .. } => Some(Stage::Prepare),
             Self::Sft { .. } => Some(Stage::Sft),
             Self::Draw { .. } | Self::Fill { .. } => Some(Stage::Rollout),
             Self::Rollout { round, .. } => of_round(round, Stage::Rollout),
             Self::Derive { what: Derived::Advantages, .. } => Some(Stage::Advantage),
             Self::Derive { set: RolloutSet::Round(round), .. } => of_round(round, Stage::Score),
+            Self::Derive { set: RolloutSet::Reused(_), .. } => Some(Stage::Score),
             Self::Train { .. } => Some(Stage::Train),
             Self::Eval { .. } => Some(Stage::Eval),
             Self::Findings { by: FindingSource::Diagnose, .. } => Some(Stage::Diagnose),

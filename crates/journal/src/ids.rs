@@ -64,6 +64,8 @@ pub enum RolloutSet {
     Demonstrations,
     /// Imports are numbered from 1.
     Import(usize),
+    /// The training rollouts of this step of a fork's parent. The fork keeps what it computes from them in its own log.
+    Reused(usize),
 }
 
 impl RolloutSet {
@@ -82,6 +84,7 @@ impl Display for RolloutSet {
             Self::Round(round) => round.fmt(f),
             Self::Demonstrations => f.write_str("demonstrations"),
             Self::Import(number) => write!(f, "import-{number:04}"),
+            Self::Reused(step) => write!(f, "reused-{step:04}"),
         }
     }
 }

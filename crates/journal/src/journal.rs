@@ -1,21 +1,25 @@
 //! What a run has done, read from its log. Every stage finds its pending work here.
 
 mod draws;
+mod evaluations;
 mod gates;
 mod lineage;
+mod lost;
 mod pending;
 mod pinned;
 mod policy_files;
+mod revisions;
 mod sets;
 mod steps;
 
 pub use draws::DrawnTasks;
+pub use pinned::NeedsFork;
 pub use policy_files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, OPTIMIZER, StoredAdapter};
 
 use std::collections::{BTreeSet, HashMap};
 
-use anyhow::{Context, Result};
-use rollbook_core::{did_you_mean, refuse};
+use anyhow::Result;
+use rollbook_core::{Damaged, did_you_mean, refuse};
 use rollbook_store::rows::TaskRow;
 use rollbook_store::{Committed, Draft, File, Log, Store};
 use serde::Deserialize;
@@ -36,6 +40,7 @@ pub struct Journal {
     unfilled_steps: BTreeSet<usize>,
     /// A fork has the journal of the run that it comes from.
     parent: Option<Box<Journal>>,
+    lost: lost::Lost,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -54,7 +59,7 @@ impl Journal {
     pub fn find(store: &Store, run: &str) -> Result<Self> {
         let journal = Self::open(store, run)?;
         if journal.events.is_empty() {
-            refuse!("the store has no run `{run}`{}", did_you_mean(run, store.logs()?.iter().map(Log::run)));
+            refuse!("the store has no run `{run}`{}", did_you_mean(run, store.runs()?.iter().map(String::as_str)));
         }
         Ok(journal)
     }
@@ -71,6 +76,7 @@ impl Journal {
             by_set: HashMap::new(),
             unfilled_steps: BTreeSet::new(),
             parent: None,
+            lost: lost::Lost::default(),
         };
         journal.read_events()?;
         Ok(journal)
@@ -111,11 +117,18 @@ impl Journal {
 
     fn read_events(&mut self) -> Result<()> {
         for commit in &self.log.commits()[self.events.len()..] {
-            let place = || format!("commit {} of the run {} is damaged", self.events.len() + 1, self.log.run());
-            let event = Event::deserialize(&commit.event).with_context(place)?;
+            let damaged = |cause| {
+                let number = self.events.len() + 1;
+                Damaged(format!(
+                    "commit {number} of the run {} is damaged, or is from a later release: {cause}",
+                    self.log.run()
+                ))
+            };
+            let event = Event::deserialize(&commit.event).map_err(damaged)?;
             let set = if let Event::Derive { set, .. } = event { Some(set) } else { event.set() };
             let is_shared = |file: &File| {
-                matches!(file.table(), Some("tasks" | "reward_versions")) || file.tokenizer_of().is_some()
+                matches!(file.table(), Some("tasks" | "corrections" | "reward_versions"))
+                    || file.tokenizer_of().is_some()
             };
             for key in set.map(Some).into_iter().chain(commit.files.iter().any(is_shared).then_some(None)) {
                 self.by_set.entry(key).or_default().push(self.events.len());
@@ -130,7 +143,13 @@ impl Journal {
         if let Some(origin) =
             self.origin().filter(|origin| self.parent.as_ref().is_none_or(|parent| parent.run() != origin.run))
         {
-            self.parent = Some(Box::new(Self::find(&self.store, &origin.run)?));
+            let parent = Self::open(&self.store, &origin.run)?;
+            if parent.events.is_empty() {
+                return Err(
+                    Damaged(format!("the run `{}` is a fork of `{}`, which is gone", self.run(), origin.run)).into()
+                );
+            }
+            self.parent = Some(Box::new(parent));
         }
         Ok(())
     }

@@ -5,10 +5,13 @@
 //! that up for a person, and a [`Selection`] picks the rollouts that a command works on.
 //!
 //! A commit returns false, and no error, if another process did the same work first. An event that cannot be read is
-//! an error that names its commit, and a changed pin is a [`rollbook_core::BadInput`].
+//! an error that names its commit, and a changed pin is a `NeedsFork`.
 
+mod changes;
 #[doc(hidden)]
 mod choice;
+#[doc(hidden)]
+mod deletion;
 #[doc(hidden)]
 mod event;
 #[doc(hidden)]
@@ -19,21 +22,25 @@ mod journal;
 mod labels;
 #[doc(hidden)]
 mod pins;
+mod ranking;
 mod selection;
 mod stage;
 mod status;
 mod success;
 
+pub use changes::Change;
 pub use selection::Selection;
 pub use stage::Stage;
-pub use status::{Milestone, StageStatus, Status};
+pub use status::{Milestone, Process, StageStatus, Status};
 pub use success::Success;
 #[doc(hidden)]
 pub use {
+    changes::describe_revision,
     choice::{FoundPolicy, PolicyChoice},
+    deletion::deletable,
     event::{Derived, Event, FindingSource, Limits, Origin},
     ids::{PolicyId, RolloutSet, Round},
-    journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, DrawnTasks, Journal, OPTIMIZER, StoredAdapter},
+    journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, DrawnTasks, Journal, NeedsFork, OPTIMIZER, StoredAdapter},
     labels::{IMPORTED, imported_key, imported_version, label_of, score_key},
     pins::{Pin, Pins},
     status::Expected,

@@ -41,6 +41,16 @@ pub enum Pin {
     Start,
 }
 
+impl Pin {
+    /// Whether a run's policies are of no use under another value.
+    pub(crate) fn voids_policies(self) -> bool {
+        matches!(
+            self,
+            Self::LoraAlpha | Self::LoraRank | Self::ModelSource | Self::ModelFiles | Self::FixedPolicy | Self::Start
+        )
+    }
+}
+
 impl fmt::Display for Pin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

@@ -45,11 +45,11 @@ impl Selection {
     pub fn filtered(&self, store: &Store) -> Result<Option<BTreeSet<String>>> {
         let Some(filter) = &self.filter else { return Ok(None) };
         let mut script = Script::of_query("the selection", filter, Path::new(""))?;
-        let code = script.text.lines().filter(|line| !line.trim_start().starts_with("--"));
-        let first = code.flat_map(str::split_whitespace).next().unwrap_or_default().to_lowercase();
-        if !["select", "with", "(select"].contains(&first.as_str()) {
+        let code = script.code();
+        if !code.iter().find(|word| *word != "(").is_some_and(|first| first == "select" || first == "with") {
             script.text = format!("select rollout_id from rollouts where {}", script.text);
         }
-        Snapshot::of_store(store)?.selection(&script).map(Some)
+        // Unless the selection is of all runs, which fails on any damage, the others do not matter.
+        Snapshot::of_readable(store, |_| {})?.selection(&script).map(Some)
     }
 }

@@ -3,18 +3,19 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use rollbook_core::Split;
+use rollbook_core::{Damaged, Split};
 use rollbook_store::Store;
 use serde::Serialize;
 
+use crate::changes::Change;
 use crate::event::{Derived, Event, Limits};
-use crate::ids::PolicyId;
+use crate::ids::{PolicyId, Round};
 use crate::journal::{ADAPTER_WEIGHTS, Journal};
 use crate::stage::Stage;
 use crate::success::Success;
 
 /// The state of one run.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Status {
     /// Its name.
     pub run: String,
@@ -36,6 +37,28 @@ pub struct Status {
     pub stages: Vec<StageStatus>,
     /// The base, warmed-up and best policies, as far as they have been evaluated.
     pub milestones: Vec<Milestone>,
+    /// Each evaluation that could not be scored and will be tried again, with the cause.
+    pub pending_evaluations: Vec<String>,
+    /// How it has changed since it began.
+    pub changes: Vec<Change>,
+    /// The `schedule` and `run` commands that are working on it, or were until they were killed.
+    pub processes: Vec<Process>,
+    /// Whether its log cannot be read. Then only `run` and `reason` say anything.
+    pub is_damaged: bool,
+}
+
+/// A command that works on a run.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Process {
+    /// `schedule` or `run`.
+    pub command: String,
+    /// Its id on its own machine.
+    pub pid: u32,
+    /// Its last sign of life, in RFC 3339.
+    pub last_seen: String,
+    /// Whether it is still running.
+    pub is_alive: bool,
 }
 
 /// The state of one stage. Times are in RFC 3339.
@@ -68,6 +91,10 @@ pub struct Milestone {
     pub val: Success,
     /// Its success on the split that chooses nothing.
     pub test: Option<Success>,
+    /// The tasks of the validation split, scored or not.
+    pub val_tasks: usize,
+    /// The tasks of the test split, or 0 before it is sampled.
+    pub test_tasks: usize,
 }
 
 /// What a pipeline file expects of its run.
@@ -81,7 +108,34 @@ pub struct Expected {
 impl Status {
     /// Reads the status of every run.
     pub fn of_store(store: &Store) -> Result<Vec<Self>> {
-        Journal::all(store)?.iter().map(|journal| Self::new(journal, None)).collect()
+        let mut all = Vec::new();
+        for run in store.runs()? {
+            match Journal::open(store, &run) {
+                Ok(journal) if journal.events().is_empty() => {}
+                Ok(journal) => all.push(Self::with_processes(&journal)?),
+                Err(error) => {
+                    let reason = error.downcast::<Damaged>()?.0;
+                    all.push(Self { run, reason, is_damaged: true, ..Self::default() });
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    /// Reads the status of one run.
+    pub fn of_run(store: &Store, run: &str) -> Result<Self> {
+        Self::with_processes(&Journal::find(store, run)?)
+    }
+
+    fn with_processes(journal: &Journal) -> Result<Self> {
+        let beats = journal.store().heartbeats(journal.run())?.into_iter();
+        let processes = beats.map(|beat| Process {
+            is_alive: beat.is_alive(),
+            last_seen: time(beat.at),
+            pid: beat.pid,
+            command: beat.command,
+        });
+        Ok(Self { processes: processes.collect(), ..Self::new(journal, None)? })
     }
 
     /// With a pipeline, its limits hold, and only its own versions count as having scored a step.
@@ -103,6 +157,14 @@ impl Status {
                 .map_or("imported rollouts have no stages".to_owned(), |limits| reason(journal, limits, &stages)),
             stages,
             milestones: milestones(journal),
+            pending_evaluations: journal
+                .postponed_rounds()
+                .into_iter()
+                .map(|(Round { policy, split }, cause)| format!("{policy} on {split}: {cause}"))
+                .collect(),
+            changes: journal.changes(),
+            processes: Vec::new(),
+            is_damaged: false,
         })
     }
 }
@@ -112,13 +174,8 @@ fn backlogs(journal: &Journal, limits: Limits, expected: Option<&Expected>) -> [
     sampled.retain(|&step| step <= journal.last_step(limits));
     let count = |wanted: Derived, wanted_key: Option<String>| {
         let has = |&&step: &&usize| {
-            let first = journal.sets_of(step)[0];
-            journal.owner(step).events().iter().any(|event| match event {
-                Event::Derive { what, set, key, .. } if (*what, *set) == (wanted, first) => {
-                    wanted_key.as_ref().is_none_or(|wanted| wanted == key) && journal.has_derived(step, key)
-                }
-                _ => false,
-            })
+            let mut keys = journal.keys(journal.sets_of(step)[0], wanted).into_iter();
+            keys.any(|key| wanted_key.as_ref().is_none_or(|wanted| wanted == key) && journal.has_derived(step, key))
         };
         sampled.iter().filter(has).count()
     };
@@ -131,16 +188,17 @@ fn backlogs(journal: &Journal, limits: Limits, expected: Option<&Expected>) -> [
         (Stage::Score, sampled.len() - scored),
         (Stage::Advantage, scored.saturating_sub(ready)),
         (Stage::Train, ready),
-        (Stage::Eval, journal.due_rounds(limits).len()),
+        (Stage::Eval, journal.due_rounds(limits).len() + journal.postponed_rounds().len()),
         (Stage::Diagnose, journal.is_due_for_diagnosis(limits).into()),
     ]
 }
 
+pub(crate) fn time(at: u64) -> String {
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(at.min(u32::MAX.into()));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
 fn of_stage(journal: &Journal, stage: Stage, backlog: usize) -> Result<StageStatus> {
-    let time = |at: u64| {
-        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(at.min(u32::MAX.into()));
-        humantime::format_rfc3339_seconds(time).to_string()
-    };
     let last = journal.events().iter().rposition(|event| event.stage() == Some(stage));
     let failure = journal.log().last_failure(&stage.to_string())?;
     Ok(StageStatus {
@@ -196,6 +254,8 @@ fn milestones(journal: &Journal) -> Vec<Milestone> {
                     .then(|| journal.store().describe(&format!("policies/{}", journal.version(policy)))),
                 val: journal.success(policy, Split::Val)?,
                 test: journal.success(policy, Split::Test),
+                val_tasks: journal.group_count(Round { policy, split: Split::Val }).unwrap_or(0),
+                test_tasks: journal.group_count(Round { policy, split: Split::Test }).unwrap_or(0),
             })
         });
     milestones.collect()

@@ -96,10 +96,32 @@ fn reference_lora_logprobs_and_gradients() {
     }
 }
 
+/// This needs no PyTorch, so it has only a ceiling: on random models of this size, PyTorch in bf16 is up to 0.2 nats off.
 #[test]
 fn reference_lora_logprobs_and_gradients_in_bf16() {
     for folder in tiny_models() {
-        with_both_kernels!(check_lora(&folder, Precision::Bf16, [0.1, 0.1]));
+        with_both_kernels!(check_lora(&folder, Precision::Bf16, [0.2, 0.1]));
+    }
+}
+
+#[test]
+#[ignore = "needs Python with transformers"]
+fn reference_logprobs_in_bf16_are_as_close_as_pytorchs() {
+    let questions = Vec::from_iter(tiny_models().into_iter().map(|folder| {
+        let expected = read_json(folder.join("expected.json"));
+        json!({"folder": folder, "sequences": expected["input_ids"], "exact": expected["logprobs"]})
+    }));
+    for (question, theirs) in questions.iter().zip(items(&ask_peer("bf16_logprobs.py", &json!(questions)))) {
+        let files = ModelFiles::in_folder(Path::new(question["folder"].as_str().unwrap())).unwrap();
+        let exact = numbers(&question["exact"]);
+        let gap = |got: Vec<f64>| {
+            (got.iter().zip(&exact).map(|(got, exact)| (got - exact).powi(2)).sum::<f64>() / exact.len() as f64).sqrt()
+        };
+        let ours = base_logprobs(&load::<Native>(&files, Precision::Bf16), items(&question["sequences"]));
+        let ours = gap(ours.into_iter().map(f64::from).collect());
+        let theirs = gap(numbers(theirs));
+        println!("{}: rollbook is {ours:.4} nats off, and PyTorch {theirs:.4}", question["folder"]);
+        assert!(ours > 0.0 && ours <= theirs);
     }
 }
 

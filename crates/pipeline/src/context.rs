@@ -108,9 +108,15 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn environment(&self, journal: &Journal) -> Result<&Environment> {
+        journal.check_pin(Pin::Environment, self.environment_pin(journal)?)?;
+        once(&self.loaded.environment, || self.new_environment(journal))
+    }
+
+    /// Gives the environment's fingerprint, in the form that the run's line began with.
+    pub(crate) fn environment_pin(&self, journal: &Journal) -> Result<&str> {
         let environment = once(&self.loaded.environment, || self.new_environment(journal))?;
-        journal.check_pin(Pin::Environment, environment.fingerprint())?;
-        Ok(environment)
+        let verbatim = environment.verbatim_fingerprint();
+        Ok(if journal.has_pinned(Pin::Environment, verbatim) { verbatim } else { environment.fingerprint() })
     }
 
     pub(crate) fn model_files(&self, journal: &Journal) -> Result<&ModelFiles> {
@@ -135,12 +141,12 @@ impl<'a> Context<'a> {
         })
     }
 
-    /// Gives the tasks as `prepare` stored them, appended ones too.
+    /// Gives the tasks as they have been corrected, with appended ones and dropped ones.
     pub(crate) fn tasks(&self, journal: &Journal) -> Result<Rc<[TaskRow]>> {
         let files = journal.prepared_files();
         let mut known = self.loaded.tasks.borrow_mut();
         if known.file_count != files.len() {
-            *known = Tasks { rows: journal.store().rows(&files)?.into(), file_count: files.len() };
+            *known = Tasks { rows: journal.store().tasks(&files)?.into(), file_count: files.len() };
         }
         Ok(known.rows.clone())
     }

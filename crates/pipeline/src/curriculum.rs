@@ -18,9 +18,11 @@ pub(crate) struct Curriculum<'a> {
 }
 
 impl<'a> Curriculum<'a> {
-    /// Keeps those of `tasks` that are for training, and that meet `curriculum.only`.
+    /// Keeps those of `tasks` that are for training, have not been dropped, and meet `curriculum.only`.
     pub(crate) fn new(pipeline: &'a Pipeline, journal: &'a Journal, tasks: &[TaskRow]) -> Result<Self> {
-        let mut pool = Vec::from_iter(tasks.iter().filter(|task| task.split == Some(Split::Train)).cloned());
+        let dropped = journal.dropped_tasks();
+        let is_in_pool = |task: &&TaskRow| task.split == Some(Split::Train) && !dropped.contains(&task.task_id);
+        let mut pool = Vec::from_iter(tasks.iter().filter(is_in_pool).cloned());
         if let Some(condition) = &pipeline.settings.curriculum.only {
             let script = Script::new("curriculum.only", &format!("select task_id from tasks where {condition}"));
             let snapshot = Snapshot::for_stage(journal.store(), Vec::new()).with_rows(&pool)?;

@@ -20,8 +20,8 @@ pub struct Pipeline {
     pub(crate) name: String,
     pub(crate) settings: Settings,
     pub(crate) scripts: Scripts,
-    path: PathBuf,
-    overrides: Vec<String>,
+    pub(crate) path: PathBuf,
+    pub(crate) overrides: Vec<String>,
     /// Where the file is, and where its commands run.
     pub(crate) folder: PathBuf,
     /// Set if `model.name` is a folder.
@@ -86,6 +86,11 @@ impl Pipeline {
     /// Whether an outside agent plays its episodes.
     pub fn has_agent(&self) -> bool {
         self.settings.agent.identity(&self.folder).is_some()
+    }
+
+    /// The name of its run.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     /// The store that the file names, if it names one.

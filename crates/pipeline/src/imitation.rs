@@ -6,7 +6,6 @@ use anyhow::Result;
 use rollbook_core::{Episode, Sequence, content_hash};
 use rollbook_journal::Journal;
 use rollbook_query::{Script, Snapshot};
-use rollbook_store::Store;
 use rollbook_store::rows::{SplitRow, TaskRow, from_json_column};
 
 use crate::context::Context;
@@ -21,7 +20,7 @@ pub(crate) fn sequences(context: &Context<'_>, journal: &Journal, episode: &Epis
 ///
 /// A task claims a rollout by its id, by its prompt, or by the `task_id`, `rollout_id` or `prompt` among
 /// its columns. The claim extends to all rollouts of the same task in that run, and a held-out claim wins.
-pub(crate) fn inherited_splits(store: &Store, tasks: &[TaskRow], condition: &str) -> Result<Vec<SplitRow>> {
+pub(crate) fn inherited_splits(stored: &Snapshot, tasks: &[TaskRow], condition: &str) -> Result<Vec<SplitRow>> {
     let mut claims: HashMap<String, &TaskRow> = HashMap::new();
     for task in tasks {
         let input = from_json_column(Some(&task.input))?;
@@ -38,7 +37,7 @@ pub(crate) fn inherited_splits(store: &Store, tasks: &[TaskRow], condition: &str
         ) as openings on openings.rollout_id = rollouts.rollout_id where {condition} order by 3"
     );
     let rollouts: Vec<(String, String, String, Option<String>)> =
-        Snapshot::of_store(store)?.query(&Script::new("inheriting splits", &sql))?.read()?;
+        stored.query(&Script::new("inheriting splits", &sql))?.read()?;
     let mut by_source = HashMap::new();
     for (run, task_id, rollout_id, prompt) in &rollouts {
         let hash = prompt.as_deref().map(content_hash);

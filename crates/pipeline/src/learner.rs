@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result};
 use rollbook_bench::Effort;
 use rollbook_journal::{Journal, PolicyId};
 use rollbook_model::AdapterFiles;
+use rollbook_rollout::Server;
 use rollbook_settings::Settings;
 use rollbook_train::{Checkpoint, Learner, Placement};
 
@@ -85,6 +86,12 @@ fn load(context: &Context<'_>, journal: &Journal) -> Result<Box<dyn Learner>> {
     let mut weights = context.shared.weights.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(loaded) = &*weights {
         return Ok(loaded.sibling());
+    }
+    // A server on the same GPU is awake when it starts, and after a sampler was killed.
+    if settings.sampler.sleep
+        && let Some(server) = Server::new(&settings.sampler, &settings.model.name)?
+    {
+        server.set_awake(false)?;
     }
     let hardware = settings.hardware(context.shared.samplers);
     let learner = weights.insert(hardware.load(files, settings.job(files.config.context_length))?).sibling();

@@ -9,6 +9,7 @@
 //!
 //! This crate also exports the commands that need only a store, which live in the crates below it.
 
+mod advice;
 mod bench;
 mod check;
 mod context;
@@ -34,7 +35,9 @@ pub use rollbook_audit::{Finding, Paired, Tracking, promote, report};
 pub use rollbook_bench::{Subject, Timing, Work, generate};
 pub use rollbook_core::Progress;
 pub use rollbook_ingest::{Format, Layout};
-pub use rollbook_journal::{Milestone, Selection, Stage, StageStatus, Status, Success};
+#[doc(hidden)]
+pub use rollbook_journal::deletable;
+pub use rollbook_journal::{Change, Milestone, Process, Selection, Stage, StageStatus, Status, Success};
 pub use rollbook_reward::{
     Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, Summary, default_params, parse_params,
 };

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rollbook_audit::{Finding, send_to_mlflow};
-use rollbook_core::{Progress, Split};
-use rollbook_journal::{Expected, Journal, PolicyId, Stage, Status, Success};
+use rollbook_core::{Damaged, Interrupted, Progress, Split};
+use rollbook_journal::{Expected, Journal, PolicyChoice, PolicyId, Stage, Status, Success};
+use rollbook_reward::{ScorerFailed, in_force};
 use rollbook_store::Store;
 
 use crate::context::{Context, Shared};
@@ -14,7 +15,7 @@ use crate::learner::LazyLearner;
 use crate::stages::{advantage, diagnose, eval, prepare, rollout, score, sft, train};
 use crate::stop::Stop;
 use crate::worker::Worker;
-use crate::{check, pins};
+use crate::{advice, check, pins};
 
 /// A pipeline, bound to its store.
 pub struct Run<'a> {
@@ -26,9 +27,13 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// Reads the run's log, which is empty for a new one.
-    pub fn open(pipeline: Pipeline, store: Store, stop: Stop, progress: &'a dyn Progress) -> Result<Self> {
-        let journal = Journal::open(&store, &pipeline.name)?;
+    pub fn open(mut pipeline: Pipeline, store: Store, stop: Stop, progress: &'a dyn Progress) -> Result<Self> {
+        let journal = Journal::open(&stop.applied_to(store), &pipeline.name)?;
         journal.refuse_if_imported()?;
+        let from = pipeline.settings.from.policy.as_deref().filter(|_| !journal.is_prepared());
+        let parent = from.and_then(|text| Journal::open(journal.store(), PolicyChoice::parse(text).run).ok());
+        let scripts = &mut pipeline.scripts;
+        in_force::adopt_versions(&mut scripts.reward, &mut scripts.evaluation, parent.as_ref().unwrap_or(&journal))?;
         let worker = Worker::new(&pipeline.settings)?;
         let context = Context::new(pipeline, stop, progress);
         Ok(Self { context, journal, learner: LazyLearner::default(), worker })
@@ -46,17 +51,30 @@ impl<'a> Run<'a> {
         let limits = self.context.settings().limits();
         let progress = self.context.progress;
         if self.stage(Stage::Prepare)? && self.journal.trained_steps() == self.journal.inherited_steps() {
-            check::warn_cheaply(&self.context, &self.journal)?;
+            self.as_stage(Stage::Prepare, |run| check::warn_cheaply(&run.context, &run.journal).map(|()| false))?;
         }
-        self.stages(&[Stage::Eval, Stage::Sft, Stage::Eval, Stage::Diagnose])?;
+        let mut unscored = None;
+        self.despite_scorer(&[Stage::Eval, Stage::Sft, Stage::Eval, Stage::Diagnose], &mut unscored)?;
         while !self.journal.is_trained(limits) && !self.context.stop.is_due() {
             progress.advance("RL steps", self.journal.trained_steps() as u64, limits.steps as u64);
             self.rl_step()?;
-            self.stages(&[Stage::Eval, Stage::Diagnose])?;
+            self.despite_scorer(&[Stage::Eval, Stage::Diagnose], &mut unscored)?;
         }
         progress.advance("RL steps", 1, 1);
         send_to_mlflow(&self.context.settings().mlflow, &self.journal, progress);
-        self.pass_gates()
+        self.pass_gates()?;
+        unscored.filter(|_| !self.journal.postponed_rounds().is_empty()).map_or(Ok(()), Err)
+    }
+
+    /// An evaluation whose scorer fails holds nothing up. Its error is kept in `unscored`, in case it never recovers.
+    fn despite_scorer(&mut self, stages: &[Stage], unscored: &mut Option<anyhow::Error>) -> Result<()> {
+        for &stage in stages {
+            match self.stage(stage) {
+                Err(error) if stage == Stage::Eval && error.is::<ScorerFailed>() => *unscored = Some(error),
+                outcome => _ = outcome?,
+            }
+        }
+        Ok(())
     }
 
     /// Samples groups of rollouts, scores them, compares the scores within each group, and updates the policy.
@@ -96,16 +114,24 @@ impl<'a> Run<'a> {
     }
 
     /// Does `work` on an up-to-date journal, and leaves word of its failure for `status`.
-    fn as_stage(&mut self, stage: Stage, work: impl FnOnce(&mut Self) -> Result<bool>) -> Result<bool> {
+    fn as_stage(&mut self, stage: Stage, mut work: impl FnMut(&mut Self) -> Result<bool>) -> Result<bool> {
         self.journal.catch_up()?;
         let is_prepared = self.journal.is_prepared();
         if self.context.stop.is_due() || !is_prepared && stage != Stage::Prepare {
             return Ok(false);
         }
         let _span = tracing::debug_span!("stage", %stage, run = self.journal.run()).entered();
-        let outcome = match self.journal.check_pins(&pins::of_settings(&self.context.pipeline)) {
-            Ok(()) => work(self),
-            Err(changed) => Err(changed),
+        let mut outcome = self.check_unchanged().and_then(|()| work(self));
+        // Most stages can do without an old file, once they know that it is lost.
+        if outcome.as_ref().is_err_and(|error| error.is::<Damaged>()) && self.journal.find_lost()? {
+            outcome = work(self);
+        }
+        let outcome = match outcome {
+            Err(error) if error.is::<Interrupted>() => {
+                self.context.progress.note(&format!("{stage}: {error:#}"));
+                Ok(false)
+            }
+            outcome => outcome.map_err(|error| advice::added_to(error, &self.context.pipeline, &self.journal)),
         };
         match &outcome {
             Err(error) if is_prepared => self.journal.log().record_failure(&stage.to_string(), format!("{error:#}")),
@@ -113,6 +139,12 @@ impl<'a> Run<'a> {
             _ => {}
         }
         outcome
+    }
+
+    fn check_unchanged(&mut self) -> Result<()> {
+        let scripts = self.context.scripts();
+        in_force::accept_corrections(&scripts.reward, &scripts.evaluation, &mut self.journal, self.context.progress)?;
+        self.journal.check_pins(&pins::of_settings(&self.context.pipeline))
     }
 
     /// Evaluates one policy of the run on both held-out splits, due or not. `place` is a step, `best`, `sft` or `base`.
@@ -148,7 +180,14 @@ impl<'a> Run<'a> {
 
     /// Lets training continue under the pipeline's reward, if that has changed.
     pub fn accept_reward(&mut self) -> Result<()> {
-        train::accept_reward(&self.context.scripts().reward, &mut self.journal)
+        self.journal.catch_up()?;
+        in_force::accept_reward(&self.context.scripts().reward, &mut self.journal, false)
+    }
+
+    /// Makes the pipeline's evaluation the run's, if it has changed. `eval` then scores every held-out rollout again.
+    pub fn accept_evaluation(&mut self) -> Result<()> {
+        self.journal.catch_up()?;
+        in_force::accept_evaluation(&self.context.scripts().evaluation, &mut self.journal, false)
     }
 
     /// Fails with [`rollbook_core::Gated`] if a gate is open.

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use rollbook_store::Store;
+
 /// Stages look at this between commits, so nothing is left half done.
 #[derive(Clone, Debug, Default)]
 pub struct Stop {
@@ -20,6 +22,12 @@ impl Stop {
 
     pub(crate) fn is_due(&self) -> bool {
         self.is_flagged() || self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
+    /// Makes a query or a scorer that works on `store` give up once it is time to stop.
+    pub(crate) fn applied_to(&self, store: Store) -> Store {
+        let stop = self.clone();
+        store.stopping_when(move || stop.is_due())
     }
 
     /// Returns false if it is time to stop before `is_ready`. A signal handler can only set a flag, so this polls.

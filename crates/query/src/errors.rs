@@ -4,7 +4,7 @@ use std::fmt;
 
 use datafusion::common::SchemaError;
 use datafusion::error::DataFusionError;
-use rollbook_core::{BadInput, did_you_mean};
+use rollbook_core::{BadInput, Damaged, did_you_mean};
 use rollbook_store::Table;
 
 use crate::script::Script;
@@ -28,8 +28,16 @@ impl fmt::Display for Mistake {
 
 impl std::error::Error for Mistake {}
 
+/// Lets an error pass through the engine, in such a way that damage can still be told from an outage.
+pub(crate) fn boxed(error: anyhow::Error) -> Box<dyn std::error::Error + Send + Sync> {
+    error.downcast::<Damaged>().map_or_else(Into::into, Into::into)
+}
+
 /// Tells a mistake in `script` from a failure of the store or the machine.
 pub(crate) fn explain(error: anyhow::Error, script: &Script) -> anyhow::Error {
+    if let Some(damage) = error.chain().find_map(|cause| cause.downcast_ref::<Damaged>()) {
+        return anyhow::Error::from(damage.clone()).context(script.place.clone());
+    }
     let of_engine = error.downcast_ref().and_then(|error| mistake(error, &script.text));
     let Some(Mistake { cause, at }) = of_engine.as_ref().or(error.downcast_ref()) else {
         return error.context(script.place.clone());

@@ -2,29 +2,33 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use datafusion::common::config::Dialect;
 use datafusion::datasource::MemTable;
 use datafusion::error::DataFusionError;
 use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
-use rollbook_core::refuse;
 use rollbook_store::File;
 use serde_json::json;
+use tokio::runtime::Handle;
 
 use crate::columns::plain_columns;
+use crate::depth::{is_deep, on_large_stack};
 use crate::describe::describe;
+use crate::dialect::parse;
+use crate::effort::Effort;
 use crate::engine::ENGINE;
 use crate::errors::explain;
 use crate::feed::Feed;
 use crate::files::{Files, Located};
 use crate::params::bind;
 use crate::script::Script;
-use crate::session::{Effort, Leaf, config, session};
+use crate::session::{Leaf, config, runtime_for, session, session_in};
 use crate::snapshot::{Rows, Snapshot};
 use crate::views::with_views;
 
-const MAX_QUERY_BYTES: usize = 1 << 20;
+/// How often a running query looks whether it is time to stop.
+const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 fn is_out_of_memory(error: &anyhow::Error) -> bool {
     error
@@ -42,20 +46,15 @@ impl Snapshot {
     /// Runs one query. It cannot change the store or touch any other file.
     pub fn query(&self, script: &Script) -> Result<Rows> {
         tracing::trace!(script = script.place, files = self.files().len(), "query");
-        if script.text.len() > MAX_QUERY_BYTES {
-            refuse!("{}: a query can have at most {MAX_QUERY_BYTES} bytes", script.place);
-        }
+        script.check_size()?;
         if let Some(rows) = describe(&script.text)? {
             return Ok(rows);
         }
-        let text = with_views(&script.text, |view| !self.stand_ins.contains_key(view));
-        let is_fed = self.is_for_stage && (ENGINE.get().is_none() || self.files().is_empty());
-        let run = |effort| {
-            if is_fed { self.run_fed(script, &text, effort) } else { self.run_on_files(script, &text, effort) }
-        };
-        match run(Effort::Quick)
-            .or_else(|error| if is_out_of_memory(&error) { run(Effort::Frugal) } else { Err(error) })
-        {
+        let outcome = is_deep(&script.text).and_then(|is_deep| match is_deep {
+            true => on_large_stack(|runtime| self.run_within_memory(script, runtime)),
+            false => self.run_within_memory(script, &self.store.block_on(async { Handle::current() })),
+        });
+        match outcome {
             Err(error) if is_out_of_memory(&error) => {
                 Err(error.context(format!("{} needs more memory than ROLLBOOK_SQL_MEMORY_MB allows", script.place)))
             }
@@ -63,17 +62,48 @@ impl Snapshot {
         }
     }
 
-    fn run_fed(&self, script: &Script, text: &str, effort: Effort) -> Result<Rows> {
-        let shape = json!([script.params, Vec::from_iter(self.stand_ins.keys())]);
-        self.store.block_on(self.feed(format!("{effort:?} {shape} {}", script.text), effort, async || {
+    fn run_within_memory(&self, script: &Script, runtime: &Handle) -> Result<Rows> {
+        let text = with_views(&script.text, self.is_for_stage, |view| !self.stand_ins.contains_key(view));
+        let is_fed = self.is_for_stage && (ENGINE.get().is_none() || self.files().is_empty());
+        let run = |effort| match is_fed {
+            true => self.run_fed(script, &text, effort, runtime),
+            false => self.run_on_files(script, &text, effort, runtime),
+        };
+        let mut effort = Effort::first(&text);
+        loop {
+            let outcome = run(effort);
+            let shortage = outcome.as_ref().err().filter(|error| is_out_of_memory(error));
+            let Some(next) = shortage.and_then(|error| effort.next(&format!("{error:#}"))) else { return outcome };
+            effort = next;
+        }
+    }
+
+    /// Waits for `work`, unless it is given up because it is time to stop.
+    fn wait_for<T>(&self, runtime: &Handle, work: impl Future<Output = T>) -> Result<T> {
+        let started = Instant::now();
+        runtime.block_on(async {
+            let mut work = std::pin::pin!(work);
+            loop {
+                match tokio::time::timeout(LOOK_EVERY, &mut work).await {
+                    Ok(done) => return Ok(done),
+                    Err(_) => self.store.check_stop(started)?,
+                }
+            }
+        })
+    }
+
+    fn run_fed(&self, script: &Script, text: &str, effort: Effort, runtime: &Handle) -> Result<Rows> {
+        let shape = json!([script.params, Vec::from_iter(self.stand_ins.keys()), self.has_corrections()]);
+        let rows = self.feed(format!("{effort:?} {shape} {}", script.text), effort, async || {
             let context = session(&self.store, config(true, effort))?;
             let frame = self.plan(&context, script, text, &|name, schema| Ok(Arc::new(Feed { name, schema }))).await?;
             Ok(frame.create_physical_plan().await?)
-        }))
+        });
+        self.wait_for(runtime, rows)?
     }
 
     /// Files are nearly always published, and copies in place, so they are looked for only after a failure.
-    fn run_on_files(&self, script: &Script, text: &str, effort: Effort) -> Result<Rows> {
+    fn run_on_files(&self, script: &Script, text: &str, effort: Effort, runtime: &Handle) -> Result<Rows> {
         let originals = self.readable_by(text);
         let mut files = self.hoped_for(&originals);
         let mut is_located = false;
@@ -82,21 +112,29 @@ impl Snapshot {
                 Some(rows) => Ok(Arc::new(MemTable::try_new(schema, vec![rows.batches.clone()])?)),
                 None => Ok(Arc::new(Files::of(name, schema, &files))),
             };
-            let mut context = session(&self.store, config(self.is_for_stage, effort))?;
+            let mut context =
+                session_in(runtime_for(&self.store, effort)?, &self.store, config(self.is_for_stage, effort))?;
             if let Some(adapt) = ENGINE.get() {
                 context = SessionContext::new_with_state(adapt(context.state())?);
             }
-            let frame = self.store.block_on(self.plan(&context, script, text, leaf))?;
+            let frame = runtime.block_on(self.plan(&context, script, text, leaf))?;
             let schema = frame.schema().inner().clone();
-            let error = match self.store.block_on(frame.collect()) {
+            let error = match self.wait_for(runtime, frame.collect())? {
                 Ok(batches) => return Ok(Rows::new(schema, batches)),
                 Err(error) => error.into(),
             };
+            if is_out_of_memory(&error) {
+                return Err(error);
+            }
             // A writer may also publish a file, and clear its attempt, while it is being read.
             let paths = self.store.locate(&originals)?;
             let found = Vec::from_iter(originals.iter().zip(paths).map(|(file, path)| Located::new(file, file, path)));
             let is_same = std::mem::replace(&mut files, found) == files;
             if std::mem::replace(&mut is_located, true) && is_same {
+                // The Parquet reader turns its cause into text, and buries it.
+                if let Some(file) = originals.iter().find(|file| format!("{error:#}").contains(&file.path)) {
+                    self.store.read(file)?;
+                }
                 return Err(if ENGINE.get().is_some() { on_cluster(&error) } else { error });
             }
         }
@@ -104,9 +142,10 @@ impl Snapshot {
 
     fn readable_by(&self, text: &str) -> Vec<&File> {
         let is_stored = |table: &str| !self.stand_ins.contains_key(table);
-        // A stage's `tasks` are narrowed by its rollouts.
-        let is_named =
-            |table| text.contains(table) || (table == "rollouts" && text.contains("tasks") && is_stored("tasks"));
+        // A stage's `tasks` are narrowed by its rollouts, and anyone's are corrected.
+        let shapes_tasks =
+            |table| ["rollouts", "corrections"].contains(&table) && text.contains("tasks") && is_stored("tasks");
+        let is_named = |table| text.contains(table) || shapes_tasks(table);
         self.files()
             .iter()
             .filter(|file| file.table().is_some_and(|table| is_named(table) && is_stored(table)))
@@ -129,9 +168,7 @@ impl Snapshot {
     async fn plan(&self, context: &SessionContext, script: &Script, text: &str, leaf: Leaf<'_>) -> Result<DataFrame> {
         self.register(context, text, leaf).await?;
         let state = context.state();
-        // The default dialect has more shorthands, but reads `a ->> 'b' = 'c'` as `a ->> ('b' = 'c')`.
-        let dialect = if script.text.contains("->") { Dialect::PostgreSQL } else { Dialect::Generic };
-        let mut statement = state.sql_to_statement(&script.text, &dialect)?;
+        let mut statement = parse(&script.text)?;
         bind(&mut statement, &script.params)?;
         let plan = state.statement_to_plan(statement).await?;
         SQLOptions::new()

@@ -22,7 +22,9 @@ use datafusion::physical_plan::{ExecutionPlan, collect};
 use datafusion::prelude::Expr;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::session::{Effort, config, runtime};
+use crate::effort::Effort;
+use crate::errors::boxed;
+use crate::session::{config, runtime_for};
 use crate::snapshot::{Rows, Snapshot};
 
 /// The operators that are known to keep nothing from one run to the next, once they are reset.
@@ -95,7 +97,7 @@ impl PartitionStream for Feed {
             stream::iter(parts).then(move |(snapshot, part)| {
                 let schema = schema.clone();
                 async move {
-                    snapshot.part(name, part, schema).await.map_err(|error| DataFusionError::External(error.into()))
+                    snapshot.part(name, part, schema).await.map_err(|error| DataFusionError::External(boxed(error)))
                 }
             });
         let batches = parts.map_ok(|batches| stream::iter(batches).map(Ok)).try_flatten();
@@ -154,7 +156,7 @@ impl Snapshot {
         let task =
             TaskContext::default().with_session_config(config(true, effort).with_extension(Arc::new(self.clone())));
         let schema = plan.schema();
-        let batches = collect(plan, Arc::new(task.with_runtime(runtime(&self.store)?))).await?;
+        let batches = collect(plan, Arc::new(task.with_runtime(runtime_for(&self.store, effort)?))).await?;
         Ok(Rows::new(schema, batches))
     }
 }

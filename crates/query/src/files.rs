@@ -22,6 +22,8 @@ use datafusion::prelude::Expr;
 use rollbook_store::{Bounds, File};
 use serde::{Deserialize, Serialize};
 
+use crate::checked::checked_path;
+
 /// What a session calls the store.
 pub(crate) const STORE_URL: &str = "rollbook://store";
 
@@ -39,7 +41,8 @@ impl Located {
     /// `file` has the rows of `original`, and perhaps those of others of its table and run.
     pub(crate) fn new(original: &File, file: &File, path: &str) -> Self {
         let part = |index| original.path.split('/').nth(index).unwrap_or_default().to_owned();
-        Self { table: part(1), run: part(2), path: path.to_owned(), size: file.size, bounds: file.bounds.clone() }
+        let path = checked_path(path, file.size, file.sha256());
+        Self { table: part(1), run: part(2), path, size: file.size, bounds: file.bounds.clone() }
     }
 
     /// With these, DataFusion does not open a file that a filter, or the other side of a join, rules out.

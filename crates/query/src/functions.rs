@@ -1,4 +1,6 @@
 //! Registers rollbook's SQL functions. `docs/sql.md` describes them.
+//!
+//! A change to what one gives needs a new revision in `version.rs`.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -23,17 +25,9 @@ use crate::returns::returns_to_go;
 use crate::statistics::{Point, estimate, shift};
 use crate::vocabularies::Vocabularies;
 
-/// The functions whose results have been corrected, each with a number above all that came before it.
-const REVISIONS: [(&str, u32); 1] = [("numeric_match", 2)];
 pub(crate) const DECODE_TOKENS: &str = "decode_tokens";
 /// Bounds the work that one row can ask for.
 const MAX_TURNS: f64 = 1e6;
-
-/// Part of a script's version, so that a correction changes the versions of those scripts that it could affect, and no others.
-pub(crate) fn version(sql: &str) -> u32 {
-    let sql = sql.to_lowercase();
-    REVISIONS.iter().filter(|(name, _)| sql.contains(name)).map(|&(_, revision)| revision).max().unwrap_or(1)
-}
 
 pub(crate) fn all(store: &Store) -> Vec<ScalarUDF> {
     let list = |item| DataType::new_list(item, true);

@@ -6,8 +6,12 @@
 //! A mistake in a script, or a result of the wrong shape for its stage, is a [`rollbook_core::BadInput`] that names the script.
 
 mod answer;
+mod checked;
 mod columns;
+mod depth;
 mod describe;
+mod dialect;
+mod effort;
 pub mod engine;
 mod errors;
 mod execution;
@@ -24,6 +28,7 @@ mod session;
 mod snapshot;
 mod stages;
 mod statistics;
+mod version;
 mod views;
 mod vocabularies;
 

@@ -3,10 +3,9 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, Record, did_you_mean, fingerprint, refuse};
-use serde_json::{Value, json};
+use rollbook_core::{BlameInput, Record, did_you_mean, read_text, refuse};
 
-use crate::functions;
+const MAX_QUERY_BYTES: usize = 1 << 20;
 
 /// What a script computes. Each kind has a folder under `sql/`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,6 +109,7 @@ impl Script {
     pub fn new(place: &str, text: &str) -> Self {
         // An editor's byte-order mark or line endings make no new version.
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
         Self { name: String::new(), text, place: place.to_owned(), params: Record::new() }
     }
 
@@ -136,8 +136,9 @@ impl Script {
     pub fn find(kind: ScriptKind, choice: &str, folder: &Path) -> Result<Self> {
         let path = folder.join(choice);
         if let Some(stem) = path.file_stem().filter(|_| choice.to_lowercase().ends_with(".sql")) {
-            let text = std::fs::read_to_string(&path).blame(path.display())?;
-            return Ok(Self { name: stem.to_string_lossy().into(), ..Self::new(&path.display().to_string(), &text) });
+            let text = read_text(&path).blame(path.display())?;
+            let script = Self { name: stem.to_string_lossy().into(), ..Self::new(&path.display().to_string(), &text) };
+            return script.check_size().map(|()| script);
         }
         let Some((.., text)) = BUILT_IN.iter().find(|(known, names, _)| *known == kind && names.contains(&choice))
         else {
@@ -151,10 +152,15 @@ impl Script {
         Ok(Self { name: choice.to_owned(), ..Self::new(&format!("the built-in {choice}.sql"), text) })
     }
 
-    /// A hash of all that decides the script's result: its text and parameters, our functions and `settings`.
-    pub fn version(&self, settings: &Value) -> String {
-        fingerprint(
-            json!({"text": self.text, "params": self.params, "functions": functions::version(&self.text), "settings": settings}),
-        )
+    /// Gives the text of the built-in script of its name.
+    pub(crate) fn shipped_text(&self) -> Option<&'static str> {
+        BUILT_IN.iter().find(|(_, names, _)| names.contains(&self.name.as_str())).map(|&(.., text)| text)
+    }
+
+    pub(crate) fn check_size(&self) -> Result<()> {
+        if self.text.len() > MAX_QUERY_BYTES {
+            refuse!("{}: a query can have at most {MAX_QUERY_BYTES} bytes", self.place);
+        }
+        Ok(())
     }
 }

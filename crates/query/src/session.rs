@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use datafusion::catalog::TableProvider;
 use datafusion::execution::SessionStateBuilder;
+use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::memory_pool::FairSpillPool;
 use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStoreRegistry, ObjectStoreUrl};
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
@@ -12,21 +13,15 @@ use datafusion::prelude::*;
 use rollbook_core::refuse;
 use rollbook_store::{Store, Table};
 
+use crate::checked::Checked;
+use crate::effort::{Effort, SPILL_COPIES};
 use crate::files::STORE_URL;
 use crate::functions;
 use crate::snapshot::{CHOSEN, Snapshot};
-use crate::views::{CURRENT_REWARDS, VIEWS};
+use crate::views::{CORRECTED_TASKS, CURRENT_REWARDS, GRADED, OWN_REWARDS, VIEWS};
 
 const MEMORY_VARIABLE: &str = "ROLLBOOK_SQL_MEMORY_MB";
 const DEFAULT_MEMORY_MB: usize = 2048;
-
-/// How a query is planned.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Effort {
-    Quick,
-    /// With joins that can spill to disk, which hash joins cannot.
-    Frugal,
-}
 
 pub(crate) fn config(is_for_stage: bool, effort: Effort) -> SessionConfig {
     let mut config = SessionConfig::new().with_information_schema(true).with_collect_statistics(false);
@@ -39,16 +34,24 @@ pub(crate) fn config(is_for_stage: bool, effort: Effort) -> SessionConfig {
         // Such a filter would stay in a plan that is used again.
         options.set("datafusion.optimizer.enable_dynamic_filter_pushdown", "false").ok();
     }
+    if matches!(effort, Effort::Piecemeal | Effort::Frugal) {
+        options.set("datafusion.execution.batch_size", "1024").ok();
+        options.execution.target_partitions = 1;
+    }
     if effort == Effort::Frugal {
         // DataFusion sorts and merges only where there are several partitions.
-        (options.optimizer.prefer_hash_join, options.execution.target_partitions) = (false, 2);
-        options.set("datafusion.execution.batch_size", "1024").ok();
+        options.optimizer.prefer_hash_join = false;
+        options.execution.target_partitions = 2;
     }
     config
 }
 
 /// It reaches the store and no other file, and spills past the limit on memory.
 pub fn runtime(store: &Store) -> Result<Arc<RuntimeEnv>> {
+    runtime_for(store, Effort::Quick)
+}
+
+pub(crate) fn runtime_for(store: &Store, effort: Effort) -> Result<Arc<RuntimeEnv>> {
     let limit = match std::env::var(MEMORY_VARIABLE).map(|text| text.trim().parse::<usize>()) {
         Err(_) => DEFAULT_MEMORY_MB,
         Ok(Ok(limit @ 16..=0xffff_ffff)) => limit,
@@ -56,8 +59,11 @@ pub fn runtime(store: &Store) -> Result<Arc<RuntimeEnv>> {
     };
     let stores = DefaultObjectStoreRegistry::new();
     stores.deregister_store(ObjectStoreUrl::local_filesystem().as_ref())?;
-    stores.register_store(ObjectStoreUrl::parse(STORE_URL)?.as_ref(), store.objects());
+    stores.register_store(ObjectStoreUrl::parse(STORE_URL)?.as_ref(), Arc::new(Checked::new(store)));
+    let disk = if effort == Effort::InMemory { DiskManagerMode::Disabled } else { DiskManagerMode::OsTmpDirectory };
+    let limit = if effort == Effort::Piecemeal { limit / SPILL_COPIES } else { limit };
     Ok(RuntimeEnvBuilder::new()
+        .with_disk_manager_builder(DiskManagerBuilder::default().with_mode(disk))
         .with_object_store_registry(Arc::new(stores))
         .with_memory_pool(Arc::new(FairSpillPool::new(limit << 20)))
         .with_max_spill_merge_fan_in(8)
@@ -66,8 +72,11 @@ pub fn runtime(store: &Store) -> Result<Arc<RuntimeEnv>> {
 
 /// A session with every function, and no table.
 pub fn session(store: &Store, config: SessionConfig) -> Result<SessionContext> {
-    let state =
-        SessionStateBuilder::new().with_config(config).with_runtime_env(runtime(store)?).with_default_features();
+    session_in(runtime(store)?, store, config)
+}
+
+pub(crate) fn session_in(runtime: Arc<RuntimeEnv>, store: &Store, config: SessionConfig) -> Result<SessionContext> {
+    let state = SessionStateBuilder::new().with_config(config).with_runtime_env(runtime).with_default_features();
     let mut context = SessionContext::new_with_state(state.build());
     datafusion_functions_json::register_all(&mut context)?;
     functions::all(store).into_iter().for_each(|function| context.register_udf(function));
@@ -102,6 +111,9 @@ impl Snapshot {
         for (&name, rows) in self.stand_ins.iter().filter(|(name, _)| **name != CHOSEN) {
             context.register_table(name, leaf(name, rows.schema.clone())?)?;
         }
+        if self.has_corrections() && is_named("tasks") {
+            replace(context, "tasks", context.sql(CORRECTED_TASKS).await?)?;
+        }
         if self.is_for_stage && is_named("tasks") && !self.stand_ins.contains_key("tasks") {
             let key = ["run_id", "task_id"];
             let rollouts = context.table("rollouts").await?;
@@ -117,7 +129,13 @@ impl Snapshot {
         for view in
             VIEWS.iter().skip(1).filter(|view| text.contains(view.name) && !self.stand_ins.contains_key(view.name))
         {
+            let all_rewards = context.table_provider("rewards").await?;
+            if view.name == GRADED[0] && !self.is_for_stage {
+                replace(context, "rewards", context.sql(OWN_REWARDS).await?)?;
+            }
             context.register_table(view.name, context.sql(view.sql).await?.into_view())?;
+            context.deregister_table("rewards")?;
+            context.register_table("rewards", all_rewards)?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::SchemaRef;
 use rollbook_core::{Record, StopReason};
 use rollbook_store::rows::RewardRow;
-use rollbook_store::{Compacted, File, Log, Row, Store, to_batch};
+use rollbook_store::{Compacted, File, Log, Row, Store, Survey, to_batch};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -86,7 +86,19 @@ pub struct Snapshot {
 impl Snapshot {
     /// Everything that has been committed, in every run.
     pub fn of_store(store: &Store) -> Result<Self> {
-        let logs = store.logs()?;
+        Self::of_logs(store, &store.logs()?)
+    }
+
+    /// The same, less the runs whose logs are damaged. `warn` is told of each.
+    #[doc(hidden)]
+    pub fn of_readable(store: &Store, warn: impl Fn(&str)) -> Result<Self> {
+        let Survey { logs, damaged } = store.survey()?;
+        damaged.iter().for_each(|(run, cause)| warn(&format!("warning: the run `{run}` is left out: {cause}")));
+        Self::of_logs(store, &logs)
+    }
+
+    #[doc(hidden)]
+    pub fn of_logs(store: &Store, logs: &[Log]) -> Result<Self> {
         let copies = logs.iter().map(Log::compacted).collect::<Result<Vec<_>>>()?.concat().into();
         Ok(Self {
             is_for_stage: false,
@@ -136,6 +148,10 @@ impl Snapshot {
             self.stand_ins.insert(view, rows);
         }
         Ok(self)
+    }
+
+    pub(crate) fn has_corrections(&self) -> bool {
+        !self.stand_ins.contains_key("tasks") && self.files.iter().any(|file| file.table() == Some("corrections"))
     }
 
     /// Its files.

@@ -29,11 +29,15 @@ pub struct Limits {
     pub max_requests_per_second: Option<f64>,
 }
 
+/// Gives the headers that authorise a request, from its URL and body.
+pub type Signer = Box<dyn Fn(&str, &str) -> Result<Vec<(String, String)>> + Send + Sync>;
+
 /// A server's address, key and limits.
 pub struct Endpoint {
     url: String,
     api_key_env: Option<String>,
     header: Option<(&'static str, String)>,
+    signer: Option<Signer>,
     limits: Limits,
     agent: Agent,
     semaphore: Semaphore,
@@ -94,6 +98,7 @@ impl Endpoint {
             url: url.to_owned(),
             api_key_env: api_key_env.map(str::to_owned),
             header: None,
+            signer: None,
             limits,
             semaphore: Semaphore::new(max_concurrency),
             next: Mutex::new(Instant::now()),
@@ -109,6 +114,11 @@ impl Endpoint {
     /// Sends one more header with each request.
     pub fn with_header(self, name: &'static str, value: String) -> Self {
         Self { header: Some((name, value)), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn with_signer(self, signer: Option<Signer>) -> Self {
+        Self { signer, ..self }
     }
 
     /// Fails if its key is not set.
@@ -179,6 +189,7 @@ impl Endpoint {
         }
         let limit = left().clamp(Duration::from_millis(1), Duration::from_secs_f64(self.limits.max_seconds));
         let url = if path.is_empty() { self.url.clone() } else { format!("{}{path}", self.url.trim_end_matches('/')) };
+        let signed = self.signer.as_ref().map_or(Ok(Vec::new()), |sign| sign(&url, body)).map_err(Failure::Lasting)?;
         let mut request =
             self.agent.post(url).config().timeout_global(Some(limit)).build().content_type("application/json");
         if let Some((name, value)) = &self.header {
@@ -186,6 +197,9 @@ impl Endpoint {
         }
         if let Some(key) = key {
             request = request.header("authorization", format!("Bearer {key}"));
+        }
+        for (name, value) in &signed {
+            request = request.header(name, value);
         }
         let passing = |cause: ureq::Error| Failure::Passing(anyhow!("no answer: {cause}"), None);
         let mut response = request.send(body).map_err(passing)?;
@@ -200,6 +214,10 @@ impl Endpoint {
         let status = response.status().as_u16();
         let secret = key.filter(|key| status >= 300 || key.len() >= 12);
         let text = secret.map_or(text.clone(), |key| text.replace(key, "[redacted]"));
+        let secrets =
+            signed.iter().filter(|(name, _)| status >= 300 && (name == "authorization" || name.ends_with("token")));
+        let text =
+            secrets.fold(text, |text, (_, value)| text.replace(value.trim_start_matches("Basic "), "[redacted]"));
         let cause = format!("the server answered {status}: {text:.300}");
         match status {
             200..300 => Ok((status, text)),

@@ -5,24 +5,67 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, sha256};
+use serde_json::Value;
+
+/// A program and its own modules, as they were at one moment. A worker runs this text, whatever is saved meanwhile,
+/// so that the code which is hashed is the code which runs.
+#[doc(hidden)]
+pub struct Sources {
+    path: PathBuf,
+    pub main: String,
+    /// Each module is here by its path from the program's folder.
+    modules: BTreeMap<String, String>,
+}
+
+impl Sources {
+    pub fn read(path: &Path) -> Result<Self> {
+        let main = read(path)?;
+        Ok(Self { path: std::path::absolute(path)?, modules: read_modules(path, &main)?, main })
+    }
+
+    pub fn module_hashes(&self) -> BTreeMap<String, String> {
+        hashes(&self.modules)
+    }
+
+    /// Gives each file's text by its path, for `sources` in a worker's setup.
+    pub fn to_json(&self) -> Value {
+        let modules = self.modules.iter().map(|(name, text)| (self.path.with_file_name("").join(name), text));
+        modules
+            .chain([(self.path.clone(), &self.main)])
+            .map(|(path, text)| (path.display().to_string(), text.as_str()))
+            .collect()
+    }
+}
 
 /// A hash of each module beside or below `program` that it imports, directly or not, by its relative path.
 pub fn imported_by(program: &Path, source: &str) -> Result<BTreeMap<String, String>> {
+    Ok(hashes(&read_modules(program, source)?))
+}
+
+fn hashes(modules: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+    modules.iter().map(|(name, text)| (name.clone(), sha256(text.as_bytes()))).collect()
+}
+
+fn read(path: &Path) -> Result<String> {
+    Ok(std::fs::read_to_string(path).blame(path.display())?.replace("\r\n", "\n"))
+}
+
+fn read_modules(program: &Path, source: &str) -> Result<BTreeMap<String, String>> {
     let root = program.parent().unwrap_or(Path::new(""));
-    let mut hashes = BTreeMap::new();
+    let mut texts = BTreeMap::new();
     let mut waiting = modules(source, Path::new(""));
     while let Some(module) = waiting.pop() {
         for file in [module.with_extension("py"), module.join("__init__.py")] {
             let name = file.to_string_lossy().replace('\\', "/");
             let path = root.join(&file);
-            if path.is_file() && !hashes.contains_key(&name) {
-                let text = std::fs::read_to_string(&path).blame(path.display())?.replace("\r\n", "\n");
+            if path.is_file() && !texts.contains_key(&name) {
+                let text = read(&path)?;
                 waiting.extend(modules(&text, file.parent().unwrap_or(Path::new(""))));
-                hashes.insert(name, sha256(text.as_bytes()));
+                texts.insert(name, text);
             }
         }
     }
-    Ok(hashes)
+    Ok(texts)
 }
 
 /// Every module that an import in `source` could mean. `package` is the folder of its file.

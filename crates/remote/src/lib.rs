@@ -6,12 +6,17 @@
 //! An error that would befall every request, such as a refused key, is a [`rollbook_core::BadInput`]. Others may pass.
 
 mod endpoint;
+mod guard;
 mod imports;
 mod process;
 mod python;
 mod semaphore;
 
+#[doc(hidden)]
+pub use endpoint::Signer;
 pub use endpoint::{Endpoint, Limits, is_loopback, key_from};
+#[doc(hidden)]
+pub use imports::Sources;
 pub use imports::imported_by;
 pub use process::{Process, files_named, without_secrets};
 pub use python::{PythonWorker, Unanswered, split_reference};

@@ -1,48 +1,24 @@
 //! A child process that cannot outlive its owner, and neither can what it starts or writes.
 
 use std::fs::File;
-use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, refuse, sha256};
 
-/// Runs once its input closes, which the kernel sees to even if rollbook is killed.
-const GUARD: &str =
-    r#"read group; read end; [ -z "$group" ] || kill -s KILL -- "-$group"; rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#;
-const LAST_WORDS: usize = 600;
+use crate::guard::Guard;
 
-/// A temporary folder, with the guard that deletes it.
-struct Scratch {
-    folder: PathBuf,
-    guard: Child,
-}
+const LAST_WORDS: usize = 600;
 
 /// A running program, in a process group of its own.
 pub struct Process {
     /// Its pipes and its exit status.
     pub child: Child,
-    scratch: Option<Scratch>,
+    guard: Option<Guard>,
     errors: File,
-}
-
-impl Scratch {
-    fn new() -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("rollbook-").tempdir()?;
-        let mut guard = Command::new("sh");
-        guard.args(["-c", GUARD, "rollbook-guard"]).arg(folder.path()).process_group(0);
-        let guard = guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        Ok(Self { folder: folder.keep(), guard })
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        self.guard.wait().ok();
-    }
 }
 
 impl Process {
@@ -57,14 +33,13 @@ impl Process {
 
     /// Starts `command` with a `TMPDIR` of its own. What it writes to standard error is kept for [`Self::last_words`].
     pub fn start(command: &mut Command) -> Result<Self> {
-        let mut scratch = Scratch::new()?;
+        let scratch = tempfile::Builder::new().prefix("rollbook-").tempdir()?;
+        let mut guard = Guard::new(Some(scratch.path()))?;
         let errors = tempfile::tempfile()?;
-        command.env("TMPDIR", &scratch.folder).stderr(errors.try_clone()?).process_group(0);
+        command.env("TMPDIR", scratch.keep()).stderr(errors.try_clone()?).process_group(0);
         let child = command.spawn().blame(format_args!("cannot start {}", command.get_program().display()))?;
-        if let Some(guard) = scratch.guard.stdin.as_mut() {
-            writeln!(guard, "{}", child.id())?;
-        }
-        Ok(Self { child, scratch: Some(scratch), errors })
+        guard.watch(&child)?;
+        Ok(Self { child, guard: Some(guard), errors })
     }
 
     /// The end of its standard error.
@@ -82,7 +57,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.scratch = None;
+        self.guard = None;
         self.child.kill().and_then(|()| self.child.wait()).ok();
     }
 }

@@ -4,17 +4,19 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rollbook_core::BlameInput;
 use serde_json::{Value, json};
 
+use crate::guard::Guard;
 use crate::without_secrets;
 
 const WORKER: &str = include_str!("rollbook_worker.py");
 /// A file may load a model of its own when it is imported.
 const LEAST_TIME_TO_START: Duration = Duration::from_secs(120);
+const TIME_TO_END: Duration = Duration::from_secs(5);
 const MAX_REPLY_BYTES: u64 = 512 << 20;
 
 /// The file and the name in `tools.py:calculator`, or a file alone. `None` if `text` names no Python file.
@@ -50,8 +52,8 @@ impl std::error::Error for Unanswered {}
 /// A Python process that answers each line of JSON with one. Dropping it ends the process, and whatever that started.
 pub struct PythonWorker {
     child: Child,
-    /// Its process group, until it is stopped.
-    group: Option<u32>,
+    /// It is `None` once the process has been stopped.
+    guard: Option<Guard>,
     requests: Sender<String>,
     replies: Receiver<Value>,
 }
@@ -62,7 +64,9 @@ impl PythonWorker {
     pub fn start(mut python: Command, script: &str, setup: &Value, time_limit: Duration) -> Result<(Self, Value)> {
         // No bytecode is saved, since Python would take it for current after a quick edit of equal length.
         python.args(["-B", "-c", WORKER]).stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0);
+        let mut guard = Guard::new(None)?;
         let mut child = python.spawn().blame(format_args!("cannot start {}", python.get_program().display()))?;
+        guard.watch(&child)?;
         let (mut input, output) = child.stdin.take().zip(child.stdout.take()).context("the program has no pipes")?;
 
         // On a thread of their own, since a write to a program that hangs can block too.
@@ -78,7 +82,7 @@ impl PythonWorker {
             }
             Some(())
         })?;
-        let mut worker = Self { group: Some(child.id()), child, requests, replies };
+        let mut worker = Self { guard: Some(guard), child, requests, replies };
         let first = worker.ask(&json!({"script": script, "setup": setup}), time_limit.max(LEAST_TIME_TO_START));
         let first = first.map_err(Into::into).and_then(Self::unless_error).blame("it cannot be loaded")?;
         Ok((worker, first))
@@ -90,7 +94,7 @@ impl PythonWorker {
         match self.replies.recv_timeout(time_limit) {
             Ok(reply) => Ok(reply),
             Err(RecvTimeoutError::Timeout) => Err(Unanswered::OutOfTime(time_limit)),
-            Err(RecvTimeoutError::Disconnected) => Err(Unanswered::Ended(self.stop().ok())),
+            Err(RecvTimeoutError::Disconnected) => Err(Unanswered::Ended(self.own_exit())),
         }
     }
 
@@ -102,18 +106,25 @@ impl PythonWorker {
         }
     }
 
-    fn stop(&mut self) -> std::io::Result<ExitStatus> {
-        // The standard library cannot signal a group. Once the child is reaped, its id may be another's.
-        if let Some(group) = self.group.take() {
-            Command::new("sh").args(["-c", &format!("kill -s KILL -- -{group}")]).stderr(Stdio::null()).status().ok();
-            self.child.kill()?;
+    /// Python closes its pipes a moment before it ends, and killing it then would hide why it ended.
+    fn own_exit(&mut self) -> Option<ExitStatus> {
+        let started = Instant::now();
+        while started.elapsed() < TIME_TO_END && matches!(self.child.try_wait(), Ok(None)) {
+            std::thread::sleep(Duration::from_millis(5));
         }
-        self.child.wait()
+        let status = self.child.try_wait().ok().flatten();
+        self.stop();
+        status
+    }
+
+    fn stop(&mut self) {
+        self.guard = None;
+        self.child.kill().and_then(|()| self.child.wait()).ok();
     }
 }
 
 impl Drop for PythonWorker {
     fn drop(&mut self) {
-        self.stop().ok();
+        self.stop();
     }
 }

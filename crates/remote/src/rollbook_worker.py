@@ -11,25 +11,37 @@ import inspect
 import json
 import os
 import re
-import signal
 import sys
-import threading
-import time
 import traceback
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 Reply = dict[str, Any]
 
 LOOP = asyncio.new_event_loop()
+SOURCES: dict[str, str] = {}
 
 
-def end_with_parent(parent: int) -> None:
-    """A function that hangs would otherwise outlive a rollbook that was killed."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
+def read_source(path: str) -> str:
+    """The text of a Python file, as it was hashed if it is one of the program's own."""
+    hashed = SOURCES.get(os.path.realpath(path))
+    return Path(path).read_text(errors="replace") if hashed is None else hashed
+
+
+def run_hashed_sources(sources: dict[str, str]) -> None:
+    """Makes every import of the program's own files, however late, run the text that its version stands for."""
+    SOURCES.update({os.path.realpath(path): text for path, text in sources.items()})
+    from_disk = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        hashed = SOURCES.get(os.path.realpath(loader.path))
+        if hashed is None:
+            return from_disk(loader, name)
+        return compile(hashed.encode(), loader.path, "exec", dont_inherit=True)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
 
 
 def load(path: str, module_name: str) -> ModuleType:
@@ -37,7 +49,7 @@ def load(path: str, module_name: str) -> ModuleType:
     file = Path(os.path.abspath(path))
     sys.path[0] = str(file.parent)
     sys.argv = [path]
-    if re.search(rb"^from \.", file.read_bytes(), re.MULTILINE):
+    if re.search(r"^from \.", read_source(path), re.MULTILINE):
         root = next(folder for folder in file.parent.parents if not (folder / "__init__.py").exists())
         sys.path.insert(1, str(root))
         return importlib.import_module(".".join(file.relative_to(root).with_suffix("").parts))
@@ -89,12 +101,13 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    threading.Thread(target=end_with_parent, args=(os.getppid(),), daemon=True).start()
 
     def send(reply: Reply) -> None:
         print(json.dumps(reply, ensure_ascii=False), file=replies, flush=True)
 
     first = json.loads(requests.readline())
+    if isinstance(first["setup"], dict):
+        run_hashed_sources(first["setup"].get("sources", {}))
     sys.modules["rollbook_worker"] = sys.modules[__name__]
     script = sys.modules["rollbook_script"] = ModuleType("rollbook_script")
     exec(first["script"], vars(script))  # noqa: S102

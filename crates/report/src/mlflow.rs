@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use rollbook_core::value_at;
-use rollbook_remote::{Endpoint, Limits};
+use rollbook_remote::{Endpoint, Limits, Signer};
 use serde_json::{Value, json};
 
 use crate::traces::Trace;
@@ -10,6 +10,8 @@ use crate::traces::Trace;
 const ID_TAG: &str = "rollbook.id";
 /// How many of the run's commits have been sent.
 const CURSOR_TAG: &str = "rollbook.commits";
+/// How many have had their traces sent. Traces can fail where metrics do not, and must not hold them up.
+const TRACE_CURSOR_TAG: &str = "rollbook.traced_commits";
 /// Short, since training waits for it.
 const LIMITS: Limits = Limits { max_seconds: 20.0, max_retries: 1, max_concurrency: 1, max_requests_per_second: None };
 
@@ -25,6 +27,8 @@ pub struct MlflowRun<'a> {
     id: String,
     /// How many commits it has.
     pub cursor: usize,
+    #[doc(hidden)]
+    pub trace_cursor: usize,
 }
 
 /// One value. MLflow keeps one copy of those that are equal in every field.
@@ -59,7 +63,12 @@ fn text(answer: &Value, path: &str) -> Option<String> {
 impl Mlflow {
     /// Finds the experiment, or creates it.
     pub fn open(url: &str, api_key_env: Option<&str>, experiment: &str) -> Result<Self> {
-        let endpoint = Endpoint::new(url, api_key_env, LIMITS)?;
+        Self::open_signed(url, api_key_env, None, experiment)
+    }
+
+    #[doc(hidden)]
+    pub fn open_signed(url: &str, api_key_env: Option<&str>, signer: Option<Signer>, experiment: &str) -> Result<Self> {
+        let endpoint = Endpoint::new(url, api_key_env, LIMITS)?.with_signer(signer);
         // Compared here, so that the name never becomes part of a filter.
         let all = call(&endpoint, "experiments/search", json!({"max_results": 50_000}))?;
         let found =
@@ -78,9 +87,18 @@ impl Mlflow {
         let run = value_at(&found, "runs.0")
             .cloned()
             .map_or_else(|| call(&self.endpoint, "runs/create", new).map(|mut made| made["run"].take()), Ok)?;
-        let cursor = run["data"]["tags"].as_array().into_iter().flatten().find(|tag| tag["key"] == CURSOR_TAG);
-        let cursor = cursor.and_then(|tag| tag["value"].as_str()?.parse().ok()).unwrap_or(0);
-        Ok(MlflowRun { mlflow: self, id: text(&run, "info.run_id").context("MLflow gave no run")?, cursor })
+        let tag = |key: &str| {
+            let mut tags = run["data"]["tags"].as_array()?.iter();
+            tags.find(|tag| tag["key"] == key)?["value"].as_str()?.parse().ok()
+        };
+        let cursor = tag(CURSOR_TAG).unwrap_or(0);
+        let trace_cursor = tag(TRACE_CURSOR_TAG).unwrap_or(cursor);
+        Ok(MlflowRun {
+            mlflow: self,
+            id: text(&run, "info.run_id").context("MLflow gave no run")?,
+            cursor,
+            trace_cursor,
+        })
     }
 }
 
@@ -127,7 +145,12 @@ impl MlflowRun<'_> {
     /// Notes that this many commits have been sent.
     pub fn advance(&mut self, cursor: usize) -> Result<()> {
         self.cursor = cursor;
-        self.log("tags", [json!({"key": CURSOR_TAG, "value": cursor.to_string()})].into_iter(), 1)
+        let tags = [(CURSOR_TAG, cursor), (TRACE_CURSOR_TAG, self.trace_cursor)];
+        self.log(
+            "tags",
+            tags.into_iter().map(|(key, count)| json!({"key": key, "value": count.to_string()})),
+            tags.len(),
+        )
     }
 
     /// Marks it as finished at a time, or as running.

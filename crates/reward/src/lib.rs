@@ -6,10 +6,13 @@
 //! A reward that cannot be read is a [`rollbook_core::BadInput`]. Where a program or a model fails, the verdicts so far
 //! are stored and the rest stay pending. A missing score is null, and never 0.
 
+#[doc(hidden)]
+pub mod in_force;
 mod params;
 mod rescore;
 #[doc(hidden)]
 mod reward;
+mod whole_sets;
 
 pub use params::{default_params, parse_params};
 pub use rescore::{Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, Summary};
@@ -17,5 +20,6 @@ pub use rescore::{Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, S
 #[doc(hidden)]
 pub use {
     params::with_params,
-    reward::{Reward, Scoring, Terms, is_success},
+    reward::{Reward, ScorerFailed, Scoring, Terms, is_success},
+    whole_sets::{score_set, score_unless_down},
 };

@@ -106,7 +106,7 @@ impl<'r> Job<'r> {
             // The statistics of a step that is still being sampled would not be those of the step.
             RolloutSet::Round(round) => journal.is_sampled(*round),
             RolloutSet::Demonstrations => self.filtered.is_some(),
-            RolloutSet::Import(_) => true,
+            RolloutSet::Import(_) | RolloutSet::Reused(_) => true,
         });
         // Twice the cores, since each also waits for the store.
         let threads =

@@ -6,13 +6,14 @@ mod read;
 mod scoring;
 mod trainer_input;
 mod verdicts;
+mod versions;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use rollbook_chat::Vocabulary;
-use rollbook_core::{Record, Score, StopReason, fingerprint};
+use rollbook_core::{Record, Score, StopReason, fingerprint, refuse};
 use rollbook_journal::{IMPORTED, imported_version, score_key};
 use rollbook_query::{Script, Snapshot};
 use rollbook_scorer::{Pool, Scorer};
@@ -25,6 +26,7 @@ pub(crate) use pending::Pending;
 pub(crate) use read::is_file;
 pub use scoring::Scoring;
 pub(crate) use scoring::{Access, Scores};
+pub use verdicts::ScorerFailed;
 
 /// One version of a reward or an evaluation.
 pub struct Reward {
@@ -124,32 +126,39 @@ impl Reward {
         }
     }
 
-    /// A version from the store. Only plain SQL is run again: a program in a shared bucket is not ours to run.
-    pub fn stored(row: &RewardVersionRow) -> Result<Self> {
-        let name = row.reward_name.clone();
-        let version = row.reward_version.clone();
-        let place = format!("the stored {name}@{version}");
-        let terms: Terms = serde_json::from_str(&row.settings).context(place.clone())?;
-        let script = Script { params: terms.params.clone(), ..Script::new(&place, &row.text) };
-        let can_run =
-            row.language == Language::Sql && terms.uses.is_empty() && script.version(&json!(terms)) == version;
-        let how = if can_run { How::Sql(script) } else { How::Stored };
-        Ok(Self { name, version, place, terms, language: row.language, text: row.text.clone(), how, uses: Vec::new() })
+    /// SQL that trains sees only the rewards that it lists. A rescoring also gives one that lists none the newest
+    /// version of each stored reward that it names. An evaluation must list what it uses, so that it cannot come to
+    /// depend on what it audits by accident.
+    pub fn pin_what_it_reads(&mut self, stored: &[RewardVersionRow]) -> Result<()> {
+        let Some(script) = self.reading_unlisted_rewards()? else { return Ok(()) };
+        let code = script.code();
+        for row in stored.iter().rev().filter(|row| code.contains(&format!("'{}'", row.reward_name))) {
+            if row.reward_name != self.name && self.uses.iter().all(|used| used.name != row.reward_name) {
+                self.uses.push(Self::stored(row)?);
+            }
+        }
+        self.settle_version();
+        Ok(())
     }
 
-    /// Makes SQL that reads a stored reward by name use that reward's newest version. An evaluation must list what it uses, so
-    /// that it cannot come to depend on what it audits by accident.
-    pub fn pin_what_it_reads(&mut self, stored: &[RewardVersionRow]) -> Result<()> {
-        let text = self.text.to_lowercase();
-        if matches!(self.how, How::Sql(_)) && self.terms.kind == RewardKind::Training && text.contains("rewards") {
-            for row in stored.iter().rev().filter(|row| self.text.contains(&format!("'{}'", row.reward_name))) {
-                if row.reward_name != self.name && self.uses.iter().all(|used| used.name != row.reward_name) {
-                    self.uses.push(Self::stored(row)?);
-                }
-            }
-            self.settle_version();
+    /// Refuses SQL that a rescoring would show other rewards to, and that would find none in training.
+    pub fn check_for_training(&self) -> Result<()> {
+        if self.reading_unlisted_rewards()?.is_some() {
+            refuse!(
+                "{}: it reads other rewards and lists none, so in training it would find no row; list their files in a line such as \
+                 -- rollbook: uses = [\"judge.toml\"]",
+                self.place
+            );
         }
-        Ok(())
+        self.uses.iter().try_for_each(Self::check_for_training)
+    }
+
+    fn reading_unlisted_rewards(&self) -> Result<Option<&Script>> {
+        let How::Sql(script) = &self.how else { return Ok(None) };
+        let is_of_rewards =
+            |table: &String| ["rewards", "current_rewards", "centred_rewards"].contains(&table.as_str());
+        let lists_none = self.terms.kind == RewardKind::Training && self.uses.is_empty();
+        Ok((lists_none && script.tables()?.iter().any(is_of_rewards)).then_some(script))
     }
 
     /// Gives `name@version`, as flags take it.

@@ -161,6 +161,9 @@ pub(crate) enum Command {
     Status {
         #[command(flatten)]
         store: StoreArg,
+        /// Only this run, with how it has changed since it began
+        #[arg(long, value_name = "NAME")]
+        run: Option<String>,
         /// How to print it
         #[arg(long, value_enum, default_value_t = ReportFormat::Table)]
         format: ReportFormat,
@@ -181,6 +184,19 @@ pub(crate) enum Command {
         /// Only what has not been written to for this long
         #[arg(long, value_name = "TIME", default_value = "1day", value_parser = humantime::parse_duration)]
         older_than: Duration,
+    },
+    /// Say what deleting a run would remove; with --yes, delete it
+    Delete {
+        #[command(flatten)]
+        store: StoreArg,
+        /// The run
+        run: String,
+        /// Delete it, which cannot be undone
+        #[arg(long)]
+        yes: bool,
+        /// Delete nothing, as without --yes
+        #[arg(long, conflicts_with = "yes")]
+        dry_run: bool,
     },
     /// Read every file, and name those that are missing or damaged
     Verify(StoreArg),
@@ -226,6 +242,9 @@ pub(crate) struct PipelineArgs {
     /// Continue training although the reward has changed
     #[arg(long)]
     pub accept_reward: bool,
+    /// Replace the run's evaluation with the pipeline's, and score the stored held-out rollouts again
+    #[arg(long)]
+    pub accept_evaluation: bool,
     /// Close the gate of this rule, for the rest of the run
     #[arg(long, value_name = "RULE")]
     pub acknowledge: Vec<String>,
@@ -233,7 +252,16 @@ pub(crate) struct PipelineArgs {
 
 impl PipelineArgs {
     pub(crate) fn new(pipeline: PathBuf, store: StoreArg, set: Vec<String>) -> Self {
-        Self { pipeline, store, set, from: None, fresh_optimizer: false, accept_reward: false, acknowledge: Vec::new() }
+        Self {
+            pipeline,
+            store,
+            set,
+            from: None,
+            fresh_optimizer: false,
+            accept_reward: false,
+            accept_evaluation: false,
+            acknowledge: Vec::new(),
+        }
     }
 
     /// The flags, as keys of the pipeline file.

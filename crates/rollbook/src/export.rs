@@ -3,7 +3,7 @@
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rollbook_core::BlameInput;
 use rollbook_pipeline::{Progress, export_policy, export_rollouts};
 
@@ -42,8 +42,10 @@ pub(crate) fn run(args: ExportArgs, progress: &dyn Progress, out: &mut impl Writ
                 .make_in(std::path::absolute(path)?.with_file_name(""), create)
                 .blame(path.display())?;
             let mut writer = BufWriter::new(file.as_file_mut());
-            let count = export_rollouts(&store, &selection, args.bare, &mut writer)?;
-            writer.into_inner().map_err(|error| error.into_error())?;
+            let written = export_rollouts(&store, &selection, args.bare, &mut writer)
+                .and_then(|count| Ok(writer.flush().map(|()| count)?));
+            let count = written.with_context(|| format!("nothing was written to {}", path.display()))?;
+            drop(writer);
             file.persist(path).map_err(|error| error.error).blame(path.display())?;
             format!("{count} rollouts")
         }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, Gated};
-use rollbook_pipeline::{Finding, Tracking};
+use rollbook_pipeline::{Finding, Progress, Tracking};
 use rollbook_store::Store;
 use rollbook_store::rows::Severity;
 
@@ -105,14 +105,14 @@ pub(crate) fn write_report(store: &Store, runs: Vec<String>, path: &Path, out: &
     Ok(writeln!(out, "The report is in {}", path.display())?)
 }
 
-pub(crate) fn mlflow(args: MlflowArgs, out: &mut impl Write) -> Result<()> {
+pub(crate) fn mlflow(args: MlflowArgs, console: &Console, out: &mut impl Write) -> Result<()> {
     let tracking = Tracking {
         url: &args.url,
         api_key_env: args.api_key_env.as_deref(),
         experiment: &args.experiment,
         traces: args.traces,
     };
-    for (run, commits) in tracking.send(&args.store.open()?, args.run)? {
+    for (run, commits) in tracking.send_noting(&args.store.open()?, args.run, &|line| console.note(line))? {
         writeln!(out, "{run}: sent {commits} commits")?;
     }
     Ok(())

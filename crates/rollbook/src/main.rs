@@ -61,7 +61,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     out.flush().ok();
-    writeln!(io::stderr(), "error: {}", text::printable(&format!("{error:#}"))).ok();
+    writeln!(io::stderr(), "{}", text::error_text(&error)).ok();
     ExitCode::from(if error.is::<Gated>() {
         3
     } else if error.is::<BadInput>() {
@@ -96,16 +96,22 @@ fn execute(command: Command, console: &Console, out: &mut impl Write) -> Result<
         Command::Promote { store, policy } => {
             Ok(writeln!(out, "Promoted {}", rollbook_pipeline::promote(&store.open()?, &policy)?)?)
         }
-        Command::Mlflow(args) => findings::mlflow(args, out),
+        Command::Mlflow(args) => findings::mlflow(args, console, out),
         Command::Import(args) => import::run(args, console, out),
         Command::Sql { store, query, format, param, cluster } => {
             cluster.connect()?;
-            sql::run(&store.open()?, query, format, parse_params(&param)?, out)
+            sql::run(&store.open()?, query, format, parse_params(&param)?, console, out)
         }
         Command::Rescore(args) => rescore::run(args, console, out),
         Command::Export(args) => export::run(args, console, out),
         Command::Bench(args) => bench::run(args, console, out),
-        Command::Status { store, format } => print(&Status::of_store(&store.open()?)?, format, summary::statuses, out),
+        Command::Status { store, run: None, format } => {
+            print(&Status::of_store(&store.open()?)?, format, summary::statuses, out)
+        }
+        Command::Status { store, run: Some(run), format } => {
+            print(&[Status::of_run(&store.open()?, &run)?], format, summary::in_full, out)
+        }
+        Command::Delete { store, run, yes, .. } => upkeep::delete(&store.open()?, &run, yes, out),
         Command::Compact(store) => upkeep::compact(&store.open()?, out),
         Command::Clean { store, older_than } => upkeep::clean(&store.open()?, older_than, out),
         Command::Verify(store) => upkeep::verify(&store.open()?, out),
@@ -116,7 +122,7 @@ fn execute(command: Command, console: &Console, out: &mut impl Write) -> Result<
             clap_complete::generate(shell, &mut Args::command(), "rollbook", &mut script);
             Ok(out.write_all(&script)?)
         }
-        Command::Show { store, rollout_id } => show::print(&store.open()?, rollout_id.as_deref(), out),
+        Command::Show { store, rollout_id } => show::print(&store.open()?, rollout_id.as_deref(), console, out),
     }
 }
 

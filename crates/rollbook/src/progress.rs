@@ -6,9 +6,8 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+use rollbook_core::one_line;
 use rollbook_pipeline::Progress;
-
-use crate::text::printable;
 
 const LOG_INTERVAL: Duration = Duration::from_secs(20);
 
@@ -30,9 +29,8 @@ impl Console {
     fn start(&self, name: &str, done: u64) -> Activity {
         let style = ProgressStyle::with_template("{prefix} [{bar:30}] {pos}/{len}{msg}")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
-        let bar = self
-            .bars
-            .add(ProgressBar::no_length().with_style(style.progress_chars("=> ")).with_prefix(name.to_owned()));
+        let bar =
+            self.bars.add(ProgressBar::no_length().with_style(style.progress_chars("=> ")).with_prefix(one_line(name)));
         Activity { bar, started: Instant::now(), done_before: done, logged: Instant::now() }
     }
 }
@@ -65,7 +63,7 @@ impl Progress for Console {
 
 pub(crate) fn print_line(bars: &MultiProgress, line: &str) {
     // A closed standard error is no reason to stop training.
-    bars.suspend(|| writeln!(io::stderr(), "{}", printable(line)).ok());
+    bars.suspend(|| writeln!(io::stderr(), "{}", one_line(line)).ok());
 }
 
 fn time_left(time: Duration) -> String {

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use rollbook_core::Missing;
+use rollbook_core::{Missing, one_line};
 use rollbook_pipeline::{Agreement, Comparison, Fork, HeldOut, Move, Report, Summary};
 
 pub(crate) fn text(report: &Report) -> Result<String, fmt::Error> {
@@ -52,7 +52,13 @@ fn summary(
     text: &mut String,
     Summary { reward, rollouts, mean, missing, groups, dead_groups, .. }: &Summary,
 ) -> fmt::Result {
-    write!(text, "{reward}: mean {} over {} rollouts", number(*mean), rollouts - missing.values().sum::<usize>())?;
+    write!(
+        text,
+        "{}: mean {} over {} rollouts",
+        one_line(reward),
+        number(*mean),
+        rollouts - missing.values().sum::<usize>()
+    )?;
     if *groups > 0 {
         write!(text, "; {dead_groups} of {groups} groups are dead")?;
     }
@@ -72,7 +78,7 @@ fn changes(text: &mut String, comparison: &Comparison, method: &str) -> fmt::Res
     } = comparison;
     writeln!(text, "\nOf {rollouts} rollouts, {raised} score higher and {lowered} lower.")?;
     if *groups > 0 {
-        writeln!(text, "In {groups} groups, under {method}:")?;
+        writeln!(text, "In {groups} groups, under {}:", one_line(method))?;
         for (count, what) in [
             (sign_flips, "advantages flip sign"),
             (best_changed, "groups change their best rollout"),
@@ -98,6 +104,7 @@ fn changes(text: &mut String, comparison: &Comparison, method: &str) -> fmt::Res
 
 fn agreement(text: &mut String, comparison: &Comparison) -> fmt::Result {
     let Some(evaluation) = &comparison.evaluation else { return Ok(()) };
+    let evaluation = one_line(evaluation);
     let scope = if comparison.is_across_groups { "across tasks" } else { "within groups" };
     writeln!(text, "\nAgreement with `{evaluation}`, on the pairs of rollouts that it ranks {scope}:")?;
     writeln!(text, "       {:>9} {:>9} {:>9}   failures paid in full", "same", "tied", "opposite")?;

@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use arrow::util::pretty::pretty_format_batches_with_schema;
 use parquet::arrow::ArrowWriter;
-use rollbook_core::refuse;
+use rollbook_core::{one_line, refuse};
 use rollbook_query::Rows;
 
 use crate::args::Format;
@@ -22,7 +22,7 @@ pub(crate) fn encode(rows: Rows, format: Format) -> Result<Vec<u8>> {
     match format {
         Format::Table => {
             let batches = batches.iter().map(|batch| as_text(batch, printable)).collect::<Result<Vec<_>>>()?;
-            let header = as_text(&RecordBatch::new_empty(schema.clone()), printable)?.schema();
+            let header = as_text(&RecordBatch::new_empty(schema.clone()), one_line)?.schema();
             writeln!(bytes, "{}", pretty_format_batches_with_schema(header, &batches)?)?;
         }
         Format::Csv => {

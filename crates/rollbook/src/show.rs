@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io::Write;
 
 use anyhow::Result;
-use rollbook_core::{CallStatus, Missing, Role, refuse};
+use rollbook_core::{CallStatus, Missing, Progress, Role, one_line, refuse};
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::rows::{
     AdvantageRow, BatchRow, MessageRow, RewardKind, RewardRow, RolloutRow, TaskRow, ToolCallRow,
@@ -13,8 +13,13 @@ use rollbook_store::{Row, Store};
 
 use crate::text::{printable, sql_literal};
 
-pub(crate) fn print(store: &Store, rollout_id: Option<&str>, out: &mut impl Write) -> Result<()> {
-    let snapshot = Snapshot::of_store(store)?;
+pub(crate) fn print(
+    store: &Store,
+    rollout_id: Option<&str>,
+    progress: &dyn Progress,
+    out: &mut impl Write,
+) -> Result<()> {
+    let snapshot = Snapshot::of_readable(store, |warning| progress.note(warning))?;
     let choice = rollout_id.map_or("order by step desc nulls last, rollout_id limit 1".to_owned(), |id| {
         format!("where rollout_id = {}", sql_literal(id))
     });
@@ -44,26 +49,23 @@ fn select<R: Row>(snapshot: &Snapshot, clauses: &str) -> Result<Vec<R>> {
 }
 
 fn heading(text: &mut String, rollout: &RolloutRow, task: Option<TaskRow>) -> std::fmt::Result {
-    writeln!(text, "rollout   {}", rollout.rollout_id)?;
-    writeln!(
-        text,
-        "task      {}{}",
-        rollout.task_id,
-        rollout.split.map_or(String::new(), |split| format!(" ({split})"))
-    )?;
+    field(text, "rollout", &rollout.rollout_id)?;
+    let split = rollout.split.map_or(String::new(), |split| format!(" ({split})"));
+    field(text, "task", &format!("{}{split}", rollout.task_id))?;
     if let Some(expected) = task.and_then(|task| task.expected) {
-        writeln!(text, "expected  {expected}")?;
+        field(text, "expected", &expected)?;
     }
     match rollout.file.as_ref().zip(rollout.line) {
-        Some((file, line)) => writeln!(text, "from      {file}, line {line}")?,
-        None => writeln!(text, "policy    {}", rollout.policy_version.as_deref().unwrap_or("none: a demonstration"))?,
+        Some((file, line)) => field(text, "from", &format!("{file}, line {line}"))?,
+        None => field(text, "policy", rollout.policy_version.as_deref().unwrap_or("none: a demonstration"))?,
     }
-    writeln!(
-        text,
-        "stopped   {}{}",
-        rollout.stop_reason,
-        rollout.error.as_ref().map_or(String::new(), |error| format!(": {error}"))
-    )
+    let error = rollout.error.as_ref().map_or(String::new(), |error| format!(": {error}"));
+    field(text, "stopped", &format!("{}{error}", rollout.stop_reason))
+}
+
+/// A value stays on its line, so that none can pass for another field.
+fn field(text: &mut String, label: &str, value: &str) -> std::fmt::Result {
+    writeln!(text, "{label:9} {}", one_line(value.trim_end()))
 }
 
 /// Every line of content is indented, so that none can pass for a heading.
@@ -73,7 +75,9 @@ fn conversation(text: &mut String, messages: Vec<MessageRow>, calls: &[ToolCallR
         lines.push(content);
         lines.extend(calls.iter().filter(|call| call.message_index == message_index).map(|call| {
             let status = if call.status == CallStatus::Ok { String::new() } else { format!(" ({})", call.status) };
-            call.name.as_ref().map_or(format!("call{status}"), |name| format!("call {name} {}{status}", call.arguments))
+            call.name
+                .as_ref()
+                .map_or(format!("call{status}"), |name| one_line(&format!("call {name} {}{status}", call.arguments)))
         }));
         match turn.filter(|_| role == Role::Assistant) {
             Some(turn) => writeln!(text, "\n[{role}, turn {turn}]")?,
@@ -94,23 +98,16 @@ fn scores(
         let label = if kind == RewardKind::Training { "reward" } else { "eval" };
         let value = reward
             .map_or_else(|| format!("none ({})", missing_reason.unwrap_or(Missing::Null)), |reward| reward.to_string());
-        writeln!(
-            text,
-            "{label:9} {}",
-            format!("{reward_name}@{reward_version} = {value} {}", components.unwrap_or_default()).trim_end()
-        )?;
+        field(text, label, &format!("{reward_name}@{reward_version} = {value} {}", components.unwrap_or_default()))?;
     }
     for AdvantageRow { reward_name, reward_version, method, turn, advantage, .. } in advantages {
         let turn = turn.map_or(String::new(), |turn| format!(" in turn {turn}"));
         let value = advantage.map_or("none".to_owned(), |advantage| format!("{advantage:.4}"));
-        writeln!(text, "advantage {method} of {reward_name}@{reward_version}{turn} = {value}")?;
+        field(text, "advantage", &format!("{method} of {reward_name}@{reward_version}{turn} = {value}"))?;
     }
     for BatchRow { run_id, step, excluded_reason, .. } in batches {
-        writeln!(
-            text,
-            "step      {run_id}@{step}, {}",
-            excluded_reason.map_or("trained on".to_owned(), |reason| format!("left out: {reason}"))
-        )?;
+        let fate = excluded_reason.map_or("trained on".to_owned(), |reason| format!("left out: {reason}"));
+        field(text, "step", &format!("{run_id}@{step}, {fate}"))?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, Record, refuse};
+use rollbook_core::{BlameInput, Progress, Record, refuse};
 use rollbook_pipeline::default_params;
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::Store;
@@ -13,7 +13,7 @@ use rustyline::error::ReadlineError;
 
 use crate::args::Format;
 use crate::rows::encode;
-use crate::text::printable;
+use crate::text::error_text;
 
 const HISTORY: &str = ".rollbook_history";
 
@@ -22,6 +22,7 @@ pub(crate) fn run(
     query: Option<String>,
     format: Format,
     params: Record,
+    progress: &dyn Progress,
     out: &mut impl Write,
 ) -> Result<()> {
     if format == Format::Parquet && io::stdout().is_terminal() {
@@ -29,7 +30,7 @@ pub(crate) fn run(
     }
     let mut print = |script: Script| {
         let statements = split(&script.text).0;
-        let snapshot = Snapshot::of_store(store)?;
+        let snapshot = Snapshot::of_readable(store, |warning| progress.note(warning))?;
         if statements.is_empty() || (statements.len() > 1 && format == Format::Parquet) {
             refuse!("{} has {} queries; give one, as in: rollbook sql describe", script.place, statements.len());
         }
@@ -75,7 +76,7 @@ fn shell(print: &mut dyn FnMut(Script) -> Result<()>) -> Result<()> {
             if let Err(error) = Script::of_query("the query", query.trim_end().trim_end_matches(';'), Path::new(""))
                 .and_then(&mut *print)
             {
-                writeln!(io::stderr(), "error: {}", printable(&format!("{error:#}")))?;
+                writeln!(io::stderr(), "{}", error_text(&error))?;
             }
         }
     }

@@ -20,6 +20,7 @@ struct Opened<'a> {
     location: PathBuf,
     overrides: Vec<String>,
     stop: Stop,
+    name: String,
 }
 
 fn open<'a>(
@@ -35,12 +36,16 @@ fn open<'a>(
     let pipeline = Pipeline::read(&args.pipeline, &overrides)?;
     let location = args.store.location(pipeline.store());
     let store = Store::create(&location)?;
+    let name = pipeline.name().to_owned();
     let mut run = Run::open(pipeline, store.clone(), stop.clone(), console)?;
     if args.accept_reward {
         run.accept_reward()?;
     }
+    if args.accept_evaluation {
+        run.accept_evaluation()?;
+    }
     args.acknowledge.iter().try_for_each(|rule| run.acknowledge(rule))?;
-    Ok(Opened { run, store, location, overrides, stop })
+    Ok(Opened { run, store, location, overrides, stop, name })
 }
 
 /// A pipeline's run, for a command that is no stage.
@@ -73,6 +78,7 @@ pub(crate) fn run(
     out: &mut impl Write,
 ) -> Result<()> {
     let mut opened = open(args, steps, limit, console)?;
+    let _presence = opened.store.announce(&opened.name, "run");
     let outcome = opened.run.run();
     if outcome.as_ref().err().is_none_or(|error| error.is::<rollbook_core::Gated>()) {
         opened.write_report(console, out)?;
@@ -90,6 +96,7 @@ pub(crate) fn schedule(
 ) -> Result<()> {
     let mut opened = open(args, steps, limit, console)?;
     let Opened { store, overrides, stop, .. } = &opened;
+    let _presence = store.announce(&opened.name, "schedule");
     // The first Ctrl-C is like SIGTERM, and the second does not wait.
     signal_hook::flag::register_conditional_default(SIGINT, stop.flag.clone())?;
     signal_hook::flag::register(SIGINT, stop.flag.clone())?;

@@ -4,13 +4,14 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_pipeline::{Milestone, Paired, StageStatus, Status, Success};
+use rollbook_core::{one_line, shell_word};
+use rollbook_pipeline::{Change, Milestone, Paired, Process, StageStatus, Status, Success};
 
-use crate::text::{printable, shell_word, sql_literal};
+use crate::text::sql_literal;
 
 pub(crate) fn ended(status: &Status, store: &Path, out: &mut impl Write) -> Result<()> {
-    writeln!(out, "Run {}: {} RL steps; {}", status.run, status.steps, status.reason)?;
-    milestones(&status.milestones, out)?;
+    writeln!(out, "Run {}: {} RL steps; {}", status.run, status.steps, one_line(&status.reason))?;
+    held_out(status, out)?;
     if !status.is_finished {
         return Ok(writeln!(out, "\nRun it again, and it resumes.")?);
     }
@@ -39,17 +40,57 @@ pub(crate) fn statuses(statuses: &[Status], out: &mut impl Write) -> Result<()> 
     for (index, status) in statuses.iter().enumerate() {
         let Status { run, steps, skipped_steps, latest_policy, .. } = status;
         write!(out, "{}Run {run}: ", if index == 0 { "" } else { "\n" })?;
+        if status.is_damaged {
+            writeln!(out, "cannot be read: {}", one_line(&status.reason))?;
+            continue;
+        }
         if let Some(count) = status.imported {
             writeln!(out, "{count} imported rollouts")?;
             continue;
         }
         let origin = status.origin.as_ref().map_or(String::new(), |origin| format!(", forked from {origin}"));
-        writeln!(out, "{steps} RL steps ({skipped_steps} skipped){origin}; {}", status.reason)?;
+        writeln!(out, "{steps} RL steps ({skipped_steps} skipped){origin}; {}", one_line(&status.reason))?;
         writeln!(out, "Latest policy: {latest_policy}")?;
+        processes(&status.processes, out)?;
         stages(&status.stages, out)?;
-        milestones(&status.milestones, out)?;
+        held_out(status, out)?;
     }
     Ok(())
+}
+
+/// Adds each run's changes.
+pub(crate) fn in_full(runs: &[Status], out: &mut impl Write) -> Result<()> {
+    statuses(runs, out)?;
+    for status in runs.iter().filter(|status| status.imported.is_none()) {
+        writeln!(
+            out,
+            "\n{}",
+            if status.changes.is_empty() { "Nothing has changed since the run began." } else { "Changes:\n" }
+        )?;
+        for Change { at, after_step, what, .. } in &status.changes {
+            writeln!(out, "  {at}  after step {after_step}: {}", one_line(what))?;
+        }
+    }
+    Ok(())
+}
+
+fn processes(processes: &[Process], out: &mut impl Write) -> Result<()> {
+    if processes.is_empty() {
+        writeln!(out, "Scheduler: none is running")?;
+    }
+    for Process { command, pid, last_seen, is_alive, .. } in processes {
+        let state = if *is_alive { "is alive" } else { "has died" };
+        writeln!(out, "Scheduler: `{}` {state}, as process {pid}, last seen at {last_seen}", one_line(command))?;
+    }
+    Ok(())
+}
+
+fn held_out(status: &Status, out: &mut impl Write) -> Result<()> {
+    milestones(&status.milestones, out)?;
+    if !status.pending_evaluations.is_empty() {
+        writeln!(out, "\nThese evaluations could not be scored, and will be tried again:\n")?;
+    }
+    status.pending_evaluations.iter().try_for_each(|pending| Ok(writeln!(out, "  {}", one_line(pending))?))
 }
 
 fn stages(stages: &[StageStatus], out: &mut impl Write) -> Result<()> {
@@ -60,7 +101,7 @@ fn stages(stages: &[StageStatus], out: &mut impl Write) -> Result<()> {
         let error = error.unwrap_or_default();
         let line =
             format!("  {:9}  {backlog:7}  {success:20}  {}", stage.to_string(), error.lines().next().unwrap_or(""));
-        writeln!(out, "{}", printable(line.trim_end()))?;
+        writeln!(out, "{}", one_line(line.trim_end()))?;
     }
     Ok(())
 }
@@ -77,7 +118,7 @@ pub(crate) fn comparisons(rows: &[Paired], out: &mut impl Write) -> Result<()> {
         };
         let gap = if index == 0 { "" } else { "\n" };
         let split = row.split.as_deref().unwrap_or("shared");
-        writeln!(out, "{gap}On {tasks} {split} tasks, by {}:", printable(&row.evaluation))?;
+        writeln!(out, "{gap}On {tasks} {split} tasks, by {}:", one_line(&row.evaluation))?;
         writeln!(out, "  {success_a:5.1}%  {a}, ahead on {a_better}\n  {success_b:5.1}%  {b}, ahead on {b_better}")?;
         writeln!(out, "  {difference:+.1} points (95%: {low:+.1} to {high:+.1}); {verdict}")?;
     }
@@ -87,21 +128,20 @@ pub(crate) fn comparisons(rows: &[Paired], out: &mut impl Write) -> Result<()> {
 fn milestones(milestones: &[Milestone], out: &mut impl Write) -> Result<()> {
     let Some(first) = milestones.first() else { return Ok(()) };
     let width = milestones.iter().map(|milestone| milestone.policy_version.len()).max().unwrap_or(0);
-    let heading = |split: &str, success: Option<Success>| {
-        success.map_or(split.to_owned(), |success| format!("{split}, {} tasks", success.tasks))
-    };
-    writeln!(out, "\nHeld-out success, with 95% intervals:\n")?;
+    let heading = |split: &str, tasks| if tasks == 0 { split.to_owned() } else { format!("{split}, {tasks} tasks") };
+    let figure = |success: Success, tasks| format!("{success} on {}/{tasks}", success.tasks);
+    writeln!(out, "\nHeld-out success, with 95% intervals and the tasks that were scored:\n")?;
     writeln!(
         out,
-        "  {:9}  {:width$}  {:22}  {}",
+        "  {:9}  {:width$}  {:35}  {}",
         "",
         "policy",
-        heading("val", Some(first.val)),
-        heading("test", first.test)
+        heading("val", first.val_tasks),
+        heading("test", first.test_tasks)
     )?;
-    for Milestone { role, policy_version, val, test, .. } in milestones {
-        let test = test.map_or("not yet".to_owned(), |test| test.to_string());
-        writeln!(out, "  {role:9}  {policy_version:width$}  {:22}  {test}", val.to_string())?;
+    for Milestone { role, policy_version, val, test, val_tasks, test_tasks, .. } in milestones {
+        let test = test.map_or("not yet".to_owned(), |test| figure(test, *test_tasks));
+        writeln!(out, "  {role:9}  {policy_version:width$}  {:35}  {test}", figure(*val, *val_tasks))?;
     }
     if let Some(adapter) = milestones.last().and_then(|best| best.adapter.as_ref()) {
         writeln!(out, "\nThe best policy is chosen on val. Its PEFT adapter is in {adapter}")?;

@@ -1,24 +1,25 @@
 //! Keeps text from users, models and tools from being taken for anything but text.
 
-/// Spells out control characters, which a terminal would obey.
+use rollbook_core::one_line;
+
+/// Spells out the characters that a terminal would obey, except line breaks.
 pub(crate) fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() && !matches!(c, '\n' | '\t') { shown.extend(c.escape_default()) } else { shown.push(c) }
-    }
-    shown
+    Vec::from_iter(text.split('\n').map(one_line)).join("\n")
+}
+
+/// Indents every line of an error after the first, so that no name in it can begin a line of its own.
+pub(crate) fn error_text(error: &anyhow::Error) -> String {
+    let text = printable(&format!("{error:#}"));
+    let lines = text.split('\n').enumerate();
+    let lines = lines
+        .map(|(index, line)| if index == 0 || line.starts_with("  ") { line.to_owned() } else { format!("  {line}") });
+    format!("error: {}", Vec::from_iter(lines).join("\n"))
 }
 
 /// Puts an apostrophe before text that a spreadsheet would run as a formula.
 pub(crate) fn spreadsheet_cell(text: &str) -> String {
     let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
     if is_formula { format!("'{text}") } else { text.to_owned() }
-}
-
-/// One word of a POSIX shell command.
-pub(crate) fn shell_word(text: &str) -> String {
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
-    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 pub(crate) fn sql_literal(text: &str) -> String {

@@ -28,6 +28,10 @@ pub(crate) const VARIABLES: &[Variable] = &[
     variable("GOOGLE_*", "The credentials of a `gs://` store"),
     variable("AZURE_*", "The account and credentials of an `az://` store"),
     variable("MLFLOW_TRACKING_URI", "The server that `mlflow` sends to"),
+    variable(
+        "MLFLOW_TRACKING_*",
+        "A user name and password, a token or SigV4 for that server, as for MLflow's own client",
+    ),
     variable("CUDA_PATH", "The CUDA toolkit, whose headers the kernels need"),
     variable("CUDA_VISIBLE_DEVICES", "The GPUs that `model.devices` counts among"),
 ];

@@ -1,13 +1,14 @@
 //! A user's Python function, in a process that lives from one rollout to the next.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use rollbook_core::{BlameInput, Record, Score, refuse, sha256};
-use rollbook_remote::{PythonWorker, imported_by};
+use rollbook_remote::{PythonWorker, Sources};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -58,6 +59,7 @@ pub struct Program {
     settings: ProgramSettings,
     time_limit: Duration,
     identity: Value,
+    sources: Arc<Sources>,
     form: Arc<OnceLock<Form>>,
     /// The worker that was started to check it, until a session takes that over.
     spare: Arc<Mutex<Option<PythonWorker>>>,
@@ -70,8 +72,36 @@ impl Program {
             settings.python = path.with_file_name(&settings.python);
         }
         let time_limit = check_limits(settings.max_seconds, settings.max_concurrency)?;
-        let identity = identity(path, &settings)?;
-        Ok(Self { path: path.to_owned(), identity, settings, time_limit, form: Arc::default(), spare: Arc::default() })
+        let sources = Arc::new(Sources::read(path)?);
+        let identity = identity(path, &sources, &settings)?;
+        Ok(Self {
+            path: path.to_owned(),
+            identity,
+            sources,
+            settings,
+            time_limit,
+            form: Arc::default(),
+            spare: Arc::default(),
+        })
+    }
+
+    /// The program reads its data itself, so a verdict is kept only if that is still what its version stands for.
+    /// A file is hashed again only if its time or size is not the one in `seen`.
+    fn check_data(&self, seen: &mut HashMap<String, (SystemTime, u64)>) -> Result<()> {
+        for name in &self.settings.files {
+            let path = self.path.with_file_name(name);
+            let stamp = path.metadata().and_then(|file| Ok((file.modified()?, file.len()))).blame(path.display())?;
+            if seen.get(name) != Some(&stamp)
+                && self.identity["files"][name] != sha256(&std::fs::read(&path).blame(path.display())?)
+            {
+                refuse!(
+                    "its data, {}, has been edited since this command began; run the command again",
+                    path.display()
+                );
+            }
+            seen.insert(name.clone(), stamp);
+        }
+        Ok(())
     }
 
     /// The spare worker, or else a new one.
@@ -79,11 +109,9 @@ impl Program {
         if let Some(spare) = self.spare.lock().unwrap_or_else(PoisonError::into_inner).take() {
             return Ok(spare);
         }
-        if identity(&self.path, &self.settings)? != self.identity {
-            refuse!("it has been edited since this command began; run the command again");
-        }
         let ProgramSettings { python, function, params, .. } = &self.settings;
-        let setup = json!({"path": self.path, "function": function, "params": params});
+        let setup =
+            json!({"path": self.path, "function": function, "params": params, "sources": self.sources.to_json()});
         let (worker, reply) = PythonWorker::start(Command::new(python), SCRIPT, &setup, self.time_limit)?;
         self.form.set(Form::deserialize(&reply["form"])?).ok();
         Ok(worker)
@@ -91,11 +119,10 @@ impl Program {
 }
 
 /// The lines of settings are left out, so that a longer time limit is no new version.
-fn identity(path: &Path, settings: &ProgramSettings) -> Result<Value> {
-    let source = std::fs::read_to_string(path)?;
+fn identity(path: &Path, sources: &Sources, settings: &ProgramSettings) -> Result<Value> {
     let code: Vec<_> =
-        source.trim_start_matches('\u{feff}').lines().filter(|line| !line.starts_with(SETTINGS_LINE)).collect();
-    let mut files = imported_by(path, &source)?;
+        sources.main.trim_start_matches('\u{feff}').lines().filter(|line| !line.starts_with(SETTINGS_LINE)).collect();
+    let mut files = sources.module_hashes();
     for name in &settings.files {
         files.insert(name.clone(), sha256(&std::fs::read(path.with_file_name(name)).blame(name)?));
     }
@@ -130,7 +157,7 @@ impl Scorer for Program {
     }
 
     fn session(&self) -> Result<Box<dyn Session>> {
-        Ok(Box::new(Running { program: self.clone(), worker: None }))
+        Ok(Box::new(Running { program: self.clone(), worker: None, data_seen: HashMap::new() }))
     }
 }
 
@@ -138,6 +165,7 @@ struct Running {
     program: Program,
     /// `None` before the first input, and after a crash or a hang.
     worker: Option<PythonWorker>,
+    data_seen: HashMap<String, (SystemTime, u64)>,
 }
 
 #[derive(Deserialize)]
@@ -157,6 +185,7 @@ impl Session for Running {
         let mut worker = self.worker.take().map_or_else(|| self.program.worker(), Ok)?;
         let reply = worker.ask(input, self.program.time_limit)?;
         self.worker = Some(worker);
+        self.program.check_data(&mut self.data_seen)?;
         let replies = Vec::<Reply>::deserialize(&PythonWorker::unless_error(reply)?["verdicts"])?;
         let rollouts = input.as_array().map_or(std::slice::from_ref(input), Vec::as_slice);
         replies.into_iter().zip(rollouts).map(|(reply, rollout)| reply.into_verdict(rollout)).collect()

@@ -3,17 +3,15 @@
 A request is one rollout, or for a function that takes a batch, a group of them. A reply has a verdict for each.
 """
 
-import functools
 import inspect
 import math
 import numbers
 import re
 from collections.abc import Callable
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from rollbook_worker import Reply, accepted, awaited, find, load
+from rollbook_worker import Reply, accepted, awaited, find, load, read_source
 
 Rollout = dict[str, Any]
 Function = Callable[..., Any]
@@ -120,16 +118,11 @@ def trl_columns(function: Function, group: list[Rollout]) -> dict[str, list[Any]
     return columns
 
 
-@functools.cache
-def file_text(path: str) -> str:
-    return Path(path).read_text(errors="replace")
-
-
 def reads_messages(function: Function) -> bool:
     """Whether the file that defines it looks up a message's `content`."""
     function = inspect.unwrap(getattr(function, "func", function))
     path = getattr(inspect.getmodule(function), "__file__", None)
-    return path is not None and re.search(r"""(\[|get\()["']content["']""", file_text(path)) is not None
+    return path is not None and re.search(r"""(\[|get\()["']content["']""", read_source(path)) is not None
 
 
 def call_trl(function: Function, group: list[Rollout], params: dict[str, Any]) -> list[Reply]:

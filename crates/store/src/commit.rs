@@ -102,7 +102,7 @@ impl Log {
     }
 
     pub(crate) fn append(&mut self, marker: &Marker) -> Result<Committed> {
-        let json = Bytes::from(serde_json::to_vec(marker)?);
+        let json = Bytes::from(marker.to_json()?);
         let work: HashSet<_> = marker.commits.iter().flat_map(|commit| commit.work.split(' ')).collect();
         let mut tries = 0;
         let mut checked = 0;

@@ -36,6 +36,11 @@ impl File {
         self.path.strip_prefix("tables/")?.split('/').next()
     }
 
+    #[doc(hidden)]
+    pub fn sha256(&self) -> &str {
+        &self.sha256
+    }
+
     /// The run whose tokenizer it is, if it is one.
     pub fn tokenizer_of(&self) -> Option<&str> {
         self.path.strip_prefix("policies/")?.strip_suffix("/base/tokenizer.json")

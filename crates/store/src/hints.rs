@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::log::Log;
 
+/// The folders that hold them.
+pub(crate) const HINTS: [&str; 3] = ["_claims", "_failures", crate::presence::PROCESSES];
+
 /// The last time that a stage failed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Failure {

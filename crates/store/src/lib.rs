@@ -7,8 +7,13 @@
 //! so by [`Committed`], which is no error. A file that is missing or damaged is an error that names it.
 
 mod attempt;
+#[doc(hidden)]
+mod aws;
 mod commit;
 mod compaction;
+mod corrections;
+#[doc(hidden)]
+mod deletion;
 mod draft;
 mod encoding;
 mod episode;
@@ -16,6 +21,9 @@ mod file;
 mod hints;
 mod location;
 mod log;
+mod parts;
+#[doc(hidden)]
+mod presence;
 mod reading;
 pub mod rows;
 mod store;
@@ -32,3 +40,10 @@ pub use location::is_url;
 pub use log::{Commit, Log};
 pub use store::Store;
 pub use table::{Column, Row, Table, to_batch};
+#[doc(hidden)]
+pub use {
+    aws::AwsSigner,
+    deletion::Holdings,
+    presence::{Heartbeat, Presence},
+    store::Survey,
+};

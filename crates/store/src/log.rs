@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::atomic::AtomicUsize;
 
-use anyhow::{Context, Result, ensure};
-use rollbook_core::refuse;
+use anyhow::{Result, bail};
+use rollbook_core::{Damaged, refuse, sha256};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -44,6 +44,33 @@ pub(crate) struct Marker {
     pub aborts: Vec<String>,
 }
 
+/// This opens a marker's last field, which is a hash of all the text before it. Release d311aea wrote none.
+const CHECKSUM: &str = r#","checksum":""#;
+/// This takes the place of a run's first marker while the run is being deleted.
+pub(crate) const TOMBSTONE: &[u8] = b"being deleted";
+
+impl Marker {
+    pub(crate) fn to_json(&self) -> Result<String> {
+        let mut json = serde_json::to_string(self)?;
+        json.pop();
+        Ok(format!("{json}{CHECKSUM}{}\"}}", sha256(json.as_bytes())))
+    }
+
+    fn from_json(bytes: &[u8]) -> Result<Self> {
+        let json = str::from_utf8(bytes)?;
+        let checked = json.strip_suffix("\"}").and_then(|json| json.rsplit_once(CHECKSUM));
+        if checked.is_some_and(|(text, hash)| sha256(text.as_bytes()) != hash) {
+            bail!("it does not have its own checksum");
+        }
+        Ok(serde_json::from_str(json)?)
+    }
+}
+
+pub(crate) fn is_run_name(name: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(is_plain) && name.len() <= MAX_RUN_NAME
+}
+
 /// All that some first markers say. It is also what a summary holds.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct History {
@@ -72,17 +99,26 @@ impl Log {
         log.read_rest()
     }
 
+    /// Reads only the first commit of `run`, which may be whole where the rest is not.
+    #[doc(hidden)]
+    pub fn first_commit(store: &Store, run: &str) -> Result<Option<Commit>> {
+        let log = Self::empty(store, run)?;
+        for number in 1.. {
+            let Some(marker) = log.marker(number)? else { break };
+            if let Some(first) = marker.commits.into_iter().next() {
+                return Ok(Some(first));
+            }
+        }
+        Ok(None)
+    }
+
     /// Reads every marker, and no summary.
     pub(crate) fn replay(store: &Store, run: &str) -> Result<Self> {
         Self::empty(store, run)?.read_rest()
     }
 
-    fn empty(store: &Store, run: &str) -> Result<Self> {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-        if !run.starts_with(|c: char| c.is_ascii_alphanumeric())
-            || !run.chars().all(is_plain)
-            || run.len() > MAX_RUN_NAME
-        {
+    pub(crate) fn empty(store: &Store, run: &str) -> Result<Self> {
+        if !is_run_name(run) {
             refuse!(
                 "`{run}` cannot name a run: use at most {MAX_RUN_NAME} letters, digits, `.`, `_` and `-`, starting with a letter or digit"
             );
@@ -98,13 +134,32 @@ impl Log {
     fn read_rest(mut self) -> Result<Self> {
         let listed =
             self.store.list_after(&format!("{COMMITS}/{}", self.run), &self.marker_path(self.history.markers))?;
-        let numbers =
-            listed.iter().filter_map(|object| object.location.filename()?.strip_suffix(".json")?.parse().ok());
+        let numbers = listed.iter().filter_map(|object| {
+            let number = object.location.filename()?.strip_suffix(".json")?.parse().ok()?;
+            (object.location.as_ref() == self.marker_path(number)).then_some(number)
+        });
         let last = numbers.max().unwrap_or(0);
         self.refresh()?;
-        let next = self.store.describe(&self.marker_path(self.history.markers + 1));
-        ensure!(self.history.markers >= last, "{next} is missing, though later markers exist");
+        if self.history.markers < last {
+            return Err(self.damaged(self.history.markers + 1, "is missing, though later markers exist"));
+        }
+        // A copy of another run's folder would show that run's rows twice.
+        let first_file = self.files().find(|file| file.table().is_some());
+        if let Some(owner) = first_file.and_then(|file| file.path.split('/').nth(2)).filter(|owner| *owner != self.run)
+        {
+            let folder = self.store.describe(&format!("{COMMITS}/{}", self.run));
+            bail!(Damaged(format!("{folder} is a copy of the log of the run `{owner}`; move it out of the store")));
+        }
         Ok(self)
+    }
+
+    fn damaged(&self, number: usize, symptom: &str) -> anyhow::Error {
+        let path = self.store.describe(&self.marker_path(number));
+        Damaged(format!(
+            "{path} {symptom}; restore it from a backup, or give the run up with `rollbook delete {}`",
+            self.run
+        ))
+        .into()
     }
 
     /// A summary only saves time, so one that is damaged, or is of markers that have been replaced, is passed over.
@@ -167,9 +222,12 @@ impl Log {
     }
 
     pub(crate) fn marker(&self, number: usize) -> Result<Option<Marker>> {
-        let path = self.marker_path(number);
-        let marker = self.store.get(&path)?.map(|bytes| serde_json::from_slice(&bytes)).transpose();
-        marker.with_context(|| format!("{} is damaged", self.store.describe(&path)))
+        let Some(bytes) = self.store.get(&self.marker_path(number))? else { return Ok(None) };
+        if bytes == TOMBSTONE {
+            let run = &self.run;
+            bail!(Damaged(format!("the run `{run}` is half deleted; finish that with `rollbook delete {run} --yes`")));
+        }
+        Marker::from_json(&bytes).map(Some).map_err(|cause| self.damaged(number, &format!("is damaged ({cause})")))
     }
 
     pub(crate) fn marker_path(&self, number: usize) -> String {

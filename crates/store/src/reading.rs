@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
-use rollbook_core::sha256;
+use rollbook_core::{Damaged, sha256};
 use serde::de::DeserializeOwned;
 
 use crate::encoding::decode;
@@ -54,16 +54,25 @@ impl Store {
     pub(crate) async fn fetch(&self, file: &File) -> Result<Bytes> {
         // The published name comes again last, since the attempt may be cleared between two reads.
         for path in [&file.path, &file.attempt_path, &file.path] {
-            if let Some(bytes) = self.download(path).await? {
-                ensure!(
-                    sha256(&bytes) == file.sha256,
-                    "{} is damaged: its hash is not the committed one",
-                    self.describe(path)
-                );
+            if let Some(bytes) = self.fetch_checked(path, file.size, &file.sha256).await? {
                 return Ok(bytes);
             }
         }
-        bail!("{} was committed and is missing", self.describe(&file.path))
+        Err(self.missing(file))
+    }
+
+    /// Reads the object at `path`, if there is one, and fails unless it has that hash.
+    #[doc(hidden)]
+    pub async fn fetch_checked(&self, path: &str, size: usize, hash: &str) -> Result<Option<Bytes>> {
+        let bytes = self.download_sized(path, size).await?;
+        if bytes.as_ref().is_some_and(|bytes| sha256(bytes) != hash) {
+            bail!(Damaged(format!("{} is damaged: its hash is not the committed one", self.describe(path))));
+        }
+        Ok(bytes)
+    }
+
+    fn missing(&self, file: &File) -> anyhow::Error {
+        Damaged(format!("{} was committed and is missing", self.describe(&file.path))).into()
     }
 
     /// Some columns of a table's file.
@@ -134,7 +143,7 @@ impl Store {
                     return Ok(path.as_str());
                 }
             }
-            bail!("{} was committed and is missing", self.describe(&file.path))
+            Err(self.missing(file))
         };
         self.block_on(futures::stream::iter(files).map(|file| locate(file)).buffered(REQUESTS_AT_ONCE).try_collect())
     }

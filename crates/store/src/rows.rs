@@ -91,6 +91,21 @@ rows! {
         columns: String,
     }
 
+    CorrectionRow in "corrections" {
+        run_id: String,
+        task_id: String,
+        number: usize,
+        after_step: usize,
+        family: Option<String>,
+        system: Option<String>,
+        prompt: String,
+        input: String,
+        expected: Option<String>,
+        content_hash: String,
+        answer_columns: Option<String>,
+        was: String,
+    }
+
     RolloutRow in "rollouts" {
         run_id: String,
         rollout_id: String,

@@ -1,8 +1,9 @@
 //! The place where everything is kept, and the operations on single objects that commits are built from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path as FolderPath, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -10,19 +11,23 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
-use rollbook_core::{BlameInput, refuse, sha256};
+use rollbook_core::{BlameInput, Damaged, Interrupted, refuse, sha256};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{Handle, Runtime};
 
 use crate::attempt::{attempt_path, new_id};
 use crate::file::File;
-use crate::location::Location;
-use crate::log::{COMMITS, Log};
+use crate::location::{Bucket, Location};
+use crate::log::{COMMITS, Log, is_run_name};
 use crate::reading::Recent;
 
 const FORMAT_FILE: &str = "_format.json";
 const FORMAT_VERSION: u64 = 1;
 pub(crate) const REQUESTS_AT_ONCE: usize = 32;
+/// S3 copies at most 5 GiB, and a copy must end within a request's time.
+const MAX_COPIED_BYTES: usize = 1 << 30;
+/// Work that has run for less than this is never given up, so that a short time limit still lets a run advance.
+const GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 struct Format {
@@ -53,13 +58,23 @@ impl Drop for Workers {
 /// A handle to a store. Its methods block; clones share one runtime.
 #[derive(Clone)]
 pub struct Store {
-    objects: Arc<dyn ObjectStore>,
+    pub(crate) objects: Arc<dyn ObjectStore>,
     /// Set for a local store, whose writes we must sync to disk ourselves.
     pub(crate) folder: Option<PathBuf>,
     /// What the user called it.
     name: PathBuf,
     runtime: Arc<Workers>,
     pub(crate) recent: Recent,
+    copies_at_once: bool,
+    is_time_to_stop: Arc<dyn Fn() -> bool + Send + Sync>,
+}
+
+/// The runs of a store, as far as their logs can be read.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct Survey {
+    pub logs: Vec<Log>,
+    pub damaged: BTreeMap<String, Damaged>,
 }
 
 impl Store {
@@ -86,21 +101,29 @@ impl Store {
 
     /// Opens or creates a store on any object store that can create an object only if it is absent.
     pub fn create_on(objects: Arc<dyn ObjectStore>) -> Result<Self> {
-        Self::at(Location::Bucket(objects), FolderPath::new(""))?.initialise()
+        let bucket = Bucket { first_contact: objects.clone(), objects, copies_at_once: true };
+        Self::at(Location::Bucket(bucket), FolderPath::new(""))?.initialise()
     }
 
     fn at(location: Location<'_>, name: &FolderPath) -> Result<Self> {
-        let (objects, folder): (Arc<dyn ObjectStore>, _) = match location {
-            Location::Folder(folder) => (Arc::new(LocalFileSystem::new_with_prefix(folder)?), Some(folder.to_owned())),
-            Location::Bucket(objects) => (objects, None),
+        let (bucket, folder) = match location {
+            Location::Folder(folder) => {
+                let objects = Arc::new(LocalFileSystem::new_with_prefix(folder)?);
+                (Bucket { first_contact: objects.clone(), objects, copies_at_once: true }, Some(folder.to_owned()))
+            }
+            Location::Bucket(bucket) => (bucket, None),
         };
-        Ok(Self {
-            objects,
+        let store = Self {
+            objects: bucket.first_contact,
             folder,
             name: name.to_owned(),
             runtime: Arc::new(Workers::new()?),
             recent: Recent::default(),
-        })
+            copies_at_once: bucket.copies_at_once,
+            is_time_to_stop: Arc::new(|| false),
+        };
+        store.get(FORMAT_FILE)?;
+        Ok(Self { objects: bucket.objects, ..store })
     }
 
     fn initialise(self) -> Result<Self> {
@@ -143,9 +166,37 @@ impl Store {
         self.runs()?.iter().map(|run| Log::open(self, run)).collect()
     }
 
-    pub(crate) fn runs(&self) -> Result<BTreeSet<String>> {
+    /// Reads every log that can be read, so that one run's damage does not keep the others from being used.
+    #[doc(hidden)]
+    pub fn survey(&self) -> Result<Survey> {
+        let mut survey = Survey::default();
+        for run in self.runs()? {
+            match Log::open(self, &run) {
+                Ok(log) => survey.logs.push(log),
+                Err(error) => _ = survey.damaged.insert(run, error.downcast()?),
+            }
+        }
+        Ok(survey)
+    }
+
+    /// A folder whose name no run could have was left there by another program.
+    #[doc(hidden)]
+    pub fn runs(&self) -> Result<BTreeSet<String>> {
         let listing = self.block_on(self.objects.list_with_delimiter(Some(&COMMITS.into())))?;
-        Ok(listing.common_prefixes.iter().filter_map(Path::filename).map(str::to_owned).collect())
+        let folders = listing.common_prefixes.iter().filter_map(Path::filename);
+        Ok(folders.filter(|name| is_run_name(name)).map(str::to_owned).collect())
+    }
+
+    /// Lets queries and scorers that work through this handle be given up.
+    #[doc(hidden)]
+    pub fn stopping_when(self, is_time_to_stop: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        Self { is_time_to_stop: Arc::new(is_time_to_stop), ..self }
+    }
+
+    /// Fails if work that began at `started` should be given up.
+    #[doc(hidden)]
+    pub fn check_stop(&self, started: Instant) -> Result<(), Interrupted> {
+        if started.elapsed() >= GRACE && (self.is_time_to_stop)() { Err(Interrupted) } else { Ok(()) }
     }
 
     /// A path within the store, as the user would find it.
@@ -178,8 +229,7 @@ impl Store {
 
     /// On a local disk, it survives a power cut only after [`Self::sync`].
     pub(crate) fn put(&self, path: &str, bytes: Bytes) -> Result<()> {
-        let written = self.block_on(self.objects.put(&path.into(), bytes.into()));
-        written.map(drop).with_context(|| format!("cannot write {}", self.describe(path)))
+        self.block_on(self.upload(path, bytes))
     }
 
     /// An error leaves it open whether the object was created, so read it back.
@@ -205,7 +255,10 @@ impl Store {
             let target = file.path.as_str().into();
             let copied = match self.folder {
                 Some(_) => self.objects.copy_if_not_exists(&source, &target).await,
-                None => self.objects.copy(&source, &target).await,
+                None if self.copies_at_once && file.size <= MAX_COPIED_BYTES => {
+                    self.objects.copy(&source, &target).await
+                }
+                None => return self.upload(&file.path, self.fetch(file).await?).await,
             };
             let Err(error) = copied else { return Ok(()) };
             // The attempt is deleted next, so what is in its place must be the same.
@@ -262,7 +315,7 @@ impl Store {
     }
 }
 
-fn found<T>(result: object_store::Result<T>) -> Result<Option<T>> {
+pub(crate) fn found<T>(result: object_store::Result<T>) -> Result<Option<T>> {
     match result {
         Err(Error::NotFound { .. }) => Ok(None),
         other => Ok(Some(other?)),

@@ -18,6 +18,7 @@ macro_rules! definitions {
 const DEFINITIONS: &[(&str, &str)] = &definitions![
     "tasks",
     "answers",
+    "corrections",
     "draws",
     "rollouts",
     "messages",

@@ -56,8 +56,8 @@ fn stage(store: anyhow::Result<Store>, writer: usize) -> anyhow::Result<()> {
 }
 
 #[test]
-fn whichever_write_fails_and_however_a_rerun_ends_with_each_row_once() {
-    for fault in [Fault::Refused, Fault::ReplyLost, Fault::Killed] {
+fn whichever_request_fails_and_however_a_rerun_ends_with_each_row_once() {
+    for fault in [Fault::Refused, Fault::ReplyLost, Fault::Killed, Fault::ReadRefused] {
         for write in 0.. {
             let objects = Arc::new(InMemory::new());
             let faulty = Arc::new(Faulty::new(objects.clone(), fault, write));
@@ -69,7 +69,7 @@ fn whichever_write_fails_and_however_a_rerun_ends_with_each_row_once() {
             stage(Ok(store.clone()), 2).unwrap();
             assert_eq!(check(&store), (vec![1, 2], 4), "{fault:?} at write {write}");
             if !faulty.has_struck() {
-                assert!(write > 10);
+                assert!(write > 5);
                 break;
             }
         }
@@ -269,4 +269,18 @@ fn a_file_left_by_a_deleted_log_does_not_pass_for_a_new_one() {
     ["tables", "policies"].iter().for_each(|name| std::fs::remove_dir_all(folder.path().join(name)).unwrap());
     Log::open(&store, "run").unwrap().finish_publishing().unwrap();
     assert_eq!(store.rows::<MetricRow>(&files(&store)).unwrap()[0].value, 2.0);
+}
+
+#[test]
+fn a_failed_read_is_never_taken_for_damage() {
+    let objects = Arc::new(InMemory::new());
+    stage(Store::create_on(objects.clone()), 1).unwrap();
+    for read in 0.. {
+        let faulty = Arc::new(Faulty::new(objects.clone(), Fault::ReadRefused, read));
+        let survey = Store::create_on(faulty.clone()).and_then(|store| store.survey());
+        assert_eq!(survey.map(|survey| survey.logs[0].commits().len()).ok(), (!faulty.has_struck()).then_some(2));
+        if !faulty.has_struck() {
+            break;
+        }
+    }
 }

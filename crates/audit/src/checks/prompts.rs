@@ -73,7 +73,7 @@ pub fn evaluation_misfit(
         "The evaluation `exact_match` reads <{tag}>, which no prompt asks for and the reward `{}` does not read, so success will stay at 0.",
         reward.name
     );
-    let advice = "Set eval.evaluation to what decides success, such as `math`, `gold_rows` or a function of yours, in a new run.";
+    let advice = "Set eval.evaluation to what decides success, such as `math`, `gold_rows` or a function of yours, and pass --accept-evaluation.";
     Some(Finding::new("evaluation_fit", Severity::Warning, summary, advice))
 }
 

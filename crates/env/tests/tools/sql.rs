@@ -189,3 +189,25 @@ fn the_agents_own_sql_cannot_build_values_that_outlast_its_time() {
     let query = "select instr(hex(zeroblob(600000)), hex(zeroblob(150000)) || '1')";
     assert_fails(call(&mut environment.start(&task).unwrap(), "ask", json!({"query": query})), "too big");
 }
+
+#[test]
+fn a_runaway_query_on_a_shared_database_holds_up_no_other_episode() {
+    let settings = json!({"setup": "create table t as select 7 as n", "max_call_seconds": 3, "tools": {"query": {"description": "d", "run": "sql"}}});
+    let environment = environment(settings, json!([])).unwrap();
+    let ask = |sql: &str| {
+        let task = task(0);
+        let mut session = environment.start(&task).unwrap();
+        call(&mut session, "query", json!({"query": sql}))
+    };
+    std::thread::scope(|scope| {
+        let runaway =
+            scope.spawn(|| ask("with recursive c(n) as (select 1 union all select n from c) select count(*) from c"));
+        let mut answered = 0;
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        while !runaway.is_finished() {
+            assert_eq!(ask("select n from t").text, r#"{"columns":["n"],"rows":[[7]]}"#);
+            answered += usize::from(!runaway.is_finished());
+        }
+        assert!(answered > 10 && runaway.join().unwrap().text.contains("out of time"));
+    });
+}

@@ -2,6 +2,7 @@
 
 mod files;
 mod format;
+mod lexer;
 mod record;
 mod scan;
 

@@ -1,15 +1,14 @@
 //! One record of a log, as an episode with its task and reward.
 
 use anyhow::Result;
-use rollbook_core::{
-    BlameInput, Episode, Record, Role, Score, Split, StopReason, content_hash, fingerprint, refuse, value_at,
-};
+use rollbook_core::{BlameInput, Episode, Record, Role, Score, Split, StopReason, content_hash, refuse, value_at};
 use serde_json::{Value, json};
 
 use super::format::{Format, stop_reason};
 use super::{Layout, LogFile};
 use crate::conversation;
 use crate::fields::{into_text, take, take_at, unpack, without_secrets};
+use crate::json;
 use crate::message::list;
 use crate::tasks::named_split;
 
@@ -50,7 +49,7 @@ impl Imported {
         file: &LogFile,
         line: usize,
     ) -> Result<Self> {
-        let fingerprint = fingerprint(record.clone());
+        let fingerprint = json::fingerprint(&record)?;
         let places = format.places();
         let Value::Object(mut fields) = record else { refuse!("the record is not a JSON object") };
         let messages = messages(&mut fields, format, layout)?;
@@ -60,14 +59,15 @@ impl Imported {
         }
         restore_statuses(&mut episode, &mut fields)?;
 
-        let record = Value::from(fields);
+        let mut record = Value::from(fields);
+        json::unpack_lists(&mut record)?;
         let find = |option: &Option<String>, paths: &[&str]| match option {
             Some(path) => value_at(&record, path),
             None => paths.iter().find_map(|path| value_at(&record, path).or_else(|| in_any_case(&record, path))),
         };
         let task_id = match (find(&layout.task_id_at, places.task_id), &layout.task_id_at) {
             (Some(Value::Array(_) | Value::Object(_)), _) => refuse!("the task id is a list or an object"),
-            (Some(id), _) if id != "" => into_text(id.clone()),
+            (Some(id), _) if id != "" => json::check_id(id).map(|()| into_text(id.clone()))?,
             (_, Some(path)) => refuse!("there is no task id at `{path}`"),
             _ if matches!(format, Format::SweAgent | Format::MiniSweAgent) => file.stem(),
             _ => opening_hash(&episode),

@@ -78,7 +78,7 @@ impl Journal {
         let parent = self.parent.as_ref().zip(self.origin());
         files.extend(parent.into_iter().flat_map(|(parent, origin)| parent.history(origin.step.min(last), key)));
         files.sort_by(|a, b| a.path.cmp(&b.path));
-        files
+        self.without_lost(files)
     }
 
     /// Whether the step is open, and every group that it has drawn is stored.

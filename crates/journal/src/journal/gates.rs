@@ -31,6 +31,15 @@ impl Journal {
     }
 
     pub fn is_due_for_diagnosis(&self, limits: Limits) -> bool {
+        let is_news = |event: &&Event| {
+            matches!(event, Event::AcceptEvaluation { .. } | Event::Findings { by: FindingSource::Diagnose, .. })
+        };
+        // What was found under an earlier evaluation no longer holds.
+        if self.diagnosed_step().is_some()
+            && matches!(self.events.iter().rfind(is_news), Some(Event::AcceptEvaluation { .. }))
+        {
+            return true;
+        }
         let since = self.diagnosed_step().or(self.origin().map(|origin| origin.step)).unwrap_or(0);
         self.trained_steps() >= since + if self.is_trained(limits) { 1 } else { limits.diagnose_every.max(1) }
     }

@@ -1,12 +1,13 @@
-//! What a run's evaluations have found, and so what it has still to do under some limits.
+//! What a run has still to do under some limits.
 
 use rollbook_core::{Phase, Split};
 
 use super::Journal;
+use super::evaluations::round_of;
 use crate::event::{Event, Limits};
 use crate::ids::{PolicyId, Round};
+use crate::ranking::{Validation, since_improvement};
 use crate::stage::Stage;
-use crate::success::Success;
 
 impl Journal {
     /// Gives the limits that a stage last worked under.
@@ -17,41 +18,17 @@ impl Journal {
         })
     }
 
-    /// Finds the policy with the highest validation success, and the latest of several.
-    pub fn best_policy(&self) -> Option<PolicyId> {
-        self.validations().into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(policy, _)| policy)
-    }
-
-    /// Gives the validation success of each policy that has one, in the order of training.
-    fn validations(&self) -> Vec<(PolicyId, f64)> {
-        let mut validated = Vec::from_iter(self.events.iter().filter_map(|event| match event {
-            Event::Eval { round, success } if round.split == Split::Val => Some((round.policy, success.rate)),
-            _ => None,
-        }));
-        validated.sort_by_key(|(policy, _)| *policy);
-        validated
-    }
-
-    pub fn success(&self, policy: PolicyId, split: Split) -> Option<Success> {
-        self.events.iter().find_map(|event| match event {
-            Event::Eval { round, success } if *round == (Round { policy, split }) => Some(*success),
-            _ => None,
-        })
-    }
-
     /// Whether the latest regular validations of RL policies have all failed to beat the earlier ones.
     pub fn has_stalled(&self, limits: Limits) -> bool {
         let Some(patience) = limits.patience else { return false };
         let mut validated = self.validations();
         let regular = self.regularly_validated(limits);
-        validated.retain(|(policy, _)| {
+        validated.retain(|Validation { policy, .. }| {
             policy.phase != Phase::Rl
                 || regular.contains(policy)
                 || self.origin().is_some_and(|origin| origin.policy == *policy)
         });
-        let best = validated.iter().map(|(_, rate)| *rate).fold(0.0, f64::max);
-        let since = validated.iter().skip_while(|(_, rate)| *rate < best).skip(1);
-        since.filter(|(policy, _)| policy.phase == Phase::Rl).count() >= patience
+        since_improvement(&validated).iter().filter(|later| later.policy.phase == Phase::Rl).count() >= patience
     }
 
     /// Lists the policy in force at each multiple of `eval.every` so far.
@@ -79,7 +56,7 @@ impl Journal {
         steps.filter(|&step| !self.awaits_warm_up() && !self.is_sampled(Round::of_step(step))).collect()
     }
 
-    /// Lists the rounds that should have been evaluated by now, and are not. The best policy's test comes last, so
+    /// Lists the rounds that should have been evaluated by now, and have not been tried. The best policy's test comes last, so
     /// that every candidate has been validated before it is chosen.
     pub fn due_rounds(&self, limits: Limits) -> Vec<Round> {
         let policies = self.policies();
@@ -91,9 +68,10 @@ impl Journal {
             before_rl.flat_map(|&policy| [Split::Val, Split::Test].map(|split| Round { policy, split })).collect();
         let last = policies.last().copied().filter(|_| is_trained);
         rounds.extend(self.regularly_validated(limits).into_iter().chain(last).map(round(Split::Val)));
+        rounds.extend(self.outdated_rounds());
         rounds.extend(self.best_policy().filter(|_| is_trained).map(round(Split::Test)));
-        let mut seen = std::collections::HashSet::new();
-        rounds.retain(|&round| seen.insert(round) && self.success(round.policy, round.split).is_none());
+        let mut seen: std::collections::HashSet<_> = self.evaluations().filter_map(round_of).collect();
+        rounds.retain(|&round| seen.insert(round));
         rounds
     }
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
 use rollbook_core::Split;
 use rollbook_store::File;
 
@@ -46,39 +45,31 @@ impl Journal {
         (self.trained_steps() + 1..).take_while(is_ready).collect()
     }
 
-    fn reused_steps(&self, step: usize) -> &[usize] {
+    pub(super) fn reused_steps(&self, step: usize) -> &[usize] {
         self.origin().filter(|origin| step == origin.step + 1).map_or(&[], |origin| &origin.reused_steps)
     }
 
-    /// Lists the sets that make up the batch of `step`. They belong to [`Self::owner`].
+    /// Lists the sets that make up the batch of `step`.
     pub fn sets_of(&self, step: usize) -> Vec<RolloutSet> {
-        let steps = match self.reused_steps(step) {
-            [] => vec![step],
-            reused => reused.to_vec(),
-        };
-        steps.into_iter().map(|step| RolloutSet::Round(Round::of_step(step))).collect()
-    }
-
-    /// Gives the journal of the run that sampled the batch of `step`.
-    pub fn owner(&self, step: usize) -> &Self {
-        self.parent.as_deref().filter(|_| !self.reused_steps(step).is_empty()).unwrap_or(self)
-    }
-
-    pub fn owner_mut(&mut self, step: usize) -> Result<&mut Self> {
         match self.reused_steps(step) {
-            [] => Ok(self),
-            _ => self.parent.as_deref_mut().context("a fork has no parent"),
+            [] => vec![RolloutSet::Round(Round::of_step(step))],
+            reused => reused.iter().copied().map(RolloutSet::Reused).collect(),
         }
+    }
+
+    /// Counts the groups that a round is to have, once it has any.
+    pub(crate) fn group_count(&self, round: Round) -> Option<usize> {
+        self.rollout_commits(round).next().map(|(_, total)| total)
     }
 
     /// Whether the whole batch of `step` has what `key` computes.
     pub fn has_derived(&self, step: usize, key: &str) -> bool {
-        self.sets_of(step).into_iter().all(|set| self.owner(step).parts(set, key) > 0)
+        self.sets_of(step).into_iter().all(|set| self.has_whole(set, key))
     }
 
     /// Gives the rollouts of the batch of `step`, with what `keys` have computed from them.
     pub fn batch_files(&self, step: usize, keys: &[String]) -> Vec<File> {
-        let of_set = |set| self.owner(step).set_files(set, |key| keys.iter().any(|wanted| wanted == key));
+        let of_set = |set| self.set_files(set, |key| keys.iter().any(|wanted| wanted == key));
         let mut files: Vec<_> = self.sets_of(step).into_iter().flat_map(of_set).collect();
         files.sort_by(|a, b| a.path.cmp(&b.path));
         files.dedup_by(|a, b| a.path == b.path);

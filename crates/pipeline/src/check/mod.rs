@@ -8,6 +8,7 @@ use anyhow::Result;
 use rollbook_audit::{Finding, checks, store_findings};
 use rollbook_core::{Episode, Split};
 use rollbook_journal::{FindingSource, Journal, RolloutSet, Round};
+use rollbook_reward::in_force::replaced_reward;
 use rollbook_store::EpisodeRows;
 use rollbook_store::rows::{RolloutRow, Severity};
 
@@ -31,8 +32,24 @@ pub(crate) fn check(
         findings.extend(baseline::check(context, journal, set, &baseline, evaluate_base)?);
         findings.push(reward::probe(context, journal, &baseline)?);
     }
-    store_findings(journal, FindingSource::Check, journal.trained_steps(), &findings, &[])?;
+    let reward = &context.scripts().reward;
+    if is_trial(context, journal) {
+        context
+            .progress
+            .note(&format!("check: {} is not the run's reward, so these findings are not stored", reward.label()));
+    } else {
+        store_findings(journal, FindingSource::Check, Some(reward.label()), journal.trained_steps(), &findings, &[])?;
+    }
     Ok(findings)
+}
+
+/// Whether the reward is only being tried: the run has trained on another, or has not trained, and `--set` changes this one.
+fn is_trial(context: &Context<'_>, journal: &Journal) -> bool {
+    let pipeline = &context.pipeline;
+    match journal.reward_in_force() {
+        Some(_) => replaced_reward(&pipeline.scripts.reward, journal).is_some(),
+        None => pipeline.overrides.iter().any(|assignment| assignment.trim_start().starts_with("score")),
+    }
 }
 
 /// Notes what is wrong, as far as that shows without sampling or asking a model.
@@ -46,7 +63,7 @@ pub(crate) fn warn_cheaply(context: &Context<'_>, journal: &Journal) -> Result<(
         findings.push(reward::probe(context, journal, &[])?);
     }
     for finding in findings.iter().filter(|finding| finding.severity >= Severity::Warning) {
-        context.progress.note(&finding.to_string());
+        finding.to_string().lines().for_each(|line| context.progress.note(line));
     }
     Ok(())
 }

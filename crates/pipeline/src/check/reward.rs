@@ -8,7 +8,7 @@ use rollbook_audit::checks::{Grade, probe_reward};
 use rollbook_core::{Episode, Split};
 use rollbook_journal::{Event, Journal, RolloutSet};
 use rollbook_reward::{Scoring, is_success};
-use rollbook_store::rows::{AnswerRow, RolloutRow, Source, TaskRow};
+use rollbook_store::rows::{RolloutRow, Source, TaskRow};
 use rollbook_store::{EpisodeRows, Store};
 
 use crate::context::Context;
@@ -34,12 +34,12 @@ fn grade(context: &Context<'_>, journal: &Journal, episodes: &[(&TaskRow, &Episo
     }
     let mut draft = Event::Import { number: 1, rollouts: episodes.len(), with_logprobs: 0 }.draft()?;
     draft.add_rows(&context.tasks(journal)?)?;
-    draft.add_rows(&journal.store().rows::<AnswerRow>(&journal.prepared_files())?)?;
+    draft.add_rows(&journal.store().answers(&journal.prepared_files())?)?;
     let tokenizer = std::fs::read(context.model_files(journal)?.folder.join("tokenizer.json"))?;
     draft.add_policy_file("base/tokenizer.json".into(), tokenizer);
     rows.write(&mut draft)?;
     let folder = tempfile::tempdir()?;
-    let mut scratch = Journal::open(&Store::create(folder.path())?, journal.run())?;
+    let mut scratch = Journal::open(&context.stop.applied_to(Store::create(folder.path())?), journal.run())?;
     scratch.commit(&draft)?;
 
     // A scorer remembers the store that it has read, so these are not the run's own.

@@ -18,7 +18,7 @@ pub(crate) fn advantage(
             continue;
         }
         for set in journal.sets_of(step) {
-            let mut scoring = Scoring::new(journal.owner_mut(step)?, set, progress);
+            let mut scoring = Scoring::new(journal, set, progress);
             let scores = scoring.scores(reward)?;
             let advantages = scoring.advantages(&scores, method)?;
             scoring.keep(|scoring, pending| pending.add_advantages(scoring, reward, method, &advantages))?;

@@ -6,9 +6,9 @@ use anyhow::Result;
 use rollbook_audit::{Finding, graded, run_rules, send_to_mlflow, store_findings, stored_findings};
 use rollbook_core::{Phase, Progress};
 use rollbook_journal::{Event, FindingSource, Journal, RolloutSet, Round};
+use rollbook_reward::{ScorerFailed, score_unless_down};
 use rollbook_store::rows::MetricRow;
 
-use super::score::score_set;
 use crate::file::Pipeline;
 use crate::metrics::{self, Detail};
 
@@ -19,7 +19,7 @@ pub(crate) fn diagnose(pipeline: &Pipeline, journal: &mut Journal, progress: &dy
     let known = stored_findings(journal, FindingSource::Diagnose)?;
     for finding in find_and_store(pipeline, journal, progress)? {
         if known.iter().all(|old| old.rule != finding.rule) {
-            progress.note(&finding.to_string());
+            finding.to_string().lines().for_each(|line| progress.note(line));
         }
     }
     send_to_mlflow(&pipeline.settings.mlflow, journal, progress);
@@ -35,13 +35,12 @@ pub(crate) fn find_and_store(
     let settings = &pipeline.settings.diagnose;
     let diagnosed = journal.diagnosed_step().unwrap_or(0);
     let trained = journal.trained_steps();
-    for round in (1..=trained).map(Round::of_step) {
-        if settings.audit && journal.is_sampled(round) {
-            score_set(&pipeline.scripts.evaluation, journal, RolloutSet::Round(round), progress)?;
-        }
+    if settings.audit {
+        audit(pipeline, journal, progress)?;
     }
     let metrics = new_metrics(pipeline, journal, diagnosed, trained)?;
     let mut findings = run_rules(&graded(journal, |_| true)?.with_grades()?, &pipeline.scripts.rules, &settings.gates)?;
+    findings.extend(Finding::of_losses(journal));
     // A fork's first step trains on its parent's rollouts, so what shows at once may have begun there.
     if let Some(origin) = journal.origin().filter(|origin| !origin.reused_steps.is_empty()) {
         for finding in findings.iter_mut().filter(|finding| finding.step == origin.step + 2) {
@@ -50,15 +49,39 @@ pub(crate) fn find_and_store(
     }
     // The audit's commits may have shown that another process has measured these steps meanwhile.
     if journal.diagnosed_step().unwrap_or(0) == diagnosed {
-        store_findings(journal, FindingSource::Diagnose, trained, &findings, &metrics)?;
+        store_findings(journal, FindingSource::Diagnose, None, trained, &findings, &metrics)?;
     }
     Ok(findings)
+}
+
+/// Scores trained steps with the evaluation, the newest first. If its scorer is down, they wait for the next diagnosis.
+/// Training waits too only if it has gates, which could not open without the scores.
+fn audit(pipeline: &Pipeline, journal: &mut Journal, progress: &dyn Progress) -> Result<()> {
+    let evaluation = &pipeline.scripts.evaluation;
+    for round in (1..=journal.trained_steps()).rev().map(Round::of_step) {
+        let set = RolloutSet::Round(round);
+        if !journal.is_sampled(round) || journal.is_lost(set) {
+            continue;
+        }
+        let cause = match score_unless_down(evaluation, journal, set, progress) {
+            Ok(true) => continue,
+            Ok(false) => format!("{} scored too few of its rollouts", evaluation.place),
+            Err(error) if error.is::<ScorerFailed>() && pipeline.settings.diagnose.gates.is_empty() => {
+                format!("{error:#}")
+            }
+            Err(error) => return Err(error),
+        };
+        progress.note(&format!("diagnose: the audit of {round} stays pending: {cause}"));
+        break;
+    }
+    Ok(())
 }
 
 /// Breaks down the steps after `diagnosed`, up to `trained`.
 fn new_metrics(pipeline: &Pipeline, journal: &Journal, diagnosed: usize, trained: usize) -> Result<Vec<MetricRow>> {
     // A user's own step metrics may have taken some of these names.
-    let files = journal.files(|event| matches!(event, Event::Train { step, .. } if *step > diagnosed));
+    let files =
+        journal.without_lost(journal.files(|event| matches!(event, Event::Train { step, .. } if *step > diagnosed)));
     let taken: HashSet<_> =
         journal.store().rows::<MetricRow>(&files)?.into_iter().map(|row| (row.step, row.name)).collect();
     let is_new = |set: RolloutSet| set.training_step().is_some_and(|step| step > diagnosed && step <= trained);

@@ -19,7 +19,7 @@ const NOT_DRAWN: &str = "not_drawn";
 
 pub(crate) fn sft(context: &Context<'_>, journal: &mut Journal, learner: &mut LazyLearner) -> Result<bool> {
     let pinned = pins::of_warm_up(&context.pipeline).to_string();
-    journal.check_warm_up(&pinned)?;
+    journal.check_warm_up(&pinned, |then| pins::is_same_warm_up(then, &pinned))?;
     if !journal.awaits_warm_up() {
         return Ok(false);
     }
@@ -105,7 +105,7 @@ impl Offered {
         if chosen.is_empty() {
             refuse!("{}: it selects no rollout", query.place);
         }
-        let splits = inherited_splits(store, &context.tasks(journal)?, "true")?.into_iter();
+        let splits = inherited_splits(&snapshot, &context.tasks(journal)?, "true")?.into_iter();
         let held_out: HashSet<_> = splits.filter(|row| row.split != Split::Train).map(|row| row.rollout_id).collect();
         let is_chosen = |rollout: &RolloutRow| chosen.contains(&rollout.rollout_id);
         EpisodeRows::visit(store, snapshot.files(), is_chosen, |rollout, episode| {
@@ -154,12 +154,14 @@ impl Offered {
                 refuse!("there is nothing to warm up on; of {} rollouts: {}", self.rows.len(), self.left_out());
             };
             let Usable { row, episode } = &self.usable[index];
-            let reason = match imitation::sequences(context, journal, episode) {
-                Err(_) => Some("unrenderable"),
-                Ok(sequences) if sequences.iter().any(|sequence| sequence.ids.len() > context_length) => {
+            let is_far_too_long = context.chat(journal)?.is_far_longer_than(&episode.messages, context_length)?;
+            let reason = match (!is_far_too_long).then(|| imitation::sequences(context, journal, episode)) {
+                None => Some("too_long"),
+                Some(Err(_)) => Some("unrenderable"),
+                Some(Ok(sequences)) if sequences.iter().any(|sequence| sequence.ids.len() > context_length) => {
                     Some("too_long")
                 }
-                Ok(sequences) => {
+                Some(Ok(sequences)) => {
                     examples.extend(sequences.into_iter().map(|sequence| Example::new(sequence, 1.0, *row, 0.0)));
                     drawn += 1;
                     None

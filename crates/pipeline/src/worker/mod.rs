@@ -34,13 +34,15 @@ pub(crate) struct Plan {
 /// One of the processes or threads that sample a run.
 pub(crate) struct Worker {
     pub claims: Claims,
+    /// Whether `eval` has been called on it.
+    pub has_evaluated: bool,
     /// The built-in sampler needs no server.
     serving: Option<Serving>,
 }
 
 impl Worker {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        Ok(Self { claims: Claims::default(), serving: Serving::new(settings)? })
+        Ok(Self { claims: Claims::default(), has_evaluated: false, serving: Serving::new(settings)? })
     }
 
     /// Samples and commits the groups that the store lacks, as many at once as `max_concurrency` allows. It leaves
@@ -127,7 +129,7 @@ impl Worker {
         let harness = Harness { chat, environment, agent: agent.as_deref(), sampling: plan.sampling, budgets };
         if let Some(serving) = &mut self.serving {
             let play = |served: rollbook_rollout::Served<'_>| harness.play(Policy::Served(served), starts);
-            return serving.with_policy(context, journal, learner, plan.policy, plan.round.split, play);
+            return serving.with_policy(context, journal, learner, plan, play);
         }
 
         let model = learner.for_sampling(context, journal, plan.policy)?;
@@ -193,7 +195,7 @@ fn add_rows<'a>(
             top_p: Some(plan.sampling.top_p),
             top_k: Some(plan.sampling.top_k),
             seed: Some(format!("{:016x}", member.seed)),
-            environment_fingerprint: Some(context.environment(journal)?.fingerprint().to_owned()),
+            environment_fingerprint: Some(context.environment_pin(journal)?.to_owned()),
             ..RolloutRow::new(journal.run(), ids, Source::Sampled, &episode)
         };
         if context.settings().sampler.kind == SamplerKind::Chat {

@@ -6,18 +6,19 @@ use std::path::Path;
 use anyhow::{Context as _, Result};
 use rollbook_core::{Split, fingerprint, refuse, sha256};
 use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Journal, PolicyId, StoredAdapter};
-use rollbook_rollout::{SamplerKind, Served, Server};
+use rollbook_rollout::{SamplerKind, Served, Server, ServerProbe};
 use rollbook_settings::Settings;
 use serde_json::json;
 
+use super::Plan;
 use crate::context::Context;
 use crate::learner::LazyLearner;
 use crate::server_probe;
 
 pub(super) struct Serving {
     server: Server,
-    /// These adapters have passed their probe. `None` is the base model.
-    probed: HashSet<Option<String>>,
+    /// These policies have passed their probe, each as loaded for training or for evaluation.
+    probed: HashSet<(PolicyId, bool)>,
 }
 
 impl Serving {
@@ -26,22 +27,24 @@ impl Serving {
         Ok(server.map(|server| Self { server, probed: HashSet::new() }))
     }
 
-    /// Does `work` while the server is awake, and has been seen to run `policy`.
+    /// Does `work` while the server is awake, and has been seen to run the plan's policy.
     pub(super) fn with_policy<T>(
         &mut self,
         context: &Context<'_>,
         journal: &Journal,
         learner: &mut LazyLearner,
-        policy: PolicyId,
-        split: Split,
+        plan: &Plan,
         work: impl FnOnce(Served<'_>) -> T,
     ) -> Result<T> {
         let sleeps = context.settings().sampler.sleep;
         let context_length = context.model_files(journal)?.config.context_length;
+        // This may load the trainer, which must not happen while a server on the same GPU is awake.
+        let is_probed = self.probed.contains(&(plan.policy, plan.round.split == Split::Train));
+        let probe = if is_probed { None } else { probe_of(context, journal, learner, plan.policy)? };
         if sleeps {
             self.server.set_awake(true)?;
         }
-        let loaded = self.load(context, journal, learner, policy, split);
+        let loaded = self.load(context, journal, plan, probe);
         let done = loaded.map(|name| work(Served { server: &self.server, adapter: name.as_deref(), context_length }));
         let asleep = if sleeps { self.server.set_awake(false) } else { Ok(()) };
         let done = done?;
@@ -53,14 +56,14 @@ impl Serving {
         &mut self,
         context: &Context<'_>,
         journal: &Journal,
-        learner: &mut LazyLearner,
-        policy: PolicyId,
-        split: Split,
+        plan: &Plan,
+        probe: Option<ServerProbe>,
     ) -> Result<Option<String>> {
+        let policy = plan.policy;
         let settings = &context.settings().sampler;
         let folder = &settings.adapter_folder;
         // Evaluation has its own copies, since it may be at a policy that sampling has long left behind.
-        let is_training = split == Split::Train;
+        let is_training = plan.round.split == Split::Train;
         let prefix = format!(
             "{}-{}-",
             journal.run(),
@@ -75,9 +78,9 @@ impl Serving {
             let seen = settings.server_adapter_folder.clone().map_or_else(|| std::path::absolute(folder), Ok)?;
             self.server.load(name, &seen.join(&name).display().to_string())?;
         }
-        if !self.probed.contains(&name) {
-            self.probe(context, journal, learner, policy, name.as_deref())?;
-            self.probed.insert(name.clone());
+        if !self.probed.contains(&(policy, is_training)) {
+            self.check(context, journal, policy, name.as_deref(), probe)?;
+            self.probed.insert((policy, is_training));
         }
         // Another worker may still be sampling from any policy within the bound.
         let kept = if is_training { context.settings().train.max_steps_off_policy + 1 } else { 1 };
@@ -93,29 +96,26 @@ impl Serving {
         Ok(name)
     }
 
-    fn probe(
+    fn check(
         &self,
         context: &Context<'_>,
         journal: &Journal,
-        learner: &mut LazyLearner,
         policy: PolicyId,
         name: Option<&str>,
+        probe: Option<ServerProbe>,
     ) -> Result<()> {
-        let settings = &context.settings().sampler;
-        if settings.kind == SamplerKind::LlamaCpp {
+        let Settings { sampler, rollout, .. } = context.settings();
+        if sampler.kind == SamplerKind::LlamaCpp {
             let ids = server_probe::ids(context, journal)?;
             self.server.check_vocabulary(&ids, &context.chat(journal)?.decode(&ids)?)?;
-        } else if settings.kind.loads_adapters() {
-            // The base model has no stored probe, and nor has a policy that was made for another sampler.
-            let probe = match journal.policy_file(policy, server_probe::FILE)? {
-                Some(json) => serde_json::from_slice(&json)?,
-                None => server_probe::of(context, journal, learner.for_sampling(context, journal, policy)?)?,
-            };
-            if let Some(objection) =
-                probe.run(&self.server, name, settings.max_probe_gap).context("probing the sampler")?
-            {
-                refuse!("the server does not run {}: {objection}", journal.version(policy));
-            }
+        }
+        let Some(probe) = probe else { return Ok(()) };
+        if let Some(objection) = probe.run(&self.server, name, sampler.max_probe_gap).context("probing the sampler")? {
+            refuse!("the server does not run {}: {objection}", journal.version(policy));
+        }
+        if self.probed.is_empty() {
+            let tokens = rollout.max_tokens_per_episode.min(context.model_files(journal)?.config.context_length);
+            self.server.check_setup(&probe.ids, rollout.sampling(), tokens).context("probing the sampler")?;
         }
         Ok(())
     }
@@ -137,4 +137,21 @@ fn write_adapter(folder: &Path, name: &str, adapter: StoredAdapter) -> Result<()
         Err(error) if !path.exists() => Err(error.into()),
         _ => Ok(()),
     }
+}
+
+/// Gives the trainer's side of the probe, if the server takes one.
+fn probe_of(
+    context: &Context<'_>,
+    journal: &Journal,
+    learner: &mut LazyLearner,
+    policy: PolicyId,
+) -> Result<Option<ServerProbe>> {
+    if !context.settings().sampler.kind.loads_adapters() {
+        return Ok(None);
+    }
+    // The base model has no stored probe, and nor has a policy that was made for another sampler.
+    Ok(Some(match journal.policy_file(policy, server_probe::FILE)? {
+        Some(json) => serde_json::from_slice(&json)?,
+        None => server_probe::of(context, journal, learner.for_sampling(context, journal, policy)?)?,
+    }))
 }

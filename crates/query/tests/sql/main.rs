@@ -4,6 +4,7 @@
 
 mod advantages;
 mod curricula;
+mod dialect;
 mod stages;
 #[path = "../../../../tests/support.rs"]
 mod support;

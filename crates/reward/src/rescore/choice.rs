@@ -101,6 +101,7 @@ fn find(choice: &str, terms: Terms, stored: &[RewardVersionRow], other_than: Opt
     if is_file(choice) || (is_shipped && (other_than.is_none() || named.is_empty())) {
         let mut reward = Reward::read(choice, Path::new(""), terms)?;
         reward.pin_what_it_reads(stored)?;
+        reward.adopt_version(stored);
         return Ok(reward);
     }
     named.sort_by_key(|row| (row.kind == terms.kind, other_than != Some(&row.reward_version), row.ordinal));

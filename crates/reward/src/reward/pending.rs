@@ -115,8 +115,9 @@ impl<'r> Pending<'r> {
                 Vec::from_iter(self.drafts.extract_if(.., |part| journal.parts(part.set, &part.key) > part.stored));
             overtaken.iter().try_for_each(|part| journal.log().abandon(&part.draft))?;
             // A round's scores and advantages are only ever stored whole.
-            if overtaken.iter().any(|part| part.what == Derived::Verdicts || !matches!(part.set, RolloutSet::Round(_)))
-            {
+            if overtaken.iter().any(|part| {
+                part.what == Derived::Verdicts || !matches!(part.set, RolloutSet::Round(_) | RolloutSet::Reused(_))
+            }) {
                 self.abandon(journal);
                 return Ok(false);
             }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, fingerprint, refuse};
+use rollbook_core::{BlameInput, fingerprint, read_text, refuse};
 use rollbook_journal::IMPORTED;
 use rollbook_query::{Script, ScriptKind};
 use rollbook_scorer::{Model, ModelSettings, Pool, Program, ProgramSettings, SETTINGS_LINE, Scorer, split_reference};
@@ -75,7 +75,7 @@ impl Reward {
         if name == IMPORTED || name.contains('@') {
             refuse!("{place}: a reward cannot be named `{IMPORTED}`, or have `@` in its name");
         }
-        let read = || std::fs::read_to_string(&path).blame(&place).map(|text| Script::new(&place, &text).text);
+        let read = || read_text(&path).blame(&place).map(|text| Script::new(&place, &text).text);
         let (language, text, scorer): (_, _, Box<dyn Scorer>) =
             match path.extension().map(|end| end.to_ascii_lowercase()) {
                 Some(end) if end == "py" => {

@@ -1,12 +1,13 @@
 //! The scores and advantages of one set. Computing and keeping them are separate, so that a dry run, or
 //! a mistake that shows only in a later set, stores nothing.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
 use std::ops::Deref;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rollbook_core::Progress;
+use rollbook_core::{Missing, Progress};
 use rollbook_journal::{Journal, RolloutSet};
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::rows::{AdvantageRow, RewardRow, VerdictRow};
@@ -48,6 +49,19 @@ pub struct Scores<'r> {
     pub used: Vec<Scores<'r>>,
 }
 
+impl Scores<'_> {
+    /// Whether a program or a model gave no score to some rollouts, and under half of all have one. Asking again may do better.
+    pub fn is_outage(&self) -> bool {
+        self.has_scorer_failed() && 2 * self.rows.iter().filter(|row| row.reward.is_some()).count() < self.rows.len()
+    }
+
+    fn has_scorer_failed(&self) -> bool {
+        let has_failed =
+            |row: &RewardRow| matches!(row.missing_reason, Some(Missing::ScorerFailed | Missing::Unreadable));
+        self.rows[self.stored..].iter().any(has_failed) || self.used.iter().any(Self::has_scorer_failed)
+    }
+}
+
 impl<'a> Scoring<'a> {
     /// Works on a whole set, as the stages do it.
     pub fn new(journal: &'a mut Journal, set: RolloutSet, progress: &'a dyn Progress) -> Self {
@@ -86,19 +100,29 @@ impl<'a> Scoring<'a> {
     /// A reward sees only what it uses, so that its version decides its scores, whatever else has been stored.
     fn snapshot_for(&mut self, reward: &Reward, used: &[Scores<'_>]) -> Result<Snapshot> {
         let mut verdicts = Vec::new();
+        let run_id = self.journal.sampler_of(self.set).to_owned();
         for Scores { reward: used, .. } in used.iter().filter(|_| reward.text.to_lowercase().contains("verdicts")) {
             if let How::Scorer(asked) = &used.how {
                 // They outlive a renaming of its file.
-                let named = |row| VerdictRow { reward_name: used.name.clone(), ..row };
+                let named = |row| VerdictRow { run_id: run_id.clone(), reward_name: used.name.clone(), ..row };
                 verdicts.extend(self.verdicts(used, asked)?.into_iter().map(named));
             }
         }
-        let rewards = Vec::from_iter(used.iter().flat_map(|scores| scores.rows.clone()));
+        let rewards = Vec::from_iter(used.iter().flat_map(|scores| self.beside_rollouts(scores).into_owned()));
         self.snapshot(|_| false)?.with_rewards(&rewards)?.with_rows(&verdicts)
     }
 
+    /// Gives the rows as SQL is shown them. It may join on `run_id`, and a fork's first rollouts are its parent's.
+    fn beside_rollouts<'s>(&self, scores: &'s Scores<'_>) -> Cow<'s, [RewardRow]> {
+        match self.journal.sampler_of(self.set) {
+            run if run == self.journal.run() => Cow::Borrowed(&scores.rows),
+            run => scores.rows.iter().map(|row| RewardRow { run_id: run.to_owned(), ..row.clone() }).collect(),
+        }
+    }
+
     pub fn advantages(&self, scores: &Scores<'_>, method: &Script) -> Result<Vec<AdvantageRow>> {
-        let mut advantages = self.snapshot(|_| false)?.with_rewards(&scores.rows)?.advantages(method)?;
+        let mut advantages =
+            self.snapshot(|_| false)?.with_rewards(&self.beside_rollouts(scores))?.advantages(method)?;
         // Only a reward that cannot be run leaves any rollout without a row.
         if matches!(scores.reward.how, How::Stored) {
             let scored: HashSet<_> = scores.rows.iter().map(|row| &row.rollout_id).collect();

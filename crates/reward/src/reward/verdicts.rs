@@ -4,26 +4,56 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use rollbook_chat::Vocabulary;
-use rollbook_core::{BadInput, Missing, Score, fingerprint};
+use rollbook_core::{BadInput, Damaged, Missing, Score, fingerprint};
 use rollbook_journal::Derived;
 use rollbook_scorer::{Form, Verdict};
-use rollbook_store::rows::{RolloutRow, TaskRow, VerdictRow, to_json_column};
+use rollbook_store::rows::{RolloutRow, VerdictRow, to_json_column};
 use rollbook_store::{EpisodeRows, File, Store};
 use serde_json::{Value, json};
 
 use super::trainer_input::TrainerInputs;
 use super::{Access, Asked, Reward, Scoring, input};
 
-/// Inputs are held in memory, so they are asked about in batches of this many.
+/// Inputs are held in memory, so they are asked about in batches of at most this size.
 const BATCH: usize = 1024;
 const GROUPS_IN_BATCH: usize = 64;
+const BATCH_BYTES: usize = 16 << 20;
 /// Bounds what a killed process has paid for and not stored.
 const STORE_EVERY: Duration = Duration::from_secs(5);
 /// After so many failures in a row, the fault is taken to be the scorer's and not the inputs'.
 const MAX_FAILURES: usize = 3;
 const MAX_FAILURES_WHEN_SKIPPING: usize = 20;
+
+/// A program or a model has failed on some rollouts. Their scores stay pending, and a later try may give them.
+#[derive(Debug)]
+pub struct ScorerFailed(String);
+
+impl std::fmt::Display for ScorerFailed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for ScorerFailed {}
+
+/// A model that says nothing is likelier to be overloaded than to have judged, so that answer is never kept.
+fn is_blank(verdict: &VerdictRow) -> bool {
+    verdict.missing_reason == Some(Missing::Unreadable)
+        && verdict.reason.as_ref().is_some_and(|text| text.trim().is_empty())
+}
+
+/// Estimates the memory that an input takes.
+fn weight(value: &Value) -> usize {
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(weight).sum(),
+            Value::Object(fields) => fields.values().map(weight).sum(),
+            _ => 0,
+        }
+}
 
 fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
@@ -58,9 +88,13 @@ struct Inquiry<'a> {
     asked: &'a Asked,
     /// Each question is kept by the hash of its input.
     pending: BTreeMap<String, Question>,
+    pending_bytes: usize,
     /// These groups are still being read.
     open_groups: HashMap<String, OpenGroup>,
     rows: Vec<VerdictRow>,
+    /// These count for this set, and are not stored.
+    blank_rows: Vec<VerdictRow>,
+    started: Instant,
     /// How many of `rows` are in the store.
     stored: usize,
     stored_at: Instant,
@@ -74,6 +108,7 @@ impl Scoring<'_> {
     /// The score of every rollout, by its id.
     pub(super) fn ask(&mut self, reward: &Reward, asked: &Asked) -> Result<Vec<(String, Score)>> {
         let verdicts = self.verdicts(reward, asked)?;
+        let withdrawn = self.withdrawn()?;
         let verdicts: HashMap<_, _> = verdicts.iter().map(|row| (&row.rollout_id, row)).collect();
         let scores = self.snapshot(|_| false)?.rollouts()?.into_iter().map(|rollout| {
             let score = match (
@@ -81,11 +116,20 @@ impl Scoring<'_> {
                 verdicts.get(&rollout.rollout_id),
             ) {
                 (None, Some(verdict)) => verdict.score()?,
+                (None, None) if withdrawn.contains(&rollout.rollout_id) => Err(Missing::Omitted).into(),
                 (missing, _) => Err(missing.unwrap_or(Missing::ScorerFailed)).into(),
             };
             Ok((rollout.rollout_id, score))
         });
         scores.collect()
+    }
+
+    /// Lists the rollouts whose tasks were changed before they could be trained on. Such a task may be what broke the scorer.
+    fn withdrawn(&self) -> Result<HashSet<String>> {
+        let tasks = self.set.training_step().map(|step| self.journal.withdrawn_tasks(step)).unwrap_or_default();
+        let files = if tasks.is_empty() { Vec::new() } else { self.journal.set_files(self.set, |_| false) };
+        let rows = self.journal.store().rows_where(&files, |row: &RolloutRow| tasks.contains(&row.task_id))?;
+        Ok(rows.into_iter().map(|row| row.rollout_id).collect())
     }
 
     /// A verdict for each rollout, except those that the reward abstains on, or fails on and may skip.
@@ -94,25 +138,23 @@ impl Scoring<'_> {
         let snapshot = self.snapshot(|_| false)?;
         let mut wanted = snapshot.rollouts()?;
         wanted.retain(|rollout| Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on).is_none());
+        let withdrawn = self.withdrawn()?;
+        wanted.retain(|rollout| !withdrawn.contains(&rollout.rollout_id));
         let total = wanted.len();
         let wanted = HashSet::<_>::from_iter(wanted.into_iter().map(|rollout| rollout.rollout_id));
         let rows = self.journal.derived(self.set, &asked.key(), |row: &VerdictRow| self.covers(&row.rollout_id))?;
         let done: HashSet<_> = rows.iter().map(|row| row.rollout_id.clone()).collect();
         if lock(&asked.known).is_none() {
-            let logs = store.logs()?;
-            let files = logs.iter().flat_map(|log| log.commits()).flat_map(|commit| &commit.files);
-            let of_scorer: Vec<File> = files.filter(|file| file.path.contains(&asked.key())).cloned().collect();
-            let known = store.rows::<VerdictRow>(&of_scorer)?.into_iter().map(|row| (row.input_hash.clone(), row));
-            *lock(&asked.known) = Some(known.collect());
+            *lock(&asked.known) = Some(asked.stored_verdicts(&store)?);
         }
 
-        let tasks: Vec<TaskRow> = store.rows(snapshot.files())?;
+        let tasks = store.tasks(snapshot.files())?;
         let form = asked.scorer.form()?;
         let trainer_inputs = match form {
             Form::Rollbook => None,
             _ => Some(TrainerInputs::new(
                 &tasks,
-                store.rows(snapshot.files())?,
+                store.answers(snapshot.files())?,
                 asked.vocabulary(&store, snapshot.files())?,
             )?),
         };
@@ -131,6 +173,9 @@ impl Scoring<'_> {
             reward,
             asked,
             pending: BTreeMap::new(),
+            pending_bytes: 0,
+            blank_rows: Vec::new(),
+            started: Instant::now(),
             open_groups,
             stored: rows.len(),
             rows,
@@ -150,7 +195,8 @@ impl Scoring<'_> {
                 None => asked.scorer.input(input::of(&rollout, task, &episode)?)?,
             };
             inquiry.offer(rollout, input, &done);
-            if inquiry.pending.len() < if form.takes_groups() { GROUPS_IN_BATCH } else { BATCH } {
+            let most = if form.takes_groups() { GROUPS_IN_BATCH } else { BATCH };
+            if inquiry.pending.len() < most && inquiry.pending_bytes < BATCH_BYTES {
                 Ok(())
             } else {
                 inquiry.settle(self)
@@ -162,11 +208,12 @@ impl Scoring<'_> {
         outcome?;
         match inquiry.failure.take() {
             Some(failure) if !reward.terms.skip_failed => Err(inquiry.explain(failure, self)),
-            Some(failure) => {
-                self.progress.note(&format!("{}: {failure:#}; skipping it", reward.place));
-                Ok(inquiry.rows)
+            failure => {
+                failure
+                    .into_iter()
+                    .for_each(|failure| self.progress.note(&format!("{}: {failure:#}; skipping it", reward.place)));
+                Ok([inquiry.rows, inquiry.blank_rows].concat())
             }
-            None => Ok(inquiry.rows),
         }
     }
 }
@@ -174,6 +221,18 @@ impl Scoring<'_> {
 impl Asked {
     fn key(&self) -> String {
         format!("verdict-{}", self.version)
+    }
+
+    /// Reads what it has said in any run, by input hash. What has been lost is simply asked again.
+    fn stored_verdicts(&self, store: &Store) -> Result<HashMap<String, VerdictRow>> {
+        let key = self.key();
+        let mut known = HashMap::new();
+        for file in store.survey()?.logs.iter().flat_map(|log| log.files()).filter(|file| file.path.contains(&key)) {
+            let rows = store.rows_where(std::slice::from_ref(file), |row| !is_blank(row));
+            let rows = rows.or_else(|error| error.downcast::<Damaged>().map(|_| Vec::new()))?;
+            known.extend(rows.into_iter().map(|row| (row.input_hash.clone(), row)));
+        }
+        Ok(known)
     }
 
     /// The tokenizer among `files`, if there is one.
@@ -204,6 +263,7 @@ impl Inquiry<'_> {
         };
         let hash = fingerprint(input.clone());
         let question = self.pending.entry(hash.clone()).or_insert_with(|| {
+            self.pending_bytes += weight(&input);
             let hash_of = |place: usize| if ids.len() > 1 { fingerprint(json!([hash, place])) } else { hash.clone() };
             let subjects = (0..ids.len()).map(|place| Subject { hash: hash_of(place), rollouts: Vec::new() }).collect();
             Question { subjects, input }
@@ -217,6 +277,7 @@ impl Inquiry<'_> {
     fn settle(&mut self, scoring: &mut Scoring<'_>) -> Result<()> {
         let asked = self.asked;
         let mut unknown = Vec::new();
+        self.pending_bytes = 0;
         let mut known = lock(&asked.known);
         let known = known.get_or_insert_default();
         for question in std::mem::take(&mut self.pending).into_values() {
@@ -242,7 +303,7 @@ impl Inquiry<'_> {
                     for (Subject { hash, rollouts }, verdict) in question.subjects.iter().zip(verdicts) {
                         let verdict = self.row(hash, verdict);
                         self.add(&verdict, rollouts, scoring.journal.run());
-                        known.insert(hash.clone(), verdict);
+                        known.extend((!is_blank(&verdict)).then(|| (hash.clone(), verdict)));
                     }
                     self.failures_in_a_row = 0;
                 }
@@ -259,6 +320,9 @@ impl Inquiry<'_> {
             }
             if stop.is_none() && self.stored_at.elapsed() >= STORE_EVERY {
                 stop = self.store(scoring).err();
+            }
+            if stop.is_none() && self.rows.len() < self.total {
+                stop = scoring.journal.store().check_stop(self.started).err().map(Into::into);
             }
             stop.is_none()
         });
@@ -288,7 +352,8 @@ impl Inquiry<'_> {
             reward_name: name.clone(),
             ..verdict.clone()
         };
-        self.rows.extend(rollouts.iter().map(row));
+        let rows = if is_blank(verdict) { &mut self.blank_rows } else { &mut self.rows };
+        rows.extend(rollouts.iter().map(row));
     }
 
     fn store(&mut self, scoring: &mut Scoring<'_>) -> Result<()> {
@@ -315,6 +380,6 @@ impl Inquiry<'_> {
                 "Run it again, or pass --skip-failed (in a pipeline, `skip_failed = true`) to leave such rollouts unscored"
             }
         };
-        anyhow!("{failure:#}.{kept} {advice}")
+        ScorerFailed(format!("{failure:#}.{kept} {advice}")).into()
     }
 }

@@ -9,7 +9,7 @@ mod vllm;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use rollbook_core::{Completion, Finish, Record, Request, refuse, sections};
+use rollbook_core::{Completion, Finish, Record, Request, Sampling, refuse, sections};
 use rollbook_remote::{Endpoint, Limits};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -153,6 +153,27 @@ impl Server {
         logprobs
             .filter(|logprobs| logprobs.len() + 1 == ids.len())
             .context("the sampler did not give the prompt's log-probabilities")
+    }
+
+    /// Fails if vLLM was started in a way that would spoil episodes of `tokens` under `sampling`. `ids` is any prompt.
+    #[doc(hidden)]
+    pub fn check_setup(&self, ids: &[u32], sampling: Sampling, tokens: usize) -> Result<()> {
+        if self.kind != SamplerKind::Vllm {
+            return Ok(());
+        }
+        if let Some(most) = vllm::context_length(self).filter(|&most| most < tokens) {
+            refuse!(
+                "the server reads at most {most} tokens, and an episode can have {tokens}; start it with --max-model-len {tokens}, \
+                 or set rollout.max_tokens_per_episode = {most}"
+            );
+        }
+        let is_neutral = sampling == Sampling { temperature: 1.0, top_p: 1.0, top_k: 0 };
+        if !is_neutral && vllm::gives_raw_logprobs(self, ids)? {
+            refuse!(
+                "the server's log-probabilities ignore the temperature, top_p and top_k; start it with --logprobs-mode processed_logprobs"
+            );
+        }
+        Ok(())
     }
 
     /// Fails if llama.cpp, which cannot be probed, does not read `ids` as `text`.

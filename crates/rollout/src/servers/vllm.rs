@@ -1,7 +1,9 @@
 //! vLLM's `/v1/completions`.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
-use rollbook_core::{Request, value_at};
+use rollbook_core::{Request, Sampling, value_at};
 use serde_json::{Value, json};
 
 use super::{Sampled, Server, seed, token};
@@ -52,4 +54,29 @@ pub(super) fn score(server: &Server, adapter: Option<&str>, ids: &[u32]) -> Resu
     let answer = server.endpoint.post("/v1/completions", &body, None)?;
     let places = first_choice(&answer)["prompt_logprobs"].as_array().into_iter().flatten().zip(ids).skip(1);
     Ok(places.map(|(place, id)| Some(place[id.to_string()]["logprob"].as_f64()? as f32)).collect())
+}
+
+/// Gives `None` if the server does not say, as behind a proxy that passes on only completions.
+pub(super) fn context_length(server: &Server) -> Option<usize> {
+    let answer = server.endpoint.post("/tokenize", &json!({"model": server.model, "prompt": "a"}), None).ok()?;
+    answer["max_model_len"].as_u64()?.try_into().ok()
+}
+
+/// Samples a token from the likeliest two at a high temperature, and looks whether its log-probability is still the plain one.
+pub(super) fn gives_raw_logprobs(server: &Server, ids: &[u32]) -> Result<bool> {
+    const TRIES: u64 = 4;
+    const ROUNDING: f32 = 0.05;
+    for seed in 0..TRIES {
+        let sampling = Sampling { temperature: 2.0, top_p: 1.0, top_k: 2 };
+        let deadline = Instant::now() + Duration::from_secs(600);
+        let context = &ids[..ids.len().div_ceil(seed as usize + 1)];
+        let (tokens, _) =
+            sample(server, None, Request { context, max_tokens: 1, stop_ids: &[], sampling, seed, deadline })?;
+        let Some(&(id, given)) = tokens.as_ref().and_then(|tokens| tokens.first()) else { return Ok(false) };
+        let raw = score(server, None, &[context, &[id]].concat())?.and_then(|logprobs| logprobs.last().copied());
+        if raw.is_none_or(|raw| (raw - given).abs() > ROUNDING) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

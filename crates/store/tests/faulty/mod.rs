@@ -1,4 +1,4 @@
-//! An object store on which one chosen write goes wrong.
+//! An object store on which one chosen write or read goes wrong.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,6 +15,8 @@ pub(crate) enum Fault {
     ReplyLost,
     /// That write and every later one fail, as if the process had died.
     Killed,
+    /// The read of that number fails, and no write does.
+    ReadRefused,
 }
 
 #[derive(Clone, Debug)]
@@ -22,14 +24,14 @@ pub(crate) struct Faulty {
     inner: Arc<dyn ObjectStore>,
     fault: Fault,
     /// Counted from 0.
-    at_write: usize,
+    at_request: usize,
     writes: Arc<AtomicUsize>,
     reads: Arc<AtomicUsize>,
 }
 
 impl Faulty {
-    pub(crate) fn new(inner: Arc<dyn ObjectStore>, fault: Fault, at_write: usize) -> Self {
-        Self { inner, fault, at_write, writes: Arc::default(), reads: Arc::default() }
+    pub(crate) fn new(inner: Arc<dyn ObjectStore>, fault: Fault, at_request: usize) -> Self {
+        Self { inner, fault, at_request, writes: Arc::default(), reads: Arc::default() }
     }
 
     /// Reads, listings and writes. A listing counts once for each thousand objects, as in S3.
@@ -39,7 +41,9 @@ impl Faulty {
 
     fn count(&self, listing: BoxStream<'static, Result<ObjectMeta>>) -> BoxStream<'static, Result<ObjectMeta>> {
         let reads = self.reads.clone();
-        reads.fetch_add(1, Ordering::SeqCst);
+        if let Err(error) = self.read() {
+            return futures::stream::iter([Err(error)]).boxed();
+        }
         listing
             .enumerate()
             .map(move |(index, object)| (reads.fetch_add(usize::from(index % 1000 == 999), Ordering::SeqCst), object).1)
@@ -47,12 +51,23 @@ impl Faulty {
     }
 
     pub(crate) fn has_struck(&self) -> bool {
-        self.writes.load(Ordering::SeqCst) > self.at_write
+        let requests = if self.fault == Fault::ReadRefused { &self.reads } else { &self.writes };
+        requests.load(Ordering::SeqCst) > self.at_request
+    }
+
+    fn read(&self) -> Result<()> {
+        match self.reads.fetch_add(1, Ordering::SeqCst) == self.at_request && self.fault == Fault::ReadRefused {
+            true => Err(Error::Generic { store: "faulty", source: "injected".into() }),
+            false => Ok(()),
+        }
     }
 
     async fn write<T>(&self, write: impl Future<Output = Result<T>>) -> Result<T> {
         let number = self.writes.fetch_add(1, Ordering::SeqCst);
-        if number < self.at_write || (number > self.at_write && self.fault != Fault::Killed) {
+        if self.fault == Fault::ReadRefused
+            || number < self.at_request
+            || (number > self.at_request && self.fault != Fault::Killed)
+        {
             return write.await;
         }
         if self.fault == Fault::ReplyLost {
@@ -99,7 +114,7 @@ impl ObjectStore for Faulty {
     }
 
     async fn get_opts(&self, location: &Path, options: GetOptions) -> Result<GetResult> {
-        self.reads.fetch_add(1, Ordering::SeqCst);
+        self.read()?;
         self.inner.get_opts(location, options).await
     }
 
@@ -112,7 +127,7 @@ impl ObjectStore for Faulty {
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
-        self.reads.fetch_add(1, Ordering::SeqCst);
+        self.read()?;
         self.inner.list_with_delimiter(prefix).await
     }
 }

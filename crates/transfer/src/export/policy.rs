@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rollbook_chat::Chat;
 use rollbook_core::{BlameInput, Progress, Record, ToolSpec, refuse};
-use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, FoundPolicy, PolicyChoice, PolicyId};
+use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, FoundPolicy, Journal, PolicyChoice, PolicyId};
 use rollbook_model::{AdapterFiles, ModelFiles, chat_files};
 use rollbook_store::Store;
 use rollbook_store::rows::PolicyRow;
@@ -54,19 +54,32 @@ pub fn export_policy(
     std::fs::create_dir_all(&parent).blame(parent.display())?;
     let scratch = tempfile::tempdir_in(&parent).blame(parent.display())?;
     let staged = scratch.path().join("policy");
-    std::fs::create_dir(&staged)?;
+    write_files(&journal, policy, &row, is_merged, &staged, progress)
+        .with_context(|| format!("nothing was written to {}", folder.display()))?;
+    std::fs::rename(&staged, folder).blame(folder.display())?;
+    Ok(row.policy_version)
+}
 
+fn write_files(
+    journal: &Journal,
+    policy: PolicyId,
+    row: &PolicyRow,
+    is_merged: bool,
+    staged: &Path,
+    progress: &dyn Progress,
+) -> Result<()> {
+    std::fs::create_dir(staged)?;
     for name in chat_files() {
         if let Some(bytes) = journal.policy_file(PolicyId::BASE, name)? {
             std::fs::create_dir_all(staged.join(name).with_file_name(""))?;
             std::fs::write(staged.join(name), bytes)?;
         }
     }
-    write_settings(&row, &staged)?;
+    write_settings(row, staged)?;
     let adapter = journal.adapter(policy)?.map(|files| AdapterFiles { config: files.config, weights: files.weights });
     match (adapter, is_merged) {
         (adapter, true) => ModelFiles::pinned(&row.base_model, &row.base_revision, &row.policy_version, progress)?
-            .write_merged(adapter.as_ref(), &staged)?,
+            .write_merged(adapter.as_ref(), staged)?,
         (Some(adapter), false) => {
             // Beside an adapter, this would make transformers look for a whole model.
             std::fs::remove_file(staged.join("config.json"))?;
@@ -75,8 +88,7 @@ pub fn export_policy(
         }
         (None, false) => refuse!("{} is the base model, and has no adapter; pass --merged", row.policy_version),
     }
-    std::fs::rename(&staged, folder).blame(folder.display())?;
-    Ok(row.policy_version)
+    Ok(())
 }
 
 /// The base model's own sampling defaults are replaced whole, since any of them would change the policy.

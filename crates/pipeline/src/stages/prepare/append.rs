@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use rollbook_core::{Split, refuse};
+use rollbook_core::Split;
 use rollbook_ingest::TaskSettings;
 use rollbook_journal::{Event, Journal};
 use rollbook_store::rows::TaskRow;
 
 use super::lengths;
-use super::tasks::{TaskRows, first_change};
+use super::tasks::TaskRows;
 use crate::context::Context;
 use crate::curriculum::Curriculum;
 
@@ -22,14 +22,8 @@ pub(super) fn append(context: &Context<'_>, journal: &mut Journal, tasks: &TaskR
     let note = |line: String| context.progress.note(&format!("prepare: {line}"));
     loop {
         let stored = context.tasks(journal)?;
-        if let Some(change) = first_change(&stored, &tasks.rows) {
-            refuse!(
-                "the tasks or their prompts changed since the run `{}` began: {change}. Tasks can only be added; \
-                 change it back, or start a new run with `--set name=...`",
-                journal.run()
-            );
-        }
-        let splits: HashMap<_, _> = stored.iter().map(|task| (&task.content_hash, task.split)).collect();
+        let history = journal.store().task_history(&journal.prepared_files())?;
+        let splits: HashMap<_, _> = history.iter().map(|task| (&task.content_hash, task.split)).collect();
         let split = |task: &TaskRow| splits.get(&task.content_hash).copied().unwrap_or(task.split);
         if let Some(TaskRow { task_id, .. }) = tasks.rows.iter().find(|task| split(task) != task.split) {
             note(format!(
@@ -66,8 +60,8 @@ pub(super) fn append(context: &Context<'_>, journal: &mut Journal, tasks: &TaskR
     }
 }
 
-/// Half a line of CSV can read as a whole one, and a task that has joined cannot be corrected.
-fn half_written_file(tasks: &TaskSettings) -> Option<&PathBuf> {
+/// Half a line of CSV can read as a whole one.
+pub(super) fn half_written_file(tasks: &TaskSettings) -> Option<&PathBuf> {
     [&tasks.path, &tasks.val_path, &tasks.test_path].into_iter().flatten().find(|path| {
         let age = path.metadata().and_then(|file| file.modified()).ok().and_then(|time| time.elapsed().ok());
         path.extension().is_some_and(|end| end.eq_ignore_ascii_case("csv") || end.eq_ignore_ascii_case("tsv"))

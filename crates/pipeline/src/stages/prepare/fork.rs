@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use anyhow::{Context, Result};
 use rollbook_core::{BlameInput, Phase, Progress, Split, refuse, staleness};
 use rollbook_journal::{Event, Journal, OPTIMIZER, Origin, Pin, Pins, PolicyChoice, PolicyId, Round};
+use rollbook_query::Snapshot;
 use rollbook_settings::Settings;
 use rollbook_store::Draft;
 use rollbook_store::rows::TaskRow;
@@ -31,7 +32,7 @@ pub(super) fn find_parent(settings: &Settings, journal: &mut Journal) -> Result<
     let steps = settings.train.steps;
     if steps <= found.step {
         refuse!(
-            "a fork from {text} begins with step {}, and train.steps is {steps}; raise it, or pass --steps",
+            "a fork from {text} begins with step {0}, and train.steps is {steps}; raise it, as with --set train.steps={0}",
             found.step + 1
         );
     }
@@ -59,7 +60,9 @@ pub(super) fn origin(
         check_not_imitated(parent.maker(PolicyId::SFT), tasks)?;
     }
 
-    let changed = match first_change(&parent.store().rows(&parent.prepared_files())?, tasks) {
+    let parent_tasks = parent.store().tasks(&parent.prepared_files())?;
+    let dropped = parent.dropped_tasks();
+    let changed = match first_change(parent_tasks.iter().filter(|task| !dropped.contains(&task.task_id)), tasks) {
         Some(_) => Some("the tasks or their prompts".to_owned()),
         None => ROLLOUT_PINS.into_iter().find(differs).map(|pin| pin.to_string()),
     };
@@ -89,7 +92,10 @@ fn fresh_steps(parent: &Journal, policy: PolicyId, max_staleness: usize) -> Vec<
         }
         _ => None,
     });
-    BTreeSet::from_iter(steps).into_iter().filter(|&step| parent.is_sampled(Round::of_step(step))).collect()
+    BTreeSet::from_iter(steps)
+        .into_iter()
+        .filter(|&step| parent.is_sampled(Round::of_step(step)) && parent.is_drawn_from_present_tasks(step))
+        .collect()
 }
 
 /// A warm-up kept clear only of the tasks that were held out when its run began.
@@ -103,7 +109,8 @@ fn check_not_imitated(warmed_up: &Journal, tasks: &[TaskRow]) -> Result<()> {
         "rollouts.rollout_id in (select rollout_id from batches where run_id = '{run}' and step = 0 and excluded_reason is null)"
     );
     if !new.is_empty()
-        && let Some(row) = inherited_splits(warmed_up.store(), &new, &imitated)?.first()
+        && let Some(row) =
+            inherited_splits(&Snapshot::of_readable(warmed_up.store(), |_| {})?, &new, &imitated)?.first()
     {
         refuse!(
             "the task `{}` is held out here, but the warm-up of `{run}` trained on it, in {}; leave it out",

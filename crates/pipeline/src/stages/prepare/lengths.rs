@@ -27,14 +27,25 @@ pub(super) fn check(
     let budget = context.settings().rollout.max_tokens_per_episode;
     for task in tasks.iter().map(TaskRow::task) {
         let task_id = &task.task_id;
-        let length = chat.context(&task.opening()).blame(format!("the task `{task_id}`"))?.ids.len();
-        if length >= budget.min(context_length) {
+        let room = budget.min(context_length);
+        let opening = task.opening();
+        let excess = match chat.is_far_longer_than(&opening, room)? {
+            true => Some(format!("far more than {room}")),
+            false => {
+                let length = chat.context(&opening).blame(format!("the task `{task_id}`"))?.ids.len();
+                (length >= room).then(|| length.to_string())
+            }
+        };
+        if let Some(length) = excess {
             refuse!(
                 "the task `{task_id}` opens with {length} tokens, which leaves no room: rollout.max_tokens_per_episode is {budget}, and the model reads {context_length}"
             );
         }
     }
     for Demonstration { episode, place, .. } in demonstrations {
+        if chat.is_far_longer_than(&episode.messages, context_length)? {
+            refuse!("{place}: the conversation has far more tokens than the {context_length} that the model reads");
+        }
         let sequences = imitation::sequences(context, journal, episode).blame(place)?;
         if let Some(length) =
             sequences.iter().map(|sequence| sequence.ids.len()).find(|&length| length > context_length)

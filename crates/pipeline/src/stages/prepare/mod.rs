@@ -3,6 +3,7 @@
 mod append;
 mod fork;
 mod lengths;
+mod revise;
 mod tasks;
 
 use std::collections::HashMap;
@@ -12,8 +13,9 @@ use rollbook_core::{BlameInput, Split, fingerprint};
 use rollbook_ingest::{Demonstration, read_demonstrations};
 use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Event, Journal, Pin, Pins, PolicyId};
 use rollbook_model::{AdapterFiles, chat_files};
+use rollbook_query::Snapshot;
 use rollbook_store::rows::{RolloutRow, Source, TaskRow};
-use rollbook_store::{Draft, EpisodeRows};
+use rollbook_store::{Draft, EpisodeRows, Store};
 use serde_json::json;
 
 use self::fork::ForkPoint;
@@ -23,7 +25,7 @@ use crate::curriculum::Curriculum;
 use crate::imitation::inherited_splits;
 use crate::{new_policy, pins};
 
-/// On a prepared run, this checks that the files are still those that it was prepared from, and adds new tasks.
+/// On a prepared run, this checks that the files are still those that it was prepared from, and takes in changes to its tasks.
 pub(crate) fn prepare(context: &Context<'_>, journal: &mut Journal) -> Result<bool> {
     // The user's own files come before the model, whose download is slow.
     context.scripts().check(journal.store())?;
@@ -35,8 +37,9 @@ pub(crate) fn prepare(context: &Context<'_>, journal: &mut Journal) -> Result<bo
         begin_run(context, journal, &inputs, &pins, fork)?;
     }
     journal.check_pins(&pins)?;
+    let has_revised = revise::revise(context, journal, &inputs.tasks)?;
     let has_appended = append::append(context, journal, &inputs.tasks)?;
-    Ok(has_appended || is_new)
+    Ok(has_revised || has_appended || is_new)
 }
 
 /// What the user's files hold now.
@@ -64,9 +67,9 @@ impl Inputs {
     fn pins(&self, context: &Context<'_>, journal: &Journal) -> Result<Pins> {
         let demonstrations = self.demonstration_rows(journal.run());
         let mut pins = pins::of_settings(&context.pipeline);
-        pins.insert(Pin::TaskQuery, pins::of_task_query(&context.pipeline));
+        pins.insert(Pin::TaskQuery, pins::of_task_query(&context.pipeline, journal));
         pins.insert(Pin::Demonstrations, fingerprint(json!([demonstrations.messages, demonstrations.tool_calls])));
-        pins.insert(Pin::Environment, context.environment(journal)?.fingerprint().to_owned());
+        pins.insert(Pin::Environment, context.environment_pin(journal)?.to_owned());
         pins.insert(Pin::ModelFiles, context.model_files(journal)?.revision.clone());
         if let Some(adapter) = &self.adapter {
             pins.insert(Pin::Start, format!("the adapter {}", adapter.fingerprint()));
@@ -126,7 +129,7 @@ fn begin_run(
     }
     draft.add_rows(tasks)?;
     draft.add_rows(&inputs.tasks.answers)?;
-    draft.add_rows(&inherited_splits(journal.store(), tasks, "source = 'imported'")?)?;
+    draft.add_rows(&inherited_splits(&imports(journal.store())?, tasks, "source = 'imported'")?)?;
     inputs.demonstration_rows(journal.run()).write(&mut draft)?;
     add_base_policy(context, journal, inputs.adapter.as_ref(), &mut draft)?;
     if journal.commit(&draft)? {
@@ -136,6 +139,13 @@ fn begin_run(
         note(&format!("{counts}; {} demonstrations", inputs.demonstrations.len()));
     }
     journal.refuse_if_imported()
+}
+
+/// Only the imported runs are read, so that damage to any other cannot keep a new run from starting.
+fn imports(store: &Store) -> Result<Snapshot> {
+    let mut logs = store.survey()?.logs;
+    logs.retain(|log| log.files().any(|file| file.table() == Some("imports")));
+    Snapshot::of_logs(store, &logs)
 }
 
 /// The tokenizer and template are kept, so that tokens can be decoded and a policy exported with no model.

@@ -1,6 +1,6 @@
 //! Turns the user's tasks into rows.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 use rollbook_core::{Record, Split, Task, refuse};
@@ -8,7 +8,7 @@ use rollbook_env::Environment;
 use rollbook_ingest::{PreparedTask, SopBench, Supplement, read_tasks_with};
 use rollbook_journal::Journal;
 use rollbook_query::Snapshot;
-use rollbook_store::rows::{AnswerRow, TaskRow};
+use rollbook_store::rows::{AnswerRow, CorrectionRow, TaskRow};
 use serde_json::{Value, json};
 
 use crate::context::Context;
@@ -50,13 +50,17 @@ impl TaskRows {
     }
 }
 
+/// Whether a task is as it was, whatever its run and split.
+pub(super) fn is_same(then: &TaskRow, now: &TaskRow) -> bool {
+    TaskRow { run_id: then.run_id.clone(), split: then.split, ..now.clone() } == *then
+}
+
 /// Describes the first of `old` that `new` lacks or has changed.
-pub(super) fn first_change(old: &[TaskRow], new: &[TaskRow]) -> Option<String> {
+pub(super) fn first_change<'a>(old: impl IntoIterator<Item = &'a TaskRow>, new: &[TaskRow]) -> Option<String> {
     let new: HashMap<_, _> = new.iter().map(|task| (&task.task_id, task)).collect();
-    old.iter().find_map(|then| match new.get(&then.task_id) {
+    old.into_iter().find_map(|then| match new.get(&then.task_id) {
         None => Some(format!("the task `{}` is gone", then.task_id)),
-        Some(&now) => (TaskRow { run_id: then.run_id.clone(), split: then.split, ..now.clone() } != *then)
-            .then(|| format!("the task `{}` is not as it was", then.task_id)),
+        Some(now) => (!is_same(then, now)).then(|| format!("the task `{}` is not as it was", then.task_id)),
     })
 }
 
@@ -88,7 +92,7 @@ fn read_with_databases(context: &Context<'_>, journal: &Journal) -> Result<Vec<P
 fn keep_values_together(journal: &Journal, tasks: &mut [PreparedTask]) -> Result<()> {
     let mut stored = HashMap::new();
     for run in journal.lineage() {
-        let rows = run.store().rows::<TaskRow>(&run.prepared_files())?;
+        let rows = run.store().task_history(&run.prepared_files())?;
         stored.extend(rows.into_iter().filter_map(|row| Some((row.content_hash, row.split?))));
     }
     let of_values = tasks.iter().filter_map(|task| Some((task.split_value.clone(), *stored.get(&task.content_hash)?)));
@@ -102,15 +106,23 @@ fn keep_values_together(journal: &Journal, tasks: &mut [PreparedTask]) -> Result
 /// What any ancestor held out stays held out, and what one trained on cannot be.
 fn keep_ancestors_splits(journal: &Journal, tasks: &mut [TaskRow]) -> Result<()> {
     for ancestor in journal.lineage().skip(1) {
-        let theirs = ancestor.store().rows::<TaskRow>(&ancestor.prepared_files())?;
+        let files = ancestor.prepared_files();
+        // A corrected prompt may be drawn for another split, though its task stayed where it was.
+        let corrected: HashSet<_> =
+            ancestor.store().rows::<CorrectionRow>(&files)?.into_iter().map(|row| row.content_hash).collect();
+        let theirs = ancestor.store().task_history(&files)?;
         let theirs: HashMap<_, _> = theirs.iter().map(|task| (&task.content_hash, task.split)).collect();
         for task in &mut *tasks {
             match theirs.get(&task.content_hash) {
-                Some(Some(Split::Train)) if task.split != Some(Split::Train) => refuse!(
-                    "the task `{}` is held out here, but the run `{}` could train on it; keep that run's seed and splits",
-                    task.task_id,
-                    ancestor.run()
-                ),
+                Some(Some(Split::Train))
+                    if task.split != Some(Split::Train) && !corrected.contains(&task.content_hash) =>
+                {
+                    refuse!(
+                        "the task `{}` is held out here, but the run `{}` could train on it; keep that run's seed and splits, or leave the task out",
+                        task.task_id,
+                        ancestor.run()
+                    )
+                }
                 Some(split) => task.split = *split,
                 None => {}
             }

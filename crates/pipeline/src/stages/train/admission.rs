@@ -5,6 +5,8 @@
 pub(super) struct Offer {
     /// Its task has the content of a held-out one, or is unknown.
     pub is_held_out: bool,
+    /// Its task was dropped or corrected after it was drawn.
+    pub is_withdrawn: bool,
     /// Its sampler cannot be given a new policy.
     pub is_fixed: bool,
     /// `None` if its policy is no ancestor of the trainer's.
@@ -20,6 +22,7 @@ impl Offer {
     pub(super) fn objection(&self, max_staleness: usize) -> Option<&'static str> {
         let reasons = [
             ("held_out", self.is_held_out),
+            ("task_changed", self.is_withdrawn),
             ("fixed_policy", self.is_fixed),
             ("not_ancestor", self.staleness.is_none()),
             ("stale", self.staleness > Some(max_staleness)),
@@ -39,6 +42,7 @@ mod tests {
     fn each_cause_has_its_own_reason() {
         let good = Offer {
             is_held_out: false,
+            is_withdrawn: false,
             is_fixed: false,
             staleness: Some(3),
             reward: Some(1.0),
@@ -48,6 +52,7 @@ mod tests {
         assert_eq!(good.objection(3), None);
         for (offer, reason) in [
             (Offer { is_held_out: true, ..good }, "held_out"),
+            (Offer { is_withdrawn: true, ..good }, "task_changed"),
             (Offer { is_fixed: true, ..good }, "fixed_policy"),
             (Offer { staleness: None, ..good }, "not_ancestor"),
             (Offer { staleness: Some(4), ..good }, "stale"),

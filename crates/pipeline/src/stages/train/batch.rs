@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
-use rollbook_core::{Episode, Replay, Sequence, Split, staleness};
+use rollbook_core::{BadInput, DeviceFailed, Episode, Replay, Sequence, Split, staleness};
 use rollbook_journal::Journal;
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::rows::{AdvantageRow, BatchRow, RewardRow, RolloutRow, TaskRow};
@@ -13,6 +13,8 @@ use rollbook_train::{Example, Update};
 use super::admission::Offer;
 use crate::file::Pipeline;
 use crate::metrics::{self, Metrics};
+
+const HUGE_ADVANTAGE: f32 = 1e9;
 
 /// All that the store has for a step. None of it depends on the policy, so it can be read ahead.
 pub(super) struct StoredStep {
@@ -25,15 +27,23 @@ pub(super) struct StoredStep {
 }
 
 impl StoredStep {
-    /// `files` hold the step's rollouts, with one version of their rewards and advantages.
-    pub(super) fn read(store: &Store, files: Vec<File>, step_metrics: &Script) -> Result<Self> {
+    /// `files` hold the step's rollouts, with one version of their rewards and advantages. `parent` is set if a fork reuses its rollouts.
+    pub(super) fn read(store: &Store, files: Vec<File>, step_metrics: &Script, parent: Option<String>) -> Result<Self> {
         let episodes = EpisodeRows::read_all(store, &files)?;
         let rewards = store.rows::<RewardRow>(&files)?.into_iter().map(|row| (row.rollout_id, row.reward)).collect();
         let mut advantages: HashMap<_, Vec<_>> = HashMap::new();
         for row in store.rows::<AdvantageRow>(&files)? {
             advantages.entry(row.rollout_id.clone()).or_default().push(row);
         }
-        let snapshot = Snapshot::for_stage(store, files);
+        let mut snapshot = Snapshot::for_stage(store, files);
+        // SQL may join on `run_id`, so what the fork has computed is shown as its parent's, as the rollouts are.
+        if let Some(run_id) = parent {
+            let mut rewards: Vec<RewardRow> = store.rows(snapshot.files())?;
+            let mut advantages: Vec<AdvantageRow> = store.rows(snapshot.files())?;
+            rewards.iter_mut().for_each(|row| row.run_id.clone_from(&run_id));
+            advantages.iter_mut().for_each(|row| row.run_id.clone_from(&run_id));
+            snapshot = snapshot.with_rewards(&rewards)?.with_rows(&advantages)?;
+        }
         let mut metrics = snapshot.metrics(step_metrics, &[])?;
         let shipped = metrics::of_rollouts(&snapshot)?.into_iter();
         metrics::add_missing(&mut metrics, shipped.map(|(name, value)| (format!("rollout/{name}"), value)));
@@ -66,6 +76,7 @@ impl Batch {
         let trainer = journal.version(journal.latest_policy());
         let trainable: HashSet<_> =
             tasks.iter().filter(|task| task.split == Some(Split::Train)).map(|task| &task.task_id).collect();
+        let withdrawn = journal.withdrawn_tasks(step);
 
         let mut batch = Self::default();
         for (rollout, episode) in episodes {
@@ -80,6 +91,7 @@ impl Batch {
                 sequences.iter().map(|sequence| token_advantages(sequence, advantage_rows)).collect();
             let offer = Offer {
                 is_held_out: rollout.split != Some(Split::Train) || !trainable.contains(&rollout.task_id),
+                is_withdrawn: withdrawn.contains(&rollout.task_id),
                 is_fixed: pipeline.settings.fixed_model().is_some(),
                 staleness: rollout.policy_version.as_ref().and_then(|sampler| staleness(&parents, &trainer, sampler)),
                 reward: rewards.get(id).copied().flatten(),
@@ -120,6 +132,23 @@ impl Batch {
             for example in examples.drain(..) {
                 rows[example.rollout].excluded_reason = Some("dead_group".to_owned());
             }
+        }
+    }
+
+    /// An update overflows under a huge advantage, and no learning rate helps then.
+    pub(super) fn blame_reward(&self, error: anyhow::Error) -> anyhow::Error {
+        let all = self
+            .examples
+            .iter()
+            .flat_map(|example| example.advantages.iter().map(|&advantage| (advantage, example.rollout)));
+        match all.max_by(|a, b| a.0.abs().total_cmp(&b.0.abs()).then(a.0.total_cmp(&b.0))) {
+            Some((advantage, row)) if advantage.abs() > HUGE_ADVANTAGE && !error.is::<DeviceFailed>() => BadInput(format!(
+                "the update overflowed: the rollout {} has an advantage of {advantage:e} under the reward `{}`; bound the reward, or use a method that scales it, such as grpo",
+                self.rows[row].rollout_id,
+                self.rows[row].reward_name.as_deref().unwrap_or_default()
+            ))
+            .into(),
+            _ => error,
         }
     }
 

@@ -10,23 +10,24 @@ use crate::learner::stored_adapter;
 use crate::metrics::mean;
 
 /// Sampler and trainer disagree, which no further try can mend.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Mismatch {
-    step: usize,
-    gap: f64,
-    limit: f64,
+    pub step: usize,
+    pub gap: f64,
+    pub limit: f64,
+    /// The command that goes on without the step's rollouts.
+    pub fork: String,
 }
 
 impl std::fmt::Display for Mismatch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { step, gap, limit } = self;
+        let Self { step, gap, limit, fork } = self;
         write!(
             f,
             "step {step} was not trained: on the same weights, the sampler's and the trainer's log-probabilities differ by {gap:.1e} nats a token, \
              and train.max_mismatch is {limit:e}; check that both ran on the same kind of device, in the same model.precision, \
              and that vLLM has --logprobs-mode processed_logprobs. \
-             Then leave these rollouts behind with `run --from RUN@{} --set from.rollouts=false`",
-            step - 1
+             Then leave these rollouts behind in a fork:\n  {fork}"
         )
     }
 }
@@ -72,7 +73,7 @@ pub(super) fn check(
     let gap = mean(&fresh_gaps).max(mean(&stale_gaps));
     let limit = settings.train.max_mismatch;
     if gap > limit {
-        return Err(Mismatch { step, gap, limit }.into());
+        return Err(Mismatch { step, gap, limit, fork: String::new() }.into());
     }
     Ok([fresh_gaps, stale_gaps].concat())
 }

@@ -13,6 +13,7 @@ use anyhow::{Result, anyhow};
 use rollbook_core::{Phase, refuse};
 use rollbook_journal::{Event, Journal, PolicyId};
 use rollbook_reward::Reward;
+use rollbook_reward::in_force::replaced_reward;
 use rollbook_settings::{Reference, Settings};
 use rollbook_store::Draft;
 use rollbook_train::{Learner, Objective, Under, Update};
@@ -25,6 +26,7 @@ use crate::file::Pipeline;
 use crate::learner::{LazyLearner, stored_adapter};
 use crate::metrics::{self, Metrics};
 use crate::new_policy;
+use crate::pins::new_settings;
 
 /// Where several steps are waiting, each is read while the one before it is trained.
 pub(crate) fn train(context: &Context<'_>, journal: &mut Journal, learner: &mut LazyLearner) -> Result<bool> {
@@ -71,7 +73,8 @@ fn train_step(
     // A step with nothing to train on is still consumed, so that the run moves on to other tasks.
     let made_policy = !batch.examples.is_empty();
     let reward = pipeline.scripts.reward.label();
-    let mut draft = Event::Train { step, made_policy, reward, limits: pipeline.settings.limits() }.draft()?;
+    let settings = new_settings(pipeline, journal);
+    let mut draft = Event::Train { step, made_policy, reward, limits: pipeline.settings.limits(), settings }.draft()?;
     if made_policy {
         of_trainer.extend(update_policy(context, journal, learner, step, &mut batch, &mut draft)?);
     }
@@ -130,7 +133,7 @@ fn update_policy(
         let logprobs = learner.logprobs(Under::Current, &Vec::from_iter(&batch.examples), token_budget)?;
         batch.examples.iter_mut().zip(logprobs).for_each(|(example, logprobs)| example.proximal = logprobs);
     }
-    let update = optimize(settings, learner, batch)?;
+    let update = optimize(settings, learner, batch).map_err(|error| batch.blame_reward(error))?;
     let updating = loaded.elapsed();
     tracing::debug!(step, examples = batch.examples.len(), update.computed_tokens, update.grad_norm, "updated");
 
@@ -199,7 +202,8 @@ impl Reading {
         let files = journal.batch_files(step, &[scripts.reward.key(), scripts.advantage_key()]);
         let store = journal.store().clone();
         let metrics = scripts.step_metrics.clone();
-        Some(Self { step, thread: std::thread::spawn(move || StoredStep::read(&store, files, &metrics)) })
+        let parent = Some(journal.sampler_of(journal.sets_of(step)[0]).to_owned()).filter(|run| run != journal.run());
+        Some(Self { step, thread: std::thread::spawn(move || StoredStep::read(&store, files, &metrics, parent)) })
     }
 }
 
@@ -218,16 +222,4 @@ pub(crate) fn check_may_train(reward: &Reward, journal: &Journal) -> Result<()> 
         );
     }
     journal.pass_gates()
-}
-
-pub(crate) fn accept_reward(reward: &Reward, journal: &mut Journal) -> Result<()> {
-    journal.catch_up()?;
-    while replaced_reward(reward, journal).is_some() {
-        journal.commit(&Event::AcceptReward { number: journal.events().len(), reward: reward.label() }.draft()?)?;
-    }
-    Ok(())
-}
-
-fn replaced_reward<'j>(reward: &Reward, journal: &'j Journal) -> Option<&'j str> {
-    journal.reward_in_force().filter(|label| !label.ends_with(&reward.version))
 }

@@ -1,0 +1,44 @@
+//! Scoring a whole set and storing the scores, as the stages do it.
+
+use anyhow::Result;
+use rollbook_core::{Progress, list_counts};
+use rollbook_journal::{Journal, RolloutSet};
+
+use crate::reward::{Reward, Scoring};
+
+/// Scores one set with a reward or an evaluation, unless that version has scored it.
+pub fn score_set(reward: &Reward, journal: &mut Journal, set: RolloutSet, progress: &dyn Progress) -> Result<bool> {
+    let is_new = !journal.has_whole(set, &reward.key());
+    Ok(is_new && score_anew(reward, journal, set, false, progress)?)
+}
+
+/// Does the same, but stores nothing and gives false if the scorer seems to be down. Stored scores would stand for good.
+pub fn score_unless_down(
+    reward: &Reward,
+    journal: &mut Journal,
+    set: RolloutSet,
+    progress: &dyn Progress,
+) -> Result<bool> {
+    Ok(journal.has_whole(set, &reward.key()) || score_anew(reward, journal, set, true, progress)?)
+}
+
+fn score_anew(
+    reward: &Reward,
+    journal: &mut Journal,
+    set: RolloutSet,
+    can_wait: bool,
+    progress: &dyn Progress,
+) -> Result<bool> {
+    let mut scoring = Scoring::new(journal, set, progress);
+    let scores = scoring.scores(reward)?;
+    if can_wait && scores.is_outage() {
+        return Ok(false);
+    }
+    scoring.keep(|scoring, pending| pending.add_scores(scoring, &scores))?;
+    let reasons: Vec<_> = scores.rows.iter().filter_map(|row| Some(row.missing_reason?.to_string())).collect();
+    if !reasons.is_empty() {
+        let missing = list_counts(reasons.iter().map(String::as_str));
+        progress.note(&format!("score: `{}` gave no value for some rollouts of {set}: {missing}", reward.name));
+    }
+    Ok(true)
+}
