@@ -15,9 +15,11 @@ fn comments_spacing_and_line_endings_change_no_identity() {
     let folder = project();
     let more = "tasks.system = \"\"\"Be\nbrief.\"\"\"\n[environment.tools.look]\ndescription = 'Looks.'\nsql = 'select 1 as road -- alwys'\n";
     folder.edit("p.toml", |text| text + more);
+    folder
+        .edit("lottery.sql", |text| format!("-- rollbook: params.k = 2\n{}", text.replace("seeded_", "$k * seeded_")));
     folder.ok("run p.toml --steps 1");
     folder.edit("judge.sql", |text| text.replace("anwser", "answer -> 1").replace(" from", "\r\n  FROM") + ";\n");
-    folder.edit("lottery.sql", |text| format!("/* by lot */ {text}"));
+    folder.edit("lottery.sql", |text| format!("/* by lot */\n{}", text.replace("-- rollbook", "  --rollbook")));
     folder.edit("p.toml", |text| {
         format!("# Mine.\n{text}").replace("alwys", "always").replace("1 as", "1   as").replace('\n', "\r\n")
     });
@@ -35,6 +37,8 @@ fn an_accepted_evaluation_scores_every_policy_again_and_samples_nothing() {
     folder.edit("judge.sql", |text| text.replace("task_id < 'v3'", "task_id < 'v7' and phase = 'base'"));
     assert_says(&folder.fails("run p.toml", 2), &["the evaluation changed", "--accept-evaluation"]);
 
+    folder.fails("run p.toml --accept-evaluation --set seed=3", 2);
+    assert_eq!(status(&folder, "p")["changes"], json!([]));
     folder.ok("prepare p.toml --accept-evaluation");
     assert_says(&folder.fails("export --policy p -o best", 2), &["has no best policy"]);
     folder.ok("run p.toml");
@@ -125,6 +129,8 @@ fn a_change_that_needs_a_fork_comes_with_the_command() {
     let refusal = folder.fails("prepare p.toml --set name=2024 --set model.lora_rank=2", 2);
     assert_says(&refusal, &["start a new run", "--set model.lora_rank=2 --set name=2024-2"]);
     assert_says(&folder.fails("prepare p.toml --from 2024@2", 2), &["--set train.steps=3"]);
+    folder.edit("tasks.csv", |text| text.replace("t0 red,stop,train", "t0 red,stop,val"));
+    assert_says(&folder.fails("prepare p.toml --from 2024@1", 2), &["the task `t0` is held out here"]);
 }
 
 #[test]
@@ -193,4 +199,29 @@ fn status_tells_a_live_scheduler_from_a_dead_one_and_a_run_that_nothing_needs_ca
     folder.ok("delete p --yes");
     assert_says(&folder.fails("delete p", 2), &["the store has no run `p`"]);
     folder.ok("run p.toml --steps 1 --set seed=1");
+}
+
+#[test]
+fn the_advised_fork_works_where_the_seed_drew_the_splits() {
+    let folder = project();
+    let tasks = (0..12).map(|id| format!("t{id},{id} red,stop\n"));
+    folder.write("tasks.csv", format!("id,prompt,expected\n{}", String::from_iter(tasks)));
+    folder.edit("p.toml", |text| format!("tasks.val_count = 3\ntasks.test_count = 3\n{text}"));
+    folder.ok("run p.toml --steps 1");
+    let refusal = folder.fails("run p.toml --set seed=5 --set mlflow.experiment=hush", 2);
+    assert!(refusal.contains("hush") && !status(&folder, "p").to_string().contains("hush"));
+    assert_says(&follow(&folder, &refusal), &["Run p-from-1: 2 RL steps; it is finished"]);
+    assert_eq!(folder.number("select count(*) from (select distinct task_id, split from tasks)"), 12.0);
+}
+
+#[test]
+fn a_run_that_began_with_windows_line_endings_in_its_prompts_keeps_them() {
+    let folder = project();
+    let plain = folder.read("p.toml");
+    // Release d311aea read the second spelling as the first.
+    folder.write("p.toml", format!("tasks.system = \"Be\\r\\nbrief.\"\n{plain}"));
+    folder.ok("prepare p.toml");
+    folder.write("p.toml", format!("tasks.system = '{0}Be\nbrief.'{0}\n{plain}", "''").replace('\n', "\r\n"));
+    folder.ok("run p.toml --steps 1");
+    assert_eq!(folder.rows("select distinct content from messages where role = 'system'"), json!([["Be\r\nbrief."]]));
 }

@@ -102,3 +102,14 @@ fn no_id_or_name_begins_a_line_of_output() {
         assert!(!lines.any(|line| line.starts_with("reward    forged") || line.starts_with("error: forged")), "{text}");
     }
 }
+
+#[test]
+fn a_run_outlives_its_stored_versions_and_a_fork_its_stored_tasks() {
+    let folder = project();
+    folder.ok("run p.toml --steps 1");
+    stored_files(&folder, "tables/reward_versions/p").iter().for_each(|path| std::fs::remove_file(path).unwrap());
+    assert_says(&folder.ok("run p.toml").0, &["Run p: 2 RL steps; it is finished"]);
+    std::fs::remove_file(&stored_files(&folder, "tables/tasks/p")[0]).unwrap();
+    let refusal = folder.fails("run p.toml --set train.steps=3", 1);
+    assert_says(&follow(&folder, &refusal), &["Run p-from-2: 3 RL steps; it is finished"]);
+}

@@ -57,7 +57,6 @@ fn a_fork_with_its_optimizer_repeats_its_parent_and_one_without_does_not() {
     for (flags, cause) in [
         ("--from crossing@9", "with a step from 0 to 2"),
         ("--from crossing@1 --set model.lora_rank=4", "a fork keeps model.lora_rank"),
-        ("--from crossing@1 --set seed=1", "is held out here"),
     ] {
         assert_says(&crossing.fails(&format!("prepare crossing.toml {flags}"), 2), &[cause]);
     }

@@ -94,7 +94,8 @@ for line in sys.stdin:
         r#""result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": {"name": "m", "version": "1"}}"#,
     );
     folder.write("initialize", &welcome);
-    folder.write("tools-list", reply(r#""result": {"tools": [{"name": "t", "inputSchema": {"type": "object"}}]}"#));
+    let tools = reply(r#""result": {"tools": [{"name": "t", "inputSchema": {"type": "object"}}]}"#);
+    folder.write("tools-list", &tools);
     let sections = format!(
         "sampler = {{ kind = 'chat', model = 'x', url = '{chat}/v1' }}\nenvironment.mcp.m = {{ command = ['python3', 'server.py'], stateful = false }}"
     );
@@ -116,14 +117,17 @@ for line in sys.stdin:
 
     let sessionless = serve(move |request| {
         let asked: serde_json::Value = serde_json::from_slice(&request.body).ok()?;
+        let body = if asked["method"] == "tools/list" { &tools } else { &welcome };
         Some(Answer {
             status: 200,
             header: "content-type: application/json".into(),
-            body: welcome.replace("ID", &asked["id"].to_string()).into(),
+            body: body.replace("ID", &asked["id"].to_string()).into(),
         })
     });
     folder.edit("p.toml", |text| {
         text.replace("command = ['python3', 'server.py'], stateful = false", &format!("url = '{sessionless}'"))
     });
-    assert_says(&folder.fails("prepare p.toml --set name=other", 2), &["it keeps no sessions", "stateful = false"]);
+    let warning = ["`m` keeps no sessions", "stateful = false"];
+    assert_says(&folder.fails("prepare p.toml --set name=other --set environment.mcp.m.stateful=true", 2), &warning);
+    assert_says(&folder.ok("prepare p.toml --set name=other").1, &warning);
 }

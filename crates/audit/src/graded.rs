@@ -12,8 +12,12 @@ use rollbook_store::rows::{MetricRow, RewardKind};
 /// that it trained on. Otherwise the run's own reward and evaluation come first, and then the newest.
 pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<Snapshot> {
     let versions = journal.reward_versions()?.into_iter();
-    let kinds: HashMap<_, _> = versions.map(|row| (score_key(&label_of(&row)), row.kind)).collect();
+    let mut kinds: HashMap<_, _> = versions.map(|row| (score_key(&label_of(&row)), row.kind)).collect();
     let in_force = [journal.reward_in_force(), journal.own_evaluation()].map(|label| label.map(score_key));
+    // The rows of these versions may have been lost.
+    for (key, kind) in in_force.iter().zip([RewardKind::Training, RewardKind::Evaluation]) {
+        key.iter().for_each(|key| _ = kinds.entry(key.clone()).or_insert(kind));
+    }
     let is_replaced = journal.replaced_evaluations() > 0;
     let mut trained_on = HashMap::new();
     let mut scored = HashMap::<RolloutSet, Vec<String>>::new();

@@ -61,8 +61,15 @@ pub fn generate(
                 scoring.keep(|scoring, pending| pending.add_scores(scoring, &scores))?;
                 scoring.keep(|scoring, pending| pending.add_advantages(scoring, &reward, &method, &advantages))?;
                 journal.commit(
-                    &Event::Train { step, made_policy: false, reward: reward.label(), limits, settings: None }
-                        .draft()?,
+                    &Event::Train {
+                        step,
+                        made_policy: false,
+                        reward: reward.label(),
+                        limits,
+                        revisions: 0,
+                        settings: None,
+                    }
+                    .draft()?,
                 )?;
             }
             progress.advance("steps", step as u64, steps as u64);

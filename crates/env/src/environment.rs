@@ -42,6 +42,7 @@ pub(crate) struct Tool {
 
 /// Every tool of a pipeline, with its data.
 pub struct Environment {
+    sessionless_servers: Vec<String>,
     specs: Vec<ToolSpec>,
     /// Each of `specs` has one tool.
     pub(crate) tools: Vec<Tool>,
@@ -70,7 +71,7 @@ impl Environment {
                 1 << 26
             );
         }
-        let Gathered { specs, mut tools, others, python_files } = gather(settings, &inputs)?;
+        let Gathered { specs, mut tools, others, python_files, sessionless_servers } = gather(settings, &inputs)?;
         let of = |toolset| {
             Vec::from_iter(
                 specs
@@ -143,6 +144,7 @@ impl Environment {
         }
         let own: [Box<dyn Toolset>; 2] = [Box::new(sql.clone()), Box::new(sandbox)];
         Ok(Self {
+            sessionless_servers,
             validators: Validators::new(&specs, is_validated)?,
             task_columns: sql.task_columns.clone(),
             toolsets: own.into_iter().chain(others.into_iter().map(|other| other.toolset)).collect(),
@@ -173,6 +175,12 @@ impl Environment {
     #[doc(hidden)]
     pub fn verbatim_fingerprint(&self) -> &str {
         &self.verbatim_fingerprint
+    }
+
+    /// Names the MCP servers that are taken to have state, and keep no sessions.
+    #[doc(hidden)]
+    pub fn sessionless_servers(&self) -> &[String] {
+        &self.sessionless_servers
     }
 
     /// Fails if some task cannot be set up. Otherwise gives what its user should know before training on them.

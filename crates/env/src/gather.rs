@@ -24,6 +24,7 @@ pub(crate) struct Gathered {
     pub others: Vec<OtherToolset>,
     /// What identifies the code of each Python toolset.
     pub python_files: Vec<Value>,
+    pub sessionless_servers: Vec<String>,
 }
 
 /// A server, or a user's Python.
@@ -62,8 +63,10 @@ pub(crate) fn gather(settings: &EnvironmentSettings, inputs: &Inputs<'_>) -> Res
         let listed = specs::read_specs((inputs.read)(path, &[])?)?.into_iter();
         found.tools.extend(listed.map(|spec| (spec.name.clone(), (spec, tool(ToolSettings::default(), None)))));
     }
+    let mut sessionless_servers = Vec::new();
     for (name, server) in &settings.mcp {
         let (toolset, specs) = McpServer::new(name, server, inputs.folder.to_owned())?;
+        sessionless_servers.extend(toolset.lacks_sessions.then(|| name.clone()));
         let other = OtherToolset { toolset: Box::new(toolset), has_state: server.stateful };
         if let Some(twice) = found.add(other, specs, &ToolSettings::default()) {
             refuse!("two MCP servers have the tool `{twice}`; choose with environment.mcp.{name}.tools");
@@ -115,5 +118,5 @@ pub(crate) fn gather(settings: &EnvironmentSettings, inputs: &Inputs<'_>) -> Res
         found.tools.insert(name.clone(), (spec, tool(declared.clone(), toolset)));
     }
     let (specs, tools) = found.tools.into_values().unzip();
-    Ok(Gathered { specs, tools, others: found.others, python_files })
+    Ok(Gathered { specs, tools, others: found.others, python_files, sessionless_servers })
 }

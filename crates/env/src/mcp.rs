@@ -11,7 +11,7 @@ use rmcp::service::{RoleClient, RunningService, ServiceError, serve_client};
 use rmcp::transport::StreamableHttpClientTransport;
 use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
-use rollbook_core::{BadInput, Task, ToolCall, ToolSpec, did_you_mean, refuse};
+use rollbook_core::{Task, ToolCall, ToolSpec, did_you_mean, refuse};
 use rollbook_remote::{Process, Semaphore, is_loopback, key_from, without_secrets};
 use serde_json::{Value, json};
 use tokio::net::unix::pipe;
@@ -24,8 +24,6 @@ use crate::{Allowance, Live, Outcome, Toolset};
 
 const TIME_TO_START: Duration = Duration::from_secs(120);
 const TIME_TO_CLOSE: Duration = Duration::from_secs(2);
-const NO_SESSIONS: &str =
-    "it keeps no sessions, so episodes would share any state that it has; if it has none, set stateful = false";
 /// These errors say that the server, or the way to it, is broken. Any other turns down a call that the policy got wrong.
 const BREAKDOWNS: [ErrorCode; 3] = [ErrorCode::INTERNAL_ERROR, ErrorCode::PARSE_ERROR, ErrorCode::INVALID_REQUEST];
 
@@ -33,6 +31,8 @@ pub(crate) struct McpServer {
     name: String,
     settings: McpSettings,
     folder: PathBuf,
+    /// Whether each episode should have a session of its own, and the server gives none.
+    pub lacks_sessions: bool,
     /// The one connection to a server without state, while it works.
     shared: Mutex<Option<Arc<Connection>>>,
     /// A process is slowest while it starts.
@@ -70,8 +70,22 @@ impl McpServer {
         let runtime = Arc::new(Runtime::new()?);
         let shared = Mutex::default();
         let semaphore = Semaphore::per_core();
-        let server = Self { name: name.to_owned(), settings: settings.clone(), folder, shared, semaphore, runtime };
-        let connection = server.connection()?;
+        let mut server = Self {
+            name: name.to_owned(),
+            settings: settings.clone(),
+            folder,
+            lacks_sessions: false,
+            shared,
+            semaphore,
+            runtime,
+        };
+        let mut connection = server.connection();
+        // The client library does not say when a missing session is why it gave up.
+        if connection.is_err() && settings.stateful && settings.url.is_some() {
+            server.lacks_sessions = true;
+            connection = server.connection();
+        }
+        let connection = connection?;
         let listed = server
             .runtime
             .block_on(async { anyhow::Ok(timeout(TIME_TO_START, connection.client.list_all_tools()).await??) });
@@ -114,16 +128,6 @@ impl McpServer {
     }
 
     fn connect(&self) -> Result<Connection> {
-        let needs_session = self.settings.stateful && self.settings.url.is_some();
-        let connection = self.connect_with(needs_session);
-        // The client library does not say that a missing session is why it gave up.
-        if connection.is_err() && needs_session && self.connect_with(false).is_ok() {
-            return self.connect_with(true).map_err(|_| BadInput(NO_SESSIONS.to_owned()).into());
-        }
-        connection
-    }
-
-    fn connect_with(&self, needs_session: bool) -> Result<Connection> {
         let mut process = None;
         let flaw = Arc::<OnceLock<String>>::default();
         let started = self.runtime.block_on(async {
@@ -145,7 +149,7 @@ impl McpServer {
             config.auth_header = key_from(self.settings.api_key_env.as_deref())?;
             // A new session in place of a lost one would silently have lost the episode's state.
             config.reinit_on_expired_session = !self.settings.stateful;
-            config.allow_stateless = !needs_session;
+            config.allow_stateless = !self.settings.stateful || self.lacks_sessions;
             Ok(timeout(TIME_TO_START, serve_client((), StreamableHttpClientTransport::with_client(http, config))).await)
         })?;
         let client = started

@@ -76,7 +76,7 @@ fn read_frame(path: &Path, required: &[&str]) -> Result<Numbered> {
             let row = (0..column.len())
                 .position(|row| is_in_calendar(&column.slice(row as i64, 1)).is_ok_and(|is_in| !is_in));
             refuse!(
-                "row {}: the column `{name}` holds a date that is beyond any calendar; save it as text",
+                "row {}: the column `{name}` holds a date too far off to be read; save it as text",
                 row.unwrap_or(0) + 1
             );
         }
@@ -132,6 +132,11 @@ fn is_in_calendar(column: &Series) -> Result<bool> {
         DataType::Date => 1.0,
         DataType::Datetime(TimeUnit::Milliseconds, _) => 864e5,
         DataType::Datetime(TimeUnit::Microseconds, _) => 864e8,
+        // Spark's INT96 reaches further than nanoseconds do, and Polars gives the last one for any date beyond them.
+        DataType::Datetime(TimeUnit::Nanoseconds, _) => {
+            let times = column.to_physical_repr();
+            return Ok(times.i64()?.iter().flatten().all(|time| time.unsigned_abs() < i64::MAX.unsigned_abs()));
+        }
         DataType::List(_) => return is_in_calendar(&column.list()?.rechunk().get_inner()),
         DataType::Struct(_) => {
             return column

@@ -38,7 +38,10 @@ pub(crate) fn assign(tasks: &mut [PreparedTask], settings: &TaskSettings, seed: 
                 free.len()
             ),
         };
-        free.into_iter().take_while(|(luck, _)| *luck < limit).for_each(|(_, task)| task.split = split);
+        for (_, task) in free.into_iter().take_while(|(luck, _)| *luck < limit) {
+            task.split = split;
+            task.is_drawn = true;
+        }
     }
     if settings.split_by.is_some() {
         refuse_overlap(tasks)?;

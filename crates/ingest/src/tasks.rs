@@ -104,6 +104,9 @@ pub struct PreparedTask {
     pub place: String,
     /// Whether its file gave it an id.
     pub(crate) has_id: bool,
+    /// Whether the seed held it out, and not a file, a column or a list of values.
+    #[doc(hidden)]
+    pub is_drawn: bool,
     /// Its value in the column `split_by`, in lower case.
     pub split_value: Option<String>,
 }
@@ -221,6 +224,7 @@ fn task(
         input,
         expected,
         answer_columns,
+        is_drawn: false,
         split_value,
     })
 }

@@ -254,10 +254,14 @@ fn a_date_beyond_any_calendar_is_passed_over_unless_it_is_used() {
     frame.with_column(Column::new("day".into(), [2_932_896, 0, -719_162]).cast(&DataType::Date).unwrap()).unwrap();
     frame.with_column(Column::new("until".into(), [0, i32::MAX, 0]).cast(&DataType::Date).unwrap()).unwrap();
     frame.with_column(Column::new("at".into(), [0, 0, i64::MAX]).cast(&micros).unwrap()).unwrap();
+    // This is what Polars makes of the year 9999 in INT96.
+    let nanos = DataType::Datetime(TimeUnit::Nanoseconds, None);
+    frame.with_column(Column::new("spark".into(), [0, i64::MAX, 0]).cast(&nanos).unwrap()).unwrap();
     let mut bytes = Vec::new();
     ParquetWriter::new(&mut bytes).finish(&mut frame).unwrap();
     let tasks = read("t.parquet", &bytes, json!({"prompt": "{{ day }}"}), 0).unwrap();
     assert_eq!(Vec::from_iter(tasks.iter().map(|task| &task.prompt)), ["9999-12-31", "1970-01-01", "0001-01-01"]);
+    assert!(refusal("t.parquet", &bytes, json!({"prompt": "{{ spark }}"})).contains("row 2: the column `spark`"));
     assert!(
         refusal("t.parquet", &bytes, json!({"prompt": "{{ at }}"})).contains("row 3: the column `at` holds a date")
     );

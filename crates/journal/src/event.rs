@@ -71,6 +71,9 @@ pub enum Event {
         step: usize,
         tasks: String,
         limits: Limits,
+        /// The revisions of the tasks that its writer knew. A later one may have been committed first.
+        #[serde(default)]
+        revisions: usize,
         /// Whether the step waits for a [`Self::Fill`] to say that it is complete.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         is_open: bool,
@@ -111,6 +114,9 @@ pub enum Event {
         made_policy: bool,
         reward: String,
         limits: Limits,
+        /// The revisions of the tasks that its writer knew. A later one may have been committed first.
+        #[serde(default)]
+        revisions: usize,
         /// The settings that can change within a run, by key, if they are not those that it last recorded.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         settings: Option<Record>,

@@ -25,13 +25,15 @@ mod pins;
 mod ranking;
 mod selection;
 mod stage;
+mod standing;
 mod status;
 mod success;
 
 pub use changes::Change;
 pub use selection::Selection;
 pub use stage::Stage;
-pub use status::{Milestone, Process, StageStatus, Status};
+pub use standing::{Process, Standing};
+pub use status::{Milestone, StageStatus, Status};
 pub use success::Success;
 #[doc(hidden)]
 pub use {

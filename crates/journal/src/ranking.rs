@@ -25,7 +25,9 @@ fn compare(a: &Validation<'_>, b: &Validation<'_>) -> Ordering {
     let by_rate = a.success.rate.total_cmp(&b.success.rate);
     let read = |validation: &Validation<'_>| serde_json::from_str::<Vec<Option<f64>>>(validation.by_task?).ok();
     let Some((of_a, of_b)) = read(a).zip(read(b)) else {
-        return a.success.tasks.cmp(&b.success.tasks).then(by_rate);
+        // With no record of which tasks were scored, one that is missing counts as failed.
+        let solved = |validation: &Validation<'_>| validation.success.rate * validation.success.tasks as f64;
+        return solved(a).total_cmp(&solved(b));
     };
     // A pipeline's own metrics may weigh the tasks, so where the tasks are the same, its rate decides.
     if of_a.iter().map(Option::is_some).eq(of_b.iter().map(Option::is_some)) {
@@ -81,9 +83,11 @@ mod tests {
     }
 
     #[test]
-    fn with_no_record_of_its_tasks_a_policy_needs_as_many_as_the_other() {
-        let mut released = validations(&["[1,1,1,0]", "[1,1,1,null]"]);
-        released[1].by_task = None;
-        assert_eq!(best(&released), Some(PolicyId::rl(1)));
+    fn with_no_record_of_its_tasks_a_policy_must_have_solved_more() {
+        for (lists, step) in [(["[1,1,1,0]", "[1,1,1,null]"], 1), (["[1,0,0,0]", "[1,1,0,null]"], 2)] {
+            let mut released = validations(&lists);
+            released[1].by_task = None;
+            assert_eq!(best(&released), Some(PolicyId::rl(step)));
+        }
     }
 }

@@ -3,15 +3,15 @@
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use rollbook_core::{Damaged, Split};
+use rollbook_core::Split;
 use rollbook_store::Store;
 use serde::Serialize;
 
-use crate::changes::Change;
 use crate::event::{Derived, Event, Limits};
-use crate::ids::{PolicyId, Round};
+use crate::ids::PolicyId;
 use crate::journal::{ADAPTER_WEIGHTS, Journal};
 use crate::stage::Stage;
+use crate::standing::Standing;
 use crate::success::Success;
 
 /// The state of one run.
@@ -37,28 +37,6 @@ pub struct Status {
     pub stages: Vec<StageStatus>,
     /// The base, warmed-up and best policies, as far as they have been evaluated.
     pub milestones: Vec<Milestone>,
-    /// Each evaluation that could not be scored and will be tried again, with the cause.
-    pub pending_evaluations: Vec<String>,
-    /// How it has changed since it began.
-    pub changes: Vec<Change>,
-    /// The `schedule` and `run` commands that are working on it, or were until they were killed.
-    pub processes: Vec<Process>,
-    /// Whether its log cannot be read. Then only `run` and `reason` say anything.
-    pub is_damaged: bool,
-}
-
-/// A command that works on a run.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Process {
-    /// `schedule` or `run`.
-    pub command: String,
-    /// Its id on its own machine.
-    pub pid: u32,
-    /// Its last sign of life, in RFC 3339.
-    pub last_seen: String,
-    /// Whether it is still running.
-    pub is_alive: bool,
 }
 
 /// The state of one stage. Times are in RFC 3339.
@@ -91,10 +69,6 @@ pub struct Milestone {
     pub val: Success,
     /// Its success on the split that chooses nothing.
     pub test: Option<Success>,
-    /// The tasks of the validation split, scored or not.
-    pub val_tasks: usize,
-    /// The tasks of the test split, or 0 before it is sampled.
-    pub test_tasks: usize,
 }
 
 /// What a pipeline file expects of its run.
@@ -106,36 +80,9 @@ pub struct Expected {
 }
 
 impl Status {
-    /// Reads the status of every run.
+    /// Reads the status of every run. Of one whose log is damaged, only `run` and `reason` say anything.
     pub fn of_store(store: &Store) -> Result<Vec<Self>> {
-        let mut all = Vec::new();
-        for run in store.runs()? {
-            match Journal::open(store, &run) {
-                Ok(journal) if journal.events().is_empty() => {}
-                Ok(journal) => all.push(Self::with_processes(&journal)?),
-                Err(error) => {
-                    let reason = error.downcast::<Damaged>()?.0;
-                    all.push(Self { run, reason, is_damaged: true, ..Self::default() });
-                }
-            }
-        }
-        Ok(all)
-    }
-
-    /// Reads the status of one run.
-    pub fn of_run(store: &Store, run: &str) -> Result<Self> {
-        Self::with_processes(&Journal::find(store, run)?)
-    }
-
-    fn with_processes(journal: &Journal) -> Result<Self> {
-        let beats = journal.store().heartbeats(journal.run())?.into_iter();
-        let processes = beats.map(|beat| Process {
-            is_alive: beat.is_alive(),
-            last_seen: time(beat.at),
-            pid: beat.pid,
-            command: beat.command,
-        });
-        Ok(Self { processes: processes.collect(), ..Self::new(journal, None)? })
+        Ok(Standing::of_store(store)?.into_iter().map(|standing| standing.status).collect())
     }
 
     /// With a pipeline, its limits hold, and only its own versions count as having scored a step.
@@ -157,14 +104,6 @@ impl Status {
                 .map_or("imported rollouts have no stages".to_owned(), |limits| reason(journal, limits, &stages)),
             stages,
             milestones: milestones(journal),
-            pending_evaluations: journal
-                .postponed_rounds()
-                .into_iter()
-                .map(|(Round { policy, split }, cause)| format!("{policy} on {split}: {cause}"))
-                .collect(),
-            changes: journal.changes(),
-            processes: Vec::new(),
-            is_damaged: false,
         })
     }
 }
@@ -226,6 +165,9 @@ fn reason(journal: &Journal, limits: Limits, stages: &[StageStatus]) -> String {
         && steps + journal.sampled_steps().len() < journal.last_step(limits);
     let held = if is_held { ", and `rollout` waits at the staleness bound" } else { "" };
     let state = match next.map(|next| next.stage) {
+        Some(Stage::Eval) if journal.due_rounds(limits).is_empty() => {
+            "training is over, but an evaluation could not be scored".to_owned()
+        }
         Some(stage @ (Stage::Eval | Stage::Diagnose)) => {
             format!("training is over, and the run needs `{stage}`{failing}")
         }
@@ -254,8 +196,6 @@ fn milestones(journal: &Journal) -> Vec<Milestone> {
                     .then(|| journal.store().describe(&format!("policies/{}", journal.version(policy)))),
                 val: journal.success(policy, Split::Val)?,
                 test: journal.success(policy, Split::Test),
-                val_tasks: journal.group_count(Round { policy, split: Split::Val }).unwrap_or(0),
-                test_tasks: journal.group_count(Round { policy, split: Split::Test }).unwrap_or(0),
             })
         });
     milestones.collect()

@@ -7,7 +7,7 @@ use rollbook_core::{BlameInput, refuse};
 use rollbook_ingest::SopBench;
 use rollbook_journal::PolicyChoice;
 use rollbook_query::{Script, ScriptKind};
-use rollbook_settings::{RewardChoice, Settings, parse, validate};
+use rollbook_settings::{LineEnds, RewardChoice, Settings, parse, validate};
 use rollbook_store::is_url;
 
 use crate::scripts::Scripts;
@@ -22,6 +22,7 @@ pub struct Pipeline {
     pub(crate) scripts: Scripts,
     pub(crate) path: PathBuf,
     pub(crate) overrides: Vec<String>,
+    pub(crate) line_ends: LineEnds,
     /// Where the file is, and where its commands run.
     pub(crate) folder: PathBuf,
     /// Set if `model.name` is a folder.
@@ -31,8 +32,12 @@ pub struct Pipeline {
 impl Pipeline {
     /// Each of `overrides` is `key=value`, and means what that line would mean in the file.
     pub fn read(path: &Path, overrides: &[String]) -> Result<Self> {
+        Self::read_with(path, overrides, LineEnds::Plain)
+    }
+
+    pub(crate) fn read_with(path: &Path, overrides: &[String], line_ends: LineEnds) -> Result<Self> {
         let folder = path.parent().unwrap_or(Path::new(""));
-        let mut settings = parse(path, overrides)?;
+        let mut settings = parse(path, overrides, line_ends)?;
         validate(&settings).blame(path.display())?;
 
         let Settings { store, from, tasks, environment, sampler, sft, check, .. } = &mut settings;
@@ -63,6 +68,7 @@ impl Pipeline {
             name,
             path: path.to_owned(),
             overrides: overrides.to_vec(),
+            line_ends,
             folder: folder.to_owned(),
             scripts: Scripts::find(&settings, folder)?,
             model_folder: model_folder(&settings.model.name, folder).blame(path.display())?,
@@ -72,7 +78,7 @@ impl Pipeline {
 
     /// Reads the same file and overrides, followed by `more`.
     pub(crate) fn read_again(&self, more: &[String]) -> Result<Self> {
-        Self::read(&self.path, &[&self.overrides, more].concat())
+        Self::read_with(&self.path, &[&self.overrides, more].concat(), self.line_ends)
     }
 
     /// Names the base model. A folder is named in full, so that PEFT finds it from anywhere.

@@ -17,6 +17,7 @@ mod curriculum;
 mod file;
 mod imitation;
 mod learner;
+mod line_ends;
 mod metrics;
 mod new_policy;
 mod pins;
@@ -37,7 +38,9 @@ pub use rollbook_core::Progress;
 pub use rollbook_ingest::{Format, Layout};
 #[doc(hidden)]
 pub use rollbook_journal::deletable;
-pub use rollbook_journal::{Change, Milestone, Process, Selection, Stage, StageStatus, Status, Success};
+#[doc(hidden)]
+pub use rollbook_journal::{Change, Process, Standing};
+pub use rollbook_journal::{Milestone, Selection, Stage, StageStatus, Status, Success};
 pub use rollbook_reward::{
     Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, Summary, default_params, parse_params,
 };

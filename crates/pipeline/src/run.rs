@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use rollbook_audit::{Finding, send_to_mlflow};
 use rollbook_core::{Damaged, Interrupted, Progress, Split};
-use rollbook_journal::{Expected, Journal, PolicyChoice, PolicyId, Stage, Status, Success};
+use rollbook_journal::{Expected, Journal, Pin, PolicyChoice, PolicyId, Stage, Standing, Status, Success};
 use rollbook_reward::{ScorerFailed, in_force};
 use rollbook_store::Store;
 
@@ -15,7 +15,7 @@ use crate::learner::LazyLearner;
 use crate::stages::{advantage, diagnose, eval, prepare, rollout, score, sft, train};
 use crate::stop::Stop;
 use crate::worker::Worker;
-use crate::{advice, check, pins};
+use crate::{advice, check, line_ends, pins};
 
 /// A pipeline, bound to its store.
 pub struct Run<'a> {
@@ -27,9 +27,10 @@ pub struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// Reads the run's log, which is empty for a new one.
-    pub fn open(mut pipeline: Pipeline, store: Store, stop: Stop, progress: &'a dyn Progress) -> Result<Self> {
+    pub fn open(pipeline: Pipeline, store: Store, stop: Stop, progress: &'a dyn Progress) -> Result<Self> {
         let journal = Journal::open(&stop.applied_to(store), &pipeline.name)?;
         journal.refuse_if_imported()?;
+        let mut pipeline = line_ends::as_begun(pipeline, &journal, progress)?;
         let from = pipeline.settings.from.policy.as_deref().filter(|_| !journal.is_prepared());
         let parent = from.and_then(|text| Journal::open(journal.store(), PolicyChoice::parse(text).run).ok());
         let scripts = &mut pipeline.scripts;
@@ -131,14 +132,15 @@ impl<'a> Run<'a> {
                 self.context.progress.note(&format!("{stage}: {error:#}"));
                 Ok(false)
             }
-            outcome => outcome.map_err(|error| advice::added_to(error, &self.context.pipeline, &self.journal)),
+            outcome => outcome,
         };
         match &outcome {
             Err(error) if is_prepared => self.journal.log().record_failure(&stage.to_string(), format!("{error:#}")),
             _ if stage == Stage::Prepare => self.journal.log().forget_failure(&stage.to_string()),
             _ => {}
         }
-        outcome
+        // The advice repeats the overrides, which may hold secrets, so it is not stored.
+        outcome.map_err(|error| advice::added_to(error, &self.context.pipeline, &self.journal))
     }
 
     fn check_unchanged(&mut self) -> Result<()> {
@@ -180,14 +182,22 @@ impl<'a> Run<'a> {
 
     /// Lets training continue under the pipeline's reward, if that has changed.
     pub fn accept_reward(&mut self) -> Result<()> {
-        self.journal.catch_up()?;
+        self.check_may_accept()?;
         in_force::accept_reward(&self.context.scripts().reward, &mut self.journal, false)
     }
 
     /// Makes the pipeline's evaluation the run's, if it has changed. `eval` then scores every held-out rollout again.
     pub fn accept_evaluation(&mut self) -> Result<()> {
-        self.journal.catch_up()?;
+        self.check_may_accept()?;
         in_force::accept_evaluation(&self.context.scripts().evaluation, &mut self.journal, false)
+    }
+
+    /// A command that will be refused for another change must leave the run as it was.
+    fn check_may_accept(&mut self) -> Result<()> {
+        self.journal.catch_up()?;
+        let mut pins = pins::of_settings(&self.context.pipeline);
+        pins.remove(&Pin::Evaluation);
+        self.journal.check_pins(&pins).map_err(|error| advice::added_to(error, &self.context.pipeline, &self.journal))
     }
 
     /// Fails with [`rollbook_core::Gated`] if a gate is open.
@@ -202,6 +212,11 @@ impl<'a> Run<'a> {
 
     /// Says where the run stands. It is `None` before `prepare`.
     pub fn status(&mut self) -> Result<Option<Status>> {
+        Ok(self.standing()?.map(|standing| standing.status))
+    }
+
+    #[doc(hidden)]
+    pub fn standing(&mut self) -> Result<Option<Standing>> {
         self.journal.refresh()?;
         let scripts = self.context.scripts();
         let expected = Expected {
@@ -209,6 +224,6 @@ impl<'a> Run<'a> {
             reward_key: scripts.reward.key(),
             advantage_key: scripts.advantage_key(),
         };
-        self.journal.is_prepared().then(|| Status::new(&self.journal, Some(&expected))).transpose()
+        self.journal.is_prepared().then(|| Standing::new(&self.journal, Some(&expected))).transpose()
     }
 }

@@ -63,7 +63,6 @@ impl Scripts {
     /// Runs each on empty tables, so that a mistake shows before any sampling has been paid for.
     pub(crate) fn check(&self, store: &Store) -> Result<()> {
         self.reward.check(store)?;
-        self.reward.check_for_training()?;
         self.evaluation.check(store)?;
         let empty = Snapshot::for_stage(store, Vec::new());
         self.sft.iter().try_for_each(|query| empty.selection(query).map(drop))?;

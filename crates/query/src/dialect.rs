@@ -33,11 +33,12 @@ impl Dialect for Rollbook {
     }
 
     fn is_identifier_start(&self, c: char) -> bool {
-        GenericDialect.is_identifier_start(c) || !c.is_ascii() && !c.is_whitespace()
+        // `5 #3` would be 5, in a column named `#3`.
+        c != '#' && GenericDialect.is_identifier_start(c) || !c.is_ascii() && !c.is_whitespace()
     }
 
     fn is_identifier_part(&self, c: char) -> bool {
-        GenericDialect.is_identifier_part(c) || !c.is_ascii() && !c.is_whitespace()
+        c != '#' && GenericDialect.is_identifier_part(c) || !c.is_ascii() && !c.is_whitespace()
     }
 
     fn prec_value(&self, precedence: Precedence) -> u8 {

@@ -21,5 +21,5 @@ pub use rescore::{Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, S
 pub use {
     params::with_params,
     reward::{Reward, ScorerFailed, Scoring, Terms, is_success},
-    whole_sets::{score_set, score_unless_down},
+    whole_sets::{audit_steps, score_set, score_unless_down},
 };

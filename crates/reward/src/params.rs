@@ -34,9 +34,11 @@ pub fn with_params(mut script: Script, given: &Record) -> Result<Script> {
     Ok(script)
 }
 
-/// The lines that start with `mark`, without it, and each on its own line number.
+/// The lines that start with `mark`, however its words are spaced, without it, and each on its own line number.
 pub(crate) fn settings_lines(text: &str, mark: &str) -> String {
-    text.lines().map(|line| line.strip_prefix(mark).unwrap_or_default()).collect::<Vec<_>>().join("\n")
+    let settings =
+        text.lines().map(|line| mark.split(' ').try_fold(line, |rest, word| rest.trim_start().strip_prefix(word)));
+    Vec::from_iter(settings.map(Option::unwrap_or_default)).join("\n")
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(text: &str, place: &str) -> Result<T> {

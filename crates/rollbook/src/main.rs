@@ -37,7 +37,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use rollbook_core::{BadInput, Gated};
-use rollbook_pipeline::{Paired, Stage, Status, parse_params};
+use rollbook_pipeline::{Paired, Stage, Standing, parse_params};
 
 use crate::args::{Args, Command, ReportFormat};
 use crate::progress::Console;
@@ -106,10 +106,10 @@ fn execute(command: Command, console: &Console, out: &mut impl Write) -> Result<
         Command::Export(args) => export::run(args, console, out),
         Command::Bench(args) => bench::run(args, console, out),
         Command::Status { store, run: None, format } => {
-            print(&Status::of_store(&store.open()?)?, format, summary::statuses, out)
+            print(&Standing::of_store(&store.open()?)?, format, summary::statuses, out)
         }
         Command::Status { store, run: Some(run), format } => {
-            print(&[Status::of_run(&store.open()?, &run)?], format, summary::in_full, out)
+            print(&[Standing::of_run(&store.open()?, &run)?], format, summary::in_full, out)
         }
         Command::Delete { store, run, yes, .. } => upkeep::delete(&store.open()?, &run, yes, out),
         Command::Compact(store) => upkeep::compact(&store.open()?, out),

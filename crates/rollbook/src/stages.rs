@@ -55,7 +55,7 @@ pub(crate) fn run_of<'a>(args: &PipelineArgs, console: &'a Console) -> Result<Ru
 
 impl Opened<'_> {
     fn conclude(&mut self, out: &mut impl Write) -> Result<()> {
-        self.run.status()?.map_or(Ok(()), |status| summary::ended(&status, &self.location, out))
+        self.run.standing()?.map_or(Ok(()), |standing| summary::ended(&standing, &self.location, out))
     }
 
     /// Beside a local store, and otherwise in the working folder. Training is done, so a failure here is only noted.

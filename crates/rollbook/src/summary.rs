@@ -5,15 +5,21 @@ use std::path::Path;
 
 use anyhow::Result;
 use rollbook_core::{one_line, shell_word};
-use rollbook_pipeline::{Change, Milestone, Paired, Process, StageStatus, Status, Success};
+use rollbook_pipeline::{Change, Milestone, Paired, Process, StageStatus, Standing, Status, Success};
 
 use crate::text::sql_literal;
 
-pub(crate) fn ended(status: &Status, store: &Path, out: &mut impl Write) -> Result<()> {
+pub(crate) fn ended(standing: &Standing, store: &Path, out: &mut impl Write) -> Result<()> {
+    let status = &standing.status;
     writeln!(out, "Run {}: {} RL steps; {}", status.run, status.steps, one_line(&status.reason))?;
-    held_out(status, out)?;
+    held_out(standing, out)?;
     if !status.is_finished {
-        return Ok(writeln!(out, "\nRun it again, and it resumes.")?);
+        let condition = if standing.pending_evaluations.is_empty() {
+            ""
+        } else {
+            " A pending evaluation needs its cause mended first."
+        };
+        return Ok(writeln!(out, "\nRun it again, and it resumes.{condition}")?);
     }
     // Under `cargo run`, the program is probably not on the PATH.
     let program = if std::env::var("CARGO_PKG_NAME").as_deref() == Ok("rollbook") {
@@ -33,14 +39,15 @@ pub(crate) fn ended(status: &Status, store: &Path, out: &mut impl Write) -> Resu
     Ok(())
 }
 
-pub(crate) fn statuses(statuses: &[Status], out: &mut impl Write) -> Result<()> {
+pub(crate) fn statuses(statuses: &[Standing], out: &mut impl Write) -> Result<()> {
     if statuses.is_empty() {
         writeln!(out, "The store has no runs.")?;
     }
-    for (index, status) in statuses.iter().enumerate() {
+    for (index, standing) in statuses.iter().enumerate() {
+        let status = &standing.status;
         let Status { run, steps, skipped_steps, latest_policy, .. } = status;
         write!(out, "{}Run {run}: ", if index == 0 { "" } else { "\n" })?;
-        if status.is_damaged {
+        if standing.is_damaged {
             writeln!(out, "cannot be read: {}", one_line(&status.reason))?;
             continue;
         }
@@ -51,23 +58,23 @@ pub(crate) fn statuses(statuses: &[Status], out: &mut impl Write) -> Result<()> 
         let origin = status.origin.as_ref().map_or(String::new(), |origin| format!(", forked from {origin}"));
         writeln!(out, "{steps} RL steps ({skipped_steps} skipped){origin}; {}", one_line(&status.reason))?;
         writeln!(out, "Latest policy: {latest_policy}")?;
-        processes(&status.processes, out)?;
+        processes(&standing.processes, out)?;
         stages(&status.stages, out)?;
-        held_out(status, out)?;
+        held_out(standing, out)?;
     }
     Ok(())
 }
 
 /// Adds each run's changes.
-pub(crate) fn in_full(runs: &[Status], out: &mut impl Write) -> Result<()> {
+pub(crate) fn in_full(runs: &[Standing], out: &mut impl Write) -> Result<()> {
     statuses(runs, out)?;
-    for status in runs.iter().filter(|status| status.imported.is_none()) {
+    for standing in runs.iter().filter(|standing| standing.status.imported.is_none()) {
         writeln!(
             out,
             "\n{}",
-            if status.changes.is_empty() { "Nothing has changed since the run began." } else { "Changes:\n" }
+            if standing.changes.is_empty() { "Nothing has changed since the run began." } else { "Changes:\n" }
         )?;
-        for Change { at, after_step, what, .. } in &status.changes {
+        for Change { at, after_step, what, .. } in &standing.changes {
             writeln!(out, "  {at}  after step {after_step}: {}", one_line(what))?;
         }
     }
@@ -85,12 +92,12 @@ fn processes(processes: &[Process], out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-fn held_out(status: &Status, out: &mut impl Write) -> Result<()> {
-    milestones(&status.milestones, out)?;
-    if !status.pending_evaluations.is_empty() {
+fn held_out(standing: &Standing, out: &mut impl Write) -> Result<()> {
+    milestones(standing, out)?;
+    if !standing.pending_evaluations.is_empty() {
         writeln!(out, "\nThese evaluations could not be scored, and will be tried again:\n")?;
     }
-    status.pending_evaluations.iter().try_for_each(|pending| Ok(writeln!(out, "  {}", one_line(pending))?))
+    standing.pending_evaluations.iter().try_for_each(|pending| Ok(writeln!(out, "  {}", one_line(pending))?))
 }
 
 fn stages(stages: &[StageStatus], out: &mut impl Write) -> Result<()> {
@@ -125,8 +132,11 @@ pub(crate) fn comparisons(rows: &[Paired], out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-fn milestones(milestones: &[Milestone], out: &mut impl Write) -> Result<()> {
-    let Some(first) = milestones.first() else { return Ok(()) };
+fn milestones(standing: &Standing, out: &mut impl Write) -> Result<()> {
+    let Standing { status: Status { milestones, .. }, val_tasks, test_tasks, .. } = standing;
+    if milestones.is_empty() {
+        return Ok(());
+    }
     let width = milestones.iter().map(|milestone| milestone.policy_version.len()).max().unwrap_or(0);
     let heading = |split: &str, tasks| if tasks == 0 { split.to_owned() } else { format!("{split}, {tasks} tasks") };
     let figure = |success: Success, tasks| format!("{success} on {}/{tasks}", success.tasks);
@@ -136,10 +146,10 @@ fn milestones(milestones: &[Milestone], out: &mut impl Write) -> Result<()> {
         "  {:9}  {:width$}  {:35}  {}",
         "",
         "policy",
-        heading("val", first.val_tasks),
-        heading("test", first.test_tasks)
+        heading("val", *val_tasks),
+        heading("test", *test_tasks)
     )?;
-    for Milestone { role, policy_version, val, test, val_tasks, test_tasks, .. } in milestones {
+    for Milestone { role, policy_version, val, test, .. } in milestones {
         let test = test.map_or("not yet".to_owned(), |test| figure(test, *test_tasks));
         writeln!(out, "  {role:9}  {policy_version:width$}  {:35}  {test}", figure(*val, *val_tasks))?;
     }

@@ -19,7 +19,7 @@ mod validate;
 #[doc(hidden)]
 pub use {
     cadence::{Cadence, backoff},
-    parse::parse,
+    parse::{LineEnds, is_stated, parse},
     settings::{ModelSettings, Reference, RewardChoice, RolloutSettings, Settings},
     validate::validate,
 };

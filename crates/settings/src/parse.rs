@@ -9,9 +9,25 @@ use toml::{Table, Value};
 
 use crate::settings::Settings;
 
+/// What becomes of a Windows line ending within a string of several lines.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LineEnds {
+    Plain,
+    /// Release d311aea kept it.
+    AsSaved,
+}
+
+/// Whether the file or an override sets the key at `keys`, if only to its default.
+pub fn is_stated(path: &Path, overrides: &[String], keys: &[&str]) -> Result<bool> {
+    let mut table: Table = read_text(path)?.parse()?;
+    overrides.iter().try_for_each(|assignment| assign(&mut table, assignment))?;
+    Ok(keys.iter().try_fold(&Value::Table(table), |value, key| value.get(key)).is_some())
+}
+
 /// Each of `overrides` is `key=value`, and means what that line would mean in the file.
-pub fn parse(path: &Path, overrides: &[String]) -> Result<Settings> {
-    let text = read_text(path).blame(path.display())?.replace("\r\n", "\n");
+pub fn parse(path: &Path, overrides: &[String], line_ends: LineEnds) -> Result<Settings> {
+    let saved = read_text(path).blame(path.display())?;
+    let text = if line_ends == LineEnds::Plain { saved.replace("\r\n", "\n") } else { saved };
     let in_file: Table = text.parse().blame(path.display())?;
     let mut overrides = overrides.to_vec();
     let mut outcome = with_overrides(&in_file, &overrides)?;

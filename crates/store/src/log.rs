@@ -33,6 +33,14 @@ pub struct Commit {
     pub at: u64,
 }
 
+impl Commit {
+    /// Names what it completes.
+    #[doc(hidden)]
+    pub fn work(&self) -> impl Iterator<Item = &str> {
+        self.work.split(' ')
+    }
+}
+
 /// Commits that take effect together.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Marker {
@@ -156,8 +164,10 @@ impl Log {
     fn damaged(&self, number: usize, symptom: &str) -> anyhow::Error {
         let path = self.store.describe(&self.marker_path(number));
         Damaged(format!(
-            "{path} {symptom}; restore it from a backup, or give the run up with `rollbook delete {}`",
-            self.run
+            "{path} {symptom}; restore it from a backup. With none, the run `{0}` and its forks cannot go on, but a new run can \
+             start from any of their adapters: pass --set from.adapter=FOLDER, with a folder from {1}. `rollbook delete {0}` gives the run up",
+            self.run,
+            self.store.describe("policies")
         ))
         .into()
     }

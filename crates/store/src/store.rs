@@ -268,7 +268,8 @@ impl Store {
             };
             ensure!(
                 sha256(&found) == file.sha256,
-                "cannot publish {place}: another file is there; move it away, and run this again"
+                "cannot publish {place}: another file is there. If the run's newest markers were lost, restore them in _commits. \
+                 Otherwise move away each file that `rollbook verify` names, and run this again"
             );
             Ok(())
         })?;

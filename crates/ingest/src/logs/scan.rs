@@ -126,6 +126,7 @@ impl Scan<'_, '_> {
             }
             Ok(_) => self.document(line, &|| Ok(Box::new(text))),
             // However badly a line is damaged, the next begins where it ends.
+            Err(cause) if text.starts_with(b"{") && !self.may_hold_several(text) => self.emit(line, Err(cause)),
             Err(cause) => match self.document(line, &|| Ok(Box::new(text))) {
                 Err(_) if !self.is_stopped => {
                     self.is_skimming = false;
@@ -134,6 +135,14 @@ impl Scan<'_, '_> {
                 outcome => outcome,
             },
         }
+    }
+
+    /// Whether a line that is not one whole value names the list of records, or starts with a whole value.
+    fn may_hold_several(&self, text: &[u8]) -> bool {
+        let key = format!("\"{}\"", self.path[0]);
+        let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
+        text.windows(key.len()).any(|window| window == key.as_bytes())
+            || values.next().is_some_and(|first| first.is_ok())
     }
 
     /// Reads one JSON value, or several in a row.
@@ -271,7 +280,7 @@ impl Scan<'_, '_> {
     fn items(
         &mut self,
         lexer: &mut Lexer<'_>,
-        take: &mut dyn FnMut(&mut Self, usize, Result<Value>) -> Result<()>,
+        take: &mut impl FnMut(&mut Self, usize, Result<Value>) -> Result<()>,
     ) -> Result<Within> {
         let mut text = Vec::new();
         let has_keys = lexer.peek(&mut text)? == Some(b'{');

@@ -43,7 +43,9 @@ impl Journal {
     }
 
     pub fn draw_draft(&self, step: usize, tasks: &DrawnTasks, limits: Limits, is_open: bool) -> Result<Draft> {
-        let mut draft = Event::Draw { step, tasks: serde_json::to_string(tasks)?, limits, is_open }.draft()?;
+        let revisions = self.revisions();
+        let mut draft =
+            Event::Draw { step, tasks: serde_json::to_string(tasks)?, limits, revisions, is_open }.draft()?;
         draft.add_rows(&Vec::from_iter(new_draw_rows(self.run(), step, 0, tasks)))?;
         Ok(draft)
     }

@@ -1,10 +1,12 @@
 //! What the run's present evaluation has found, and which policy is the best by it.
 
-use rollbook_core::Split;
+use anyhow::Result;
+use rollbook_core::{Sampling, Split, refuse};
+use rollbook_store::rows::RolloutRow;
 
 use super::Journal;
 use crate::event::Event;
-use crate::ids::{PolicyId, Round};
+use crate::ids::{PolicyId, RolloutSet, Round};
 use crate::pins::Pin;
 use crate::ranking::{self, Validation};
 use crate::success::Success;
@@ -73,6 +75,23 @@ impl Journal {
             _ => None,
         });
         ranking::comparable(all.collect())
+    }
+
+    /// Every policy is sampled as the first was, or a lower temperature would pass for learning.
+    pub fn check_comparable(&self, now: Sampling) -> Result<()> {
+        let Some(&policy) = self.policies().first() else { return Ok(()) };
+        let first = self.set_files(RolloutSet::Round(Round { policy, split: Split::Val }), |_| false);
+        let Some(RolloutRow { temperature: Some(temperature), top_p: Some(top_p), top_k: Some(top_k), .. }) =
+            self.store().rows(&self.without_lost(first))?.pop()
+        else {
+            return Ok(());
+        };
+        if now != (Sampling { temperature, top_p, top_k }) {
+            refuse!(
+                "the run's policies have been evaluated with eval.temperature = {temperature}, eval.top_p = {top_p} and eval.top_k = {top_k}; set those, so that they stay comparable"
+            );
+        }
+        Ok(())
     }
 
     pub fn best_policy(&self) -> Option<PolicyId> {

@@ -18,13 +18,20 @@ impl Journal {
         all
     }
 
+    /// Counts how often the tasks have been revised.
+    pub fn revisions(&self) -> usize {
+        self.events.iter().filter(|event| matches!(event, Event::Revise { .. })).count()
+    }
+
     /// Gives the tasks that were dropped or corrected after `step` was drawn and before it was trained.
     pub fn withdrawn_tasks(&self, step: usize) -> BTreeSet<&String> {
-        let is_draw = |event: &&Event| matches!(event, Event::Draw { step: drawn, .. } if *drawn == step);
-        let is_reused = !self.reused_steps(step).is_empty();
-        let waiting = self.events[..self.training_index(step)].iter().skip_while(|event| !is_reused && !is_draw(event));
-        let changed = waiting.filter_map(|event| match event {
-            Event::Revise { dropped, corrected, .. } => Some(dropped.iter().chain(corrected)),
+        let at_draw = if self.reused_steps(step).is_empty() { self.revisions_at_draw(step) } else { Some(0) };
+        let Some(at_draw) = at_draw else { return BTreeSet::new() };
+        let meanwhile = at_draw + 1..=self.revisions_at_training(step);
+        let changed = self.events.iter().filter_map(|event| match event {
+            Event::Revise { number, dropped, corrected, .. } if meanwhile.contains(number) => {
+                Some(dropped.iter().chain(corrected))
+            }
             _ => None,
         });
         changed.flatten().collect()
@@ -32,19 +39,28 @@ impl Journal {
 
     /// Whether no task has been changed since `step` was drawn.
     pub fn is_drawn_from_present_tasks(&self, step: usize) -> bool {
-        let mut since =
-            self.events.iter().skip_while(|event| !matches!(event, Event::Draw { step: drawn, .. } if *drawn == step));
-        !since.any(|event| matches!(event, Event::Revise { .. }))
+        self.revisions_at_draw(step).is_none_or(|then| then == self.revisions())
     }
 
     /// A step that has been trained keeps the tasks as they were then, so that a reward's version decides its scores.
     pub(super) fn sees_correction(&self, set: RolloutSet, index: usize) -> bool {
-        set.training_step().is_some_and(|step| index < self.training_index(step))
+        let Event::Revise { number, .. } = self.events[index] else { return false };
+        set.training_step().is_some_and(|step| number <= self.revisions_at_training(step))
     }
 
-    /// Gives the index of the event that trains `step`, or else the number of events.
-    fn training_index(&self, step: usize) -> usize {
-        let trains = |event: &Event| matches!(event, Event::Train { step: trained, .. } if *trained == step);
-        self.events.iter().rposition(trains).unwrap_or(self.events.len())
+    fn revisions_at_draw(&self, step: usize) -> Option<usize> {
+        self.events.iter().rev().find_map(|event| match *event {
+            Event::Draw { step: drawn, revisions, .. } if drawn == step => Some(revisions),
+            _ => None,
+        })
+    }
+
+    /// A step that is still waiting will know every revision.
+    fn revisions_at_training(&self, step: usize) -> usize {
+        let known = self.events.iter().rev().find_map(|event| match *event {
+            Event::Train { step: trained, revisions, .. } if trained == step => Some(revisions),
+            _ => None,
+        });
+        known.unwrap_or(usize::MAX)
     }
 }

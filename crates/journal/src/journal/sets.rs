@@ -102,6 +102,7 @@ impl Journal {
 
     /// Reads every version of a reward or an evaluation that the run has, oldest first.
     pub fn reward_versions(&self) -> Result<Vec<RewardVersionRow>> {
-        self.store.rows(&Vec::from_iter(self.indices(None).flat_map(|index| self.log.commits()[index].files.clone())))
+        let files = self.indices(None).flat_map(|index| self.log.commits()[index].files.clone());
+        self.store.rows(&self.without_lost(files.collect()))
     }
 }

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use anyhow::Result;
 use rollbook_audit::{Finding, graded, run_rules, send_to_mlflow, store_findings, stored_findings};
 use rollbook_core::{Phase, Progress};
-use rollbook_journal::{Event, FindingSource, Journal, RolloutSet, Round};
-use rollbook_reward::{ScorerFailed, score_unless_down};
+use rollbook_journal::{Event, FindingSource, Journal, RolloutSet};
+use rollbook_reward::audit_steps;
 use rollbook_store::rows::MetricRow;
 
 use crate::file::Pipeline;
@@ -36,7 +36,8 @@ pub(crate) fn find_and_store(
     let diagnosed = journal.diagnosed_step().unwrap_or(0);
     let trained = journal.trained_steps();
     if settings.audit {
-        audit(pipeline, journal, progress)?;
+        let has_gates = !pipeline.settings.diagnose.gates.is_empty();
+        audit_steps(&pipeline.scripts.evaluation, has_gates, journal, progress)?;
     }
     let metrics = new_metrics(pipeline, journal, diagnosed, trained)?;
     let mut findings = run_rules(&graded(journal, |_| true)?.with_grades()?, &pipeline.scripts.rules, &settings.gates)?;
@@ -52,29 +53,6 @@ pub(crate) fn find_and_store(
         store_findings(journal, FindingSource::Diagnose, None, trained, &findings, &metrics)?;
     }
     Ok(findings)
-}
-
-/// Scores trained steps with the evaluation, the newest first. If its scorer is down, they wait for the next diagnosis.
-/// Training waits too only if it has gates, which could not open without the scores.
-fn audit(pipeline: &Pipeline, journal: &mut Journal, progress: &dyn Progress) -> Result<()> {
-    let evaluation = &pipeline.scripts.evaluation;
-    for round in (1..=journal.trained_steps()).rev().map(Round::of_step) {
-        let set = RolloutSet::Round(round);
-        if !journal.is_sampled(round) || journal.is_lost(set) {
-            continue;
-        }
-        let cause = match score_unless_down(evaluation, journal, set, progress) {
-            Ok(true) => continue,
-            Ok(false) => format!("{} scored too few of its rollouts", evaluation.place),
-            Err(error) if error.is::<ScorerFailed>() && pipeline.settings.diagnose.gates.is_empty() => {
-                format!("{error:#}")
-            }
-            Err(error) => return Err(error),
-        };
-        progress.note(&format!("diagnose: the audit of {round} stays pending: {cause}"));
-        break;
-    }
-    Ok(())
 }
 
 /// Breaks down the steps after `diagnosed`, up to `trained`.

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use anyhow::Result;
-use rollbook_core::{Sampling, Split, Task, list_counts, refuse};
+use rollbook_core::{Split, Task, list_counts};
 use rollbook_journal::{Event, Journal, Pin, PolicyChoice, RolloutSet, Round, Success};
 use rollbook_query::Snapshot;
 use rollbook_reward::{ScorerFailed, is_success, score_set, score_unless_down};
@@ -76,7 +76,7 @@ fn evaluate(
         group_size: context.settings().eval.group_size,
         sampling: context.settings().eval_sampling(),
     };
-    check_comparable(journal, plan.sampling)?;
+    journal.check_comparable(plan.sampling)?;
     let started = Instant::now();
     worker.sample(context, journal, learner, &plan)?;
     if !journal.is_sampled(round) {
@@ -131,7 +131,10 @@ fn measure(context: &Context<'_>, journal: &mut Journal, plan: &Plan) -> Result<
     let Scripts { evaluation, reward, held_out_metrics, .. } = context.scripts();
     let set = RolloutSet::Round(plan.round);
     if journal.is_lost(set) {
-        return Ok(Err("a file of its rollouts cannot be read; `rollbook verify` names it".to_owned()));
+        return Ok(Err(
+            "a file of its rollouts cannot be read; restore the one that `rollbook verify` names, or go on in a fork"
+                .to_owned(),
+        ));
     }
     if !score_unless_down(evaluation, journal, set, context.progress)? {
         return Ok(Err(format!(
@@ -153,7 +156,8 @@ fn measure(context: &Context<'_>, journal: &mut Journal, plan: &Plan) -> Result<
         let reasons = Vec::from_iter(scores.iter().filter_map(|row| Some(row.missing_reason?.to_string())));
         let reasons = list_counts(reasons.iter().map(String::as_str));
         return Ok(Err(format!(
-            "it has no success rate: {} scored {tasks} of its tasks (rollouts with no score: {reasons})",
+            "it has no success rate: {} scored {tasks} of its tasks (rollouts with no score: {reasons}). Its rollouts are not \
+             sampled again, so mend the evaluation and pass --accept-evaluation, or mend the episodes in a fork",
             evaluation.place
         )));
     };
@@ -169,21 +173,4 @@ fn success_by_task(tasks: &[Task], rollouts: &[RolloutRow], scores: &[RewardRow]
         outcomes.entry(&rollout.task_id).or_default().push(is_success(score).into());
     }
     tasks.iter().map(|task| outcomes.get(&task.task_id).map(|outcomes| metrics::mean(outcomes))).collect()
-}
-
-/// Every policy is sampled as the first was, or a lower temperature would pass for learning.
-fn check_comparable(journal: &Journal, now: Sampling) -> Result<()> {
-    let Some(&policy) = journal.policies().first() else { return Ok(()) };
-    let first = journal.set_files(RolloutSet::Round(Round { policy, split: Split::Val }), |_| false);
-    let Some(RolloutRow { temperature: Some(temperature), top_p: Some(top_p), top_k: Some(top_k), .. }) =
-        journal.store().rows(&journal.without_lost(first))?.pop()
-    else {
-        return Ok(());
-    };
-    if now != (Sampling { temperature, top_p, top_k }) {
-        refuse!(
-            "the run's policies have been evaluated with eval.temperature = {temperature}, eval.top_p = {top_p} and eval.top_k = {top_k}; set those, so that they stay comparable"
-        );
-    }
-    Ok(())
 }

@@ -18,6 +18,8 @@ fn a_query_means_the_same_whatever_else_its_text_holds() {
         ("2 ^ -1", json!(0.5)),
         ("-2.0 ^ 2", json!(-4.0)),
         ("5 # 3", json!(6)),
+        ("5#3", json!(6)),
+        ("5 #3", json!(6)),
         ("5 xor 3", json!(6)),
         ("4 | 6 & 3", json!(6)),
         ("1_000 + 1", json!(1001)),

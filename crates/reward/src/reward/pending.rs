@@ -128,14 +128,26 @@ impl<'r> Pending<'r> {
     /// The first scores of a version bring its text along, and claim its place among those of its name.
     fn with_versions(&self, journal: &Journal) -> Result<Vec<Draft>> {
         let mut versions = journal.reward_versions()?;
+        // The log still knows of a version whose row has been lost.
+        let work = journal.log().commits().iter().flat_map(|commit| commit.work());
+        let last_claim = work.filter_map(|name| name.strip_prefix("version-")?.parse::<usize>().ok()).max();
+        let lost = last_claim.map_or(0, |last| (last + 1).saturating_sub(versions.len()));
+        let was_stored = |reward: &Reward| {
+            let wanted = reward.key();
+            journal
+                .events()
+                .iter()
+                .any(|event| matches!(event, Event::Derive { what: Derived::Scores, key, .. } if *key == wanted))
+        };
         let mut drafts = Vec::new();
         for Part { draft, reward, .. } in &self.drafts {
             let is_new = |reward: &&Reward| {
                 versions.iter().all(|row| (&row.reward_name, &row.reward_version) != (&reward.name, &reward.version))
+                    && (lost == 0 || !was_stored(reward))
             };
             let mut draft = draft.clone();
             if let Some(reward) = reward.filter(is_new) {
-                draft.add_work(format!("version-{}", versions.len()));
+                draft.add_work(format!("version-{}", versions.len() + lost));
                 versions.push(reward.definition(journal.run(), &versions));
                 draft.add_rows(&versions[versions.len() - 1..])?;
             }

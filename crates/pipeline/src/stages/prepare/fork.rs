@@ -36,7 +36,10 @@ pub(super) fn find_parent(settings: &Settings, journal: &mut Journal) -> Result<
             found.step + 1
         );
     }
-    journal.set_parent(found.journal);
+    // On a second try, the parent that is there knows which of its files are lost.
+    if journal.parent().is_none() {
+        journal.set_parent(found.journal);
+    }
     Ok(Some(ForkPoint { step: found.step, policy: found.policy }))
 }
 
@@ -56,14 +59,15 @@ pub(super) fn origin(
         let value = parent_pins.get(&pin).map_or("none", String::as_str);
         refuse!("a fork keeps {pin} of the run `{}`, which has {value}", parent.run());
     }
-    if policy >= PolicyId::SFT {
+    let parent_tasks = parent.store().tasks(&parent.without_lost(parent.prepared_files()))?;
+    if policy >= PolicyId::SFT && !parent_tasks.is_empty() {
         check_not_imitated(parent.maker(PolicyId::SFT), tasks)?;
     }
 
-    let parent_tasks = parent.store().tasks(&parent.prepared_files())?;
     let dropped = parent.dropped_tasks();
     let changed = match first_change(parent_tasks.iter().filter(|task| !dropped.contains(&task.task_id)), tasks) {
         Some(_) => Some("the tasks or their prompts".to_owned()),
+        None if parent_tasks.is_empty() => Some("the stored tasks".to_owned()),
         None => ROLLOUT_PINS.into_iter().find(differs).map(|pin| pin.to_string()),
     };
     let may_reuse = settings.from.rollouts && changed.is_none();

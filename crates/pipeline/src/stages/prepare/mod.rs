@@ -9,11 +9,12 @@ mod tasks;
 use std::collections::HashMap;
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, Split, fingerprint};
+use rollbook_core::{BlameInput, Split, fingerprint, refuse};
 use rollbook_ingest::{Demonstration, read_demonstrations};
 use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Event, Journal, Pin, Pins, PolicyId};
 use rollbook_model::{AdapterFiles, chat_files};
 use rollbook_query::Snapshot;
+use rollbook_settings::is_stated;
 use rollbook_store::rows::{RolloutRow, Source, TaskRow};
 use rollbook_store::{Draft, EpisodeRows, Store};
 use serde_json::json;
@@ -22,6 +23,7 @@ use self::fork::ForkPoint;
 use self::tasks::TaskRows;
 use crate::context::{Context, RECORDINGS};
 use crate::curriculum::Curriculum;
+use crate::file::Pipeline;
 use crate::imitation::inherited_splits;
 use crate::{new_policy, pins};
 
@@ -29,6 +31,10 @@ use crate::{new_policy, pins};
 pub(crate) fn prepare(context: &Context<'_>, journal: &mut Journal) -> Result<bool> {
     // The user's own files come before the model, whose download is slow.
     context.scripts().check(journal.store())?;
+    let reward = &context.scripts().reward;
+    if journal.reward_in_force() != Some(&reward.label()) {
+        reward.check_for_training()?;
+    }
     let is_new = !journal.is_prepared();
     let fork = if is_new { fork::find_parent(context.settings(), journal)? } else { None };
     let inputs = Inputs::read(context, journal)?;
@@ -112,6 +118,16 @@ fn begin_run(
     let note = |line: &str| context.progress.note(&format!("prepare: {line}"));
     lengths::check(context, journal, tasks, &inputs.demonstrations)?;
     Curriculum::new(&context.pipeline, journal, tasks)?.first_tasks(1)?;
+    for server in context.environment(journal)?.sessionless_servers() {
+        let Pipeline { path, overrides, .. } = &context.pipeline;
+        let cause = format!(
+            "the MCP server `{server}` keeps no sessions, so episodes would share any state that it has; if it has none, set stateful = false"
+        );
+        if is_stated(path, overrides, &["environment", "mcp", server, "stateful"])? {
+            refuse!("{cause}");
+        }
+        note(&format!("warning: {cause}"));
+    }
     let environment_notes = context.environment(journal)?.check(&Vec::from_iter(tasks.iter().map(TaskRow::task)))?;
     inputs.tasks.notes.iter().chain(&environment_notes).for_each(|line| note(line));
     if let Some(name) = settings.fixed_model() {

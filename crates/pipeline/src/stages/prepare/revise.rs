@@ -49,7 +49,7 @@ pub(super) fn revise(context: &Context<'_>, journal: &mut Journal, tasks: &TaskR
         }
         check(context, journal, tasks, &held_out, &Vec::from_iter(changed.iter().map(|&(_, now)| now.clone())))?;
 
-        let number = 1 + journal.events().iter().filter(|event| matches!(event, Event::Revise { .. })).count();
+        let number = journal.revisions() + 1;
         let corrected = Vec::from_iter(changed.iter().map(|(then, _)| then.task_id.clone()));
         let note = format!("prepare: {}", describe_revision(&dropped, &restored, &corrected));
         let mut draft = Event::Revise { number, dropped, restored, corrected }.draft()?;

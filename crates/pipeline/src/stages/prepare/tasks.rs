@@ -1,6 +1,6 @@
 //! Turns the user's tasks into rows.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use anyhow::Result;
 use rollbook_core::{Record, Split, Task, refuse};
@@ -8,7 +8,7 @@ use rollbook_env::Environment;
 use rollbook_ingest::{PreparedTask, SopBench, Supplement, read_tasks_with};
 use rollbook_journal::Journal;
 use rollbook_query::Snapshot;
-use rollbook_store::rows::{AnswerRow, CorrectionRow, TaskRow};
+use rollbook_store::rows::{AnswerRow, TaskRow};
 use serde_json::{Value, json};
 
 use crate::context::Context;
@@ -42,10 +42,10 @@ impl TaskRows {
         if settings.split_by.is_some() {
             keep_values_together(journal, &mut tasks)?;
         }
+        keep_ancestors_splits(journal, &mut tasks)?;
         tasks.sort_by(|a, b| a.task_id.cmp(&b.task_id));
         let answers = tasks.iter().filter_map(|task| answer_row(journal.run(), task)).collect();
-        let mut rows = Vec::from_iter(tasks.into_iter().map(|task| task_row(journal.run(), task)));
-        keep_ancestors_splits(journal, &mut rows)?;
+        let rows = Vec::from_iter(tasks.into_iter().map(|task| task_row(journal.run(), task)));
         Ok(Self { rows, answers, notes })
     }
 }
@@ -92,7 +92,7 @@ fn read_with_databases(context: &Context<'_>, journal: &Journal) -> Result<Vec<P
 fn keep_values_together(journal: &Journal, tasks: &mut [PreparedTask]) -> Result<()> {
     let mut stored = HashMap::new();
     for run in journal.lineage() {
-        let rows = run.store().task_history(&run.prepared_files())?;
+        let rows = run.store().task_history(&run.without_lost(run.prepared_files()))?;
         stored.extend(rows.into_iter().filter_map(|row| Some((row.content_hash, row.split?))));
     }
     let of_values = tasks.iter().filter_map(|task| Some((task.split_value.clone(), *stored.get(&task.content_hash)?)));
@@ -104,28 +104,20 @@ fn keep_values_together(journal: &Journal, tasks: &mut [PreparedTask]) -> Result
 }
 
 /// What any ancestor held out stays held out, and what one trained on cannot be.
-fn keep_ancestors_splits(journal: &Journal, tasks: &mut [TaskRow]) -> Result<()> {
+fn keep_ancestors_splits(journal: &Journal, tasks: &mut [PreparedTask]) -> Result<()> {
     for ancestor in journal.lineage().skip(1) {
-        let files = ancestor.prepared_files();
-        // A corrected prompt may be drawn for another split, though its task stayed where it was.
-        let corrected: HashSet<_> =
-            ancestor.store().rows::<CorrectionRow>(&files)?.into_iter().map(|row| row.content_hash).collect();
-        let theirs = ancestor.store().task_history(&files)?;
-        let theirs: HashMap<_, _> = theirs.iter().map(|task| (&task.content_hash, task.split)).collect();
+        let theirs = ancestor.store().task_history(&ancestor.without_lost(ancestor.prepared_files()))?;
+        let theirs: HashMap<_, _> = theirs.iter().filter_map(|task| Some((&task.content_hash, task.split?))).collect();
         for task in &mut *tasks {
-            match theirs.get(&task.content_hash) {
-                Some(Some(Split::Train))
-                    if task.split != Some(Split::Train) && !corrected.contains(&task.content_hash) =>
-                {
-                    refuse!(
-                        "the task `{}` is held out here, but the run `{}` could train on it; keep that run's seed and splits, or leave the task out",
-                        task.task_id,
-                        ancestor.run()
-                    )
-                }
-                Some(split) => task.split = *split,
-                None => {}
+            let Some(&split) = theirs.get(&task.content_hash) else { continue };
+            if split == Split::Train && task.split != Split::Train && !task.is_drawn {
+                refuse!(
+                    "the task `{}` is held out here, but the run `{}` could train on it; keep that run's splits, or leave the task out",
+                    task.task_id,
+                    ancestor.run()
+                );
             }
+            task.split = split;
         }
     }
     Ok(())

@@ -74,7 +74,9 @@ fn train_step(
     let made_policy = !batch.examples.is_empty();
     let reward = pipeline.scripts.reward.label();
     let settings = new_settings(pipeline, journal);
-    let mut draft = Event::Train { step, made_policy, reward, limits: pipeline.settings.limits(), settings }.draft()?;
+    let limits = pipeline.settings.limits();
+    let revisions = journal.revisions();
+    let mut draft = Event::Train { step, made_policy, reward, limits, revisions, settings }.draft()?;
     if made_policy {
         of_trainer.extend(update_policy(context, journal, learner, step, &mut batch, &mut draft)?);
     }
