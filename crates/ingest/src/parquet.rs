@@ -68,6 +68,9 @@ fn read_frame(path: &Path, required: &[&str]) -> Result<Numbered> {
     let unpacked = groups.iter().map(|group| group.total_byte_size()).fold(0, usize::saturating_add);
     check_size(reader.num_rows()?, unpacked)?;
     let mut frame = reader.with_columns(Some(columns.clone())).finish()?;
+    // Equal texts share their bytes so far, and the file's own figures count them once.
+    let texts = frame.columns().iter().map(|column| text_bytes(column.as_materialized_series()));
+    check_size(0, texts.sum::<Result<usize>>()?)?;
     for name in &columns {
         let column = frame.column(name)?.as_materialized_series();
         if is_in_calendar(column)? {
@@ -123,6 +126,15 @@ fn has_json_form(kind: &ArrowDataType) -> bool {
         Struct(fields) => fields.iter().all(|field| has_json_form(field.dtype())),
         Dictionary(_, values, _) => has_json_form(values),
         _ => false,
+    }
+}
+
+fn text_bytes(column: &Series) -> Result<usize> {
+    match column.dtype() {
+        DataType::String => Ok(column.str()?.iter().flatten().map(str::len).sum()),
+        DataType::List(_) => text_bytes(&column.list()?.rechunk().get_inner()),
+        DataType::Struct(_) => column.struct_()?.fields_as_series().iter().map(text_bytes).sum(),
+        _ => Ok(0),
     }
 }
 

@@ -12,6 +12,7 @@ use rollbook_store::File;
 use serde_json::json;
 use tokio::runtime::Handle;
 
+use crate::chains::balance;
 use crate::columns::plain_columns;
 use crate::depth::{is_deep, on_large_stack};
 use crate::describe::describe;
@@ -169,6 +170,7 @@ impl Snapshot {
         self.register(context, text, leaf).await?;
         let state = context.state();
         let mut statement = parse(&script.text)?;
+        balance(&mut statement);
         bind(&mut statement, &script.params)?;
         let plan = state.statement_to_plan(statement).await?;
         SQLOptions::new()

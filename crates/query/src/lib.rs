@@ -6,6 +6,7 @@
 //! A mistake in a script, or a result of the wrong shape for its stage, is a [`rollbook_core::BadInput`] that names the script.
 
 mod answer;
+mod chains;
 mod checked;
 mod columns;
 mod depth;

@@ -137,12 +137,12 @@ impl Scan<'_, '_> {
         }
     }
 
-    /// Whether a line that is not one whole value names the list of records, or starts with a whole value.
+    /// Whether a bad line names the list of records, or goes on after a whole value.
     fn may_hold_several(&self, text: &[u8]) -> bool {
         let key = format!("\"{}\"", self.path[0]);
         let mut values = serde_json::Deserializer::from_slice(text).into_iter::<IgnoredAny>();
-        text.windows(key.len()).any(|window| window == key.as_bytes())
-            || values.next().is_some_and(|first| first.is_ok())
+        let has_key = text.windows(key.len()).any(|window| window[0] == b'"' && window == key.as_bytes());
+        has_key || values.next().is_some_and(|first| first.is_ok()) && values.byte_offset() < text.len()
     }
 
     /// Reads one JSON value, or several in a row.

@@ -41,9 +41,10 @@ fn a_query_means_the_same_whatever_else_its_text_holds() {
 
 #[test]
 fn a_deep_query_runs_or_is_refused_with_its_place() {
-    let words = String::from_iter((0..300).map(|number| format!(" or text like '%w{number}%'")));
-    assert_eq!(value(&format!("select false{words} from (select unnest(['w299']) as text)")).unwrap(), true);
-    assert_eq!(value(&format!("select 0{}", " + 1".repeat(3000))).unwrap(), 3000);
+    let words = String::from_iter((0..3000).map(|number| format!(" or text like '%w{number}%'")));
+    assert_eq!(value(&format!("select false{words} from (select unnest(['w2999']) as text)")).unwrap(), true);
+    assert_eq!(value(&format!("select true{} and null or false", " and true".repeat(99))).unwrap(), json!(null));
+    assert_eq!(value(&format!("select 0{}", " + 1".repeat(1000))).unwrap(), 1000);
     for (start, piece) in [
         ("select 0", " + 1"),
         ("select false", " or true"),
