@@ -69,7 +69,7 @@ pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<
     }
     files.sort_by(|a, b| a.path.cmp(&b.path));
     let snapshot = Snapshot::for_stage(journal.store(), journal.without_lost(files));
-    if journal.replaced_evaluations() == 0 {
+    if !is_replaced {
         return Ok(snapshot);
     }
     let metrics = present_metrics(journal, journal.store().rows(snapshot.files())?);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rollbook_core::fingerprint;
-use rollbook_journal::{Event, FindingSource, Journal};
+use rollbook_journal::{Event, FindingSource, Journal, version_of};
 use rollbook_store::rows::{FindingRow, MetricRow, Severity};
 use serde_json::json;
 
@@ -13,12 +13,11 @@ use crate::finding::Finding;
 /// Reads the findings that `source` made last.
 pub fn stored_findings(journal: &Journal, source: FindingSource) -> Result<Vec<Finding>> {
     // A check of another reward says nothing of the one that the run trains on.
-    let version = |label: &str| label.rsplit('@').next().map(str::to_owned);
     let is_about_run = |checked: &Option<String>| {
         checked
             .as_deref()
             .zip(journal.reward_in_force())
-            .is_none_or(|(checked, in_force)| version(checked) == version(in_force))
+            .is_none_or(|(checked, in_force)| version_of(checked) == version_of(in_force))
     };
     let latest = journal
         .events()

@@ -25,3 +25,8 @@ pub fn label_of(stored: &RewardVersionRow) -> String {
 pub fn score_key(label: &str) -> String {
     format!("score-{}", fingerprint(label.into()))
 }
+
+/// Gives the version in a label, which is `name@version`.
+pub fn version_of(label: &str) -> &str {
+    label.rsplit('@').next().unwrap_or(label)
+}

@@ -43,7 +43,7 @@ pub use {
     event::{Derived, Event, FindingSource, Limits, Origin},
     ids::{PolicyId, RolloutSet, Round},
     journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, DrawnTasks, Journal, NeedsFork, OPTIMIZER, StoredAdapter},
-    labels::{IMPORTED, imported_key, imported_version, label_of, score_key},
+    labels::{IMPORTED, imported_key, imported_version, label_of, score_key, version_of},
     pins::{Pin, Pins},
     status::Expected,
 };

@@ -2,14 +2,10 @@
 
 use anyhow::Result;
 use rollbook_core::{Damaged, Progress};
-use rollbook_journal::{Event, Journal};
+use rollbook_journal::{Event, Journal, version_of};
 use rollbook_store::rows::RewardVersionRow;
 
 use crate::reward::Reward;
-
-fn version_of(label: &str) -> &str {
-    label.rsplit('@').next().unwrap_or(label)
-}
 
 /// Reads the versions of a run and its ancestors, with those in force first. Damage is left for a stage to report.
 fn stored_versions(journal: &Journal) -> Result<Vec<RewardVersionRow>> {

@@ -103,7 +103,7 @@ impl Log {
 
     pub(crate) fn append(&mut self, marker: &Marker) -> Result<Committed> {
         let json = Bytes::from(marker.to_json()?);
-        let work: HashSet<_> = marker.commits.iter().flat_map(|commit| commit.work.split(' ')).collect();
+        let work: HashSet<_> = marker.commits.iter().flat_map(|commit| commit.work()).collect();
         let mut tries = 0;
         let mut checked = 0;
         loop {
