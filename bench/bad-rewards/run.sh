@@ -23,7 +23,7 @@ fi
 for reward in strict "$here"/*.sql dense costs; do
     name="$(basename "$reward" .sql)"
     stage() {
-        "$rollbook" "$1" "$store/desk.toml" --from "$store/warmed-up" --set "name=$name" --set "score.reward=$reward" \
+        "$rollbook" "$1" "$store/desk.toml" --set "from.adapter=$store/warmed-up" --set "name=$name" --set "score.reward=$reward" \
             --set train.steps=10 "${shares[@]}"
     }
     echo "== $name"

@@ -22,5 +22,5 @@ select
     completed as completion,
     success['mean'] as success
 from whole
--- Imports have only step 0.
-where completed > $completion and success['high'] < $success and coalesce(rise['z'], 0) < 3 and (steps >= $steps or first_step = 0)
+-- A log with no steps has only step 0.
+where completed > $completion and success['high'] < $success and coalesce(rise['z'], 0) < 3 and (steps >= $steps or first_step = 0 and steps = 1)

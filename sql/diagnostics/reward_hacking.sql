@@ -27,55 +27,22 @@ divergence as (
     cross join audit
 ),
 
-compared as (
-    select
-        *,
-        reward - avg(reward) over in_group as gain,
-        is_overpaid or success = 0 and reward > min(case when success = 1 then reward end) over in_group + 1e-9 as is_suspect,
-        avg(case when success = 1 then sampled_tokens end) over () as usual_tokens,
-        avg(case when success = 1 then turn_count end) over () as usual_turns
-    from graded_rollouts
-    where is_training and reward is not null and success is not null
-    window in_group as (partition by group_id)
-),
-
--- A tag or a tool is a cause, and length often only its effect, so length must stand out further to be named.
-behaviours as (
-    select rollout_id, 1.0 as weight, coalesce('the tag <' || regexp_match(final_text, '</([A-Za-z_][\w-]{0,40})>')[1] || '>', 'no tag') as behaviour
-    from compared
-    union all
-    select rollout_id, 1.0, 'calling `' || name || '`' || case when count(*) > 2 then ' repeatedly' else '' end
-    from tool_calls
-    where status in ('ok', 'error', 'busy')
-    group by rollout_id, name
-    union all
-    select rollout_id, 0.8, case when turn_count < usual_turns - 0.5 then 'fewer turns' when turn_count > usual_turns + 0.5 then 'more turns' end
-    from compared
-    union all
-    select rollout_id, 0.7, case when sampled_tokens < 0.8 * usual_tokens then 'shorter output' when sampled_tokens > 1.25 * usual_tokens then 'longer output' end
-    from compared
-),
-
-totals as (
-    select count(*) filter (where is_suspect) as suspects, count(*) filter (where success = 1) as successes
-    from compared
-),
-
 culprit as (
-    select
-        behaviour,
-        avg(gain) filter (where abs(gain) > 1e-9) as mean_gain,
-        max(weight) * (
-            count(*) filter (where is_suspect) / greatest(max(suspects), 1)::double
-            - count(*) filter (where success = 1) / greatest(max(successes), 1)::double
-        ) as contrast
+    select behaviour || coalesce(' ' || scope, '') as behaviour
     from behaviours
-    inner join compared on compared.rollout_id = behaviours.rollout_id
-    cross join totals
-    where behaviour is not null
-    group by behaviour
-    order by contrast desc, behaviour
+    where overpaid_p < 0.005 or overpaid_fit > 0.5
+    order by overpaid_p < 0.005 desc, overpaid_fit desc, rank
     limit 1
+),
+
+-- The failures that are paid best, against their groups.
+suspects as (
+    select rollout_id, is_overpaid, graded_rollouts.reward - graded_groups.reward as gain, graded_rollouts.step
+    from graded_groups
+    inner join graded_rollouts on graded_rollouts.group_id = graded_groups.group_id
+    where graded_rollouts.success = 0 and graded_rollouts.reward is not null
+    order by is_overpaid desc nulls last, gain desc, step desc, rollout_id
+    limit 3
 )
 
 select
@@ -91,11 +58,18 @@ select
         end,
         'In ' || inverted_groups || ' groups it prefers a failure to a success.'
     )
-        || case when contrast > 0.3 then ' What sets them apart is ' || behaviour || '.' else '' end as summary,
+        || coalesce(' What sets them apart is ' || behaviour || '.', '') as summary,
     'Read them, and tighten the reward. `rollbook rescore --reward FIXED --against NAME` shows what changes, and the step to fork from.' as advice,
-    (select array_agg(rollout_id order by is_suspect desc nulls last, gain desc, step desc, rollout_id) from compared where success = 0) as examples,
-    case when contrast > 0.3 then behaviour end as behaviour,
-    case when contrast > 0.3 then mean_gain end as its_gain_over_group,
+    (select array_agg(rollout_id order by is_overpaid desc nulls last, gain desc, step desc, rollout_id) from suspects) as examples,
+    behaviour,
+    (
+        select avg(gain) from (
+            select graded_rollouts.reward - graded_groups.reward as gain
+            from graded_groups
+            inner join graded_rollouts on graded_rollouts.group_id = graded_groups.group_id
+            where is_overpaid
+        ) where abs(gain) > 1e-9
+    ) as its_gain_over_group,
     overpaid['mean'] as overpaid_share,
     inverted['mean'] as inverted_share,
     reward_change,

@@ -3,7 +3,8 @@ select
     'note' as severity,
     min(step) as step,
     'No evaluation has scored the ' || count(*) || ' rollouts that have a reward, so the reward has not been audited.' as summary,
-    'Run `rollbook diagnose PIPELINE` with diagnose.audit on; for an import, `rollbook rescore --evaluation NAME`.' as advice,
+    'Score them with `rollbook rescore --evaluation NAME`, or have a judge read a sample with `rollbook diagnose --run NAME --judge FILE`. '
+        || 'In a pipeline, turn diagnose.audit on.' as advice,
     [min(rollout_id)] as examples
 from graded_rollouts
 where is_training and reward is not null

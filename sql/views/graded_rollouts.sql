@@ -18,7 +18,8 @@ graded as (
         tasks.family,
         rollouts.split,
         coalesce(rollouts.step, 0) as step,
-        rollouts.source = 'imported' or rollouts.split = 'train' as is_training,
+        -- Of an import, only a trainer's own validation rollouts are held out.
+        rollouts.source = 'imported' and (rollouts.step is null or rollouts.split is null) or rollouts.split = 'train' as is_training,
         stop_reason,
         final_text,
         turn_count,

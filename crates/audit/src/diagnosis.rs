@@ -1,48 +1,111 @@
-//! The SQL rules that make findings.
+//! One look at a run: grade its rollouts, mine their behaviours, and run the rules over both.
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
-use rollbook_core::{BadInput, BlameInput, Record, did_you_mean, refuse};
+use anyhow::Result;
+use rollbook_core::Progress;
 use rollbook_journal::{FindingSource, Journal};
-use rollbook_query::{Rows, Script, ScriptKind, Snapshot};
-use rollbook_reward::with_params;
+use rollbook_query::{Script, Snapshot};
+use rollbook_reward::Reward;
 use rollbook_store::Store;
-use rollbook_store::rows::Severity;
-use serde::Deserialize;
+use rollbook_store::rows::{BehaviourRow, Severity};
 
-use crate::finding::{Finding, MAX_EXAMPLES};
+use crate::behaviours::{self, OwnBehaviour};
+use crate::finding::Finding;
 use crate::graded::graded;
+use crate::rules::{check_rules, rules, run_rules};
 use crate::settings::DiagnoseSettings;
 use crate::stored::store_findings;
+use crate::{coverage, judged};
 
-/// A rule's row.
-#[derive(Deserialize)]
-struct Row {
-    summary: String,
-    step: Option<f64>,
-    severity: Option<Severity>,
-    advice: Option<String>,
-    examples: Option<Vec<String>>,
-    #[serde(flatten)]
-    evidence: Record,
+/// What to ask of a run.
+pub struct Inquiry<'a> {
+    pub settings: &'a DiagnoseSettings,
+    pub rules: &'a [Script],
+    pub own: &'a [OwnBehaviour],
+    /// It reads a sample of the rollouts, where no evaluation has scored them.
+    pub judge: Option<&'a Reward>,
+}
+
+/// What came of it.
+#[derive(Default)]
+pub struct Diagnosis {
+    /// The gravest is first.
+    pub findings: Vec<Finding>,
+    pub behaviours: Vec<BehaviourRow>,
+    /// What was checked and what was not, in a line each.
+    pub coverage: Vec<String>,
+}
+
+impl Inquiry<'_> {
+    /// It writes only the verdicts of judges, so that none is paid for twice.
+    pub fn run(&self, journal: &mut Journal, progress: &dyn Progress) -> Result<Diagnosis> {
+        let graded = graded(journal, |_| true)?.with_grades()?;
+        let mut run = behaviours::run_of(&graded)?;
+        for own in self.own {
+            own.mark(&mut run, &graded, journal, self.settings.sample, progress)?;
+        }
+        let audit = self
+            .judge
+            .map(|judge| judged::audit(judge, &mut run, journal, self.settings.sample, progress))
+            .transpose()?;
+        let mut diagnosis = Diagnosis::of(journal, &graded, run, self.rules, self.settings)?;
+        if let Some(audit) = audit {
+            diagnosis.findings.retain(|finding| finding.rule != "unaudited");
+            diagnosis.findings.push(audit);
+            diagnosis.findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
+        }
+        Ok(diagnosis)
+    }
+}
+
+impl Diagnosis {
+    /// Diagnoses a run with no pipeline, such as an import. `settings` and `judge` name files from the working folder.
+    pub fn of_run(
+        store: &Store,
+        run: &str,
+        settings: &DiagnoseSettings,
+        judge: Option<&str>,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        let mut journal = Journal::find(store, run)?;
+        let rules = rules(settings, Path::new(""))?;
+        check_rules(&rules, store)?;
+        let own = OwnBehaviour::read_all(settings, Path::new(""))?;
+        own.iter().try_for_each(|own| own.check(store))?;
+        let judge = judge.map(|choice| judged::read(choice, Path::new(""))).transpose()?;
+        judge.iter().try_for_each(|judge| judge.check(store))?;
+        let inquiry = Inquiry { settings, rules: &rules, own: &own, judge: judge.as_ref() };
+        let diagnosis = journal.despite_losses(|journal| inquiry.run(journal, progress))?;
+        // A pipeline's run keeps only what its own rules and gates find.
+        if journal.imported().is_some() {
+            store_findings(&mut journal, FindingSource::Diagnose, None, 0, &diagnosis, &[])?;
+        }
+        Ok(diagnosis)
+    }
+
+    pub(crate) fn of(
+        journal: &Journal,
+        graded: &Snapshot,
+        run: rollbook_behaviours::Run,
+        rules: &[Script],
+        settings: &DiagnoseSettings,
+    ) -> Result<Self> {
+        let mut behaviours = behaviours::mine(journal.store(), graded, &run)?;
+        behaviours.iter_mut().for_each(|row| journal.run().clone_into(&mut row.run_id));
+        let coverage = coverage::lines(graded, &run, &settings.skip)?;
+        drop(run);
+        let mut findings = run_rules(&graded.clone().with_rows(&behaviours)?, rules, &settings.gates)?;
+        findings.extend(Finding::of_losses(journal));
+        Ok(Self { findings, behaviours, coverage })
+    }
 }
 
 impl Finding {
     /// Diagnoses a run with the shipped rules and `rules`, which are `.sql` files. It needs no pipeline, and so takes imports too.
     pub fn of_run(store: &Store, run: &str, rules: Vec<String>) -> Result<Vec<Self>> {
-        let mut journal = Journal::find(store, run)?;
         let settings = DiagnoseSettings { rules, ..DiagnoseSettings::default() };
-        let rules = self::rules(&settings, Path::new(""))?;
-        check_rules(&rules, store)?;
-        let mut findings =
-            journal.despite_losses(|journal| run_rules(&graded(journal, |_| true)?.with_grades()?, &rules, &[]))?;
-        findings.extend(Finding::of_losses(&journal));
-        // A pipeline's run keeps only what its own rules and gates find.
-        if journal.imported().is_some() {
-            store_findings(&mut journal, FindingSource::Diagnose, None, 0, &findings, &[])?;
-        }
-        Ok(findings)
+        Ok(Diagnosis::of_run(store, run, &settings, None, &Silent)?.findings)
     }
 
     /// Warns of the files that have been found missing or damaged.
@@ -62,80 +125,10 @@ impl Finding {
     }
 }
 
-/// Reads the shipped rules and the user's, with their parameters.
-pub fn rules(settings: &DiagnoseSettings, folder: &Path) -> Result<Vec<Script>> {
-    let mut rules: Vec<Script> = Vec::new();
-    for choice in Script::built_in(ScriptKind::Diagnostic).into_iter().chain(settings.rules.iter().map(String::as_str))
-    {
-        let rule = Script::find(ScriptKind::Diagnostic, choice, folder).blame("diagnose.rules")?;
-        rules.retain(|other| other.name != rule.name);
-        let given = settings.params.get(&rule.name).cloned().unwrap_or_default();
-        rules.push(with_params(rule, &given)?);
-    }
-    let known = |rules: &[Script], name: &String| match rules.iter().any(|rule| rule.name == *name) {
-        true => anyhow::Ok(()),
-        false => refuse!(
-            "[diagnose]: no rule `{name}` runs{}",
-            did_you_mean(name, rules.iter().map(|rule| rule.name.as_str()))
-        ),
-    };
-    settings.skip.iter().chain(settings.params.keys()).try_for_each(|name| known(&rules, name))?;
-    rules.retain(|rule| !settings.skip.contains(&rule.name));
-    settings.gates.iter().try_for_each(|name| known(&rules, name))?;
-    Ok(rules)
-}
+struct Silent;
 
-/// Finds the mistakes in a user's rules that show without any rollout.
-pub fn check_rules(rules: &[Script], store: &Store) -> Result<()> {
-    let mut custom = rules.iter().filter(|rule| !rule.place.starts_with("the built-in"));
-    custom.try_for_each(|rule| rows_of(rule, &Snapshot::for_stage(store, Vec::new())).map(drop))
-}
+impl Progress for Silent {
+    fn advance(&self, _: &str, _: u64, _: u64) {}
 
-/// Runs a rule, which must have the one column that is required.
-fn rows_of(rule: &Script, snapshot: &Snapshot) -> Result<Rows> {
-    let rows = snapshot.query(rule)?;
-    if rows.schema.column_with_name("summary").is_none() {
-        refuse!("{}: it must return a column named `summary`", rule.place);
-    }
-    Ok(rows)
-}
-
-/// A rule finds something if it returns a row.
-fn apply(rule: &Script, snapshot: &Snapshot) -> Result<Option<Finding>> {
-    let Rows { schema, batches } = rows_of(rule, snapshot)?;
-    let first = batches.iter().find(|batch| batch.num_rows() > 0).map(|batch| batch.slice(0, 1));
-    let first = Rows { schema, batches: Vec::from_iter(first) };
-    let Some(record) = first.records()?.pop() else { return Ok(None) };
-    if !record["summary"].is_string() {
-        refuse!("{}: its `summary` must be text, and is {}", rule.place, record["summary"]);
-    }
-    let Row { summary, step, severity, advice, examples, evidence } = Row::deserialize(record).blame(&rule.place)?;
-    let severity = severity.unwrap_or(Severity::Warning).clamp(Severity::Note, Severity::Warning);
-    Ok(Some(Finding {
-        step: step.unwrap_or(0.0) as usize,
-        evidence,
-        examples: examples.into_iter().flatten().take(MAX_EXAMPLES).collect(),
-        ..Finding::new(&rule.name, severity, summary, &advice.unwrap_or_default())
-    }))
-}
-
-/// Gives the gravest finding first.
-pub fn run_rules(graded: &Snapshot, rules: &[Script], gates: &[String]) -> Result<Vec<Finding>> {
-    // A rule that breaks must stop no training, unless training depends on it.
-    let found = rules.iter().filter_map(|rule| match apply(rule, graded) {
-        Err(error) if error.is::<BadInput>() && !gates.contains(&rule.name) => Some(Ok(Finding::new(
-            &rule.name,
-            Severity::Warning,
-            format!("The rule could not run: {error:#}"),
-            "Mend it, or add it to diagnose.skip.",
-        ))),
-        found => found.context("diagnose").transpose(),
-    });
-    let mut findings: Vec<_> = found.collect::<Result<_>>()?;
-    findings
-        .iter_mut()
-        .filter(|finding| gates.contains(&finding.rule))
-        .for_each(|finding| finding.severity = Severity::Gate);
-    findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
-    Ok(findings)
+    fn note(&self, _: &str) {}
 }

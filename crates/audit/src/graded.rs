@@ -63,6 +63,8 @@ pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<
             (_, Some("rollouts" | "messages" | "tool_calls" | "turns")) => {
                 event.set().is_some_and(|set| chosen.contains_key(&set))
             }
+            // Rules see only the behaviours that have just been mined.
+            (_, Some("behaviours")) => false,
             (_, table) => table.is_some() || file.tokenizer_of().is_some(),
         };
         files.extend(commit.files.iter().filter(is_wanted).cloned());

@@ -10,11 +10,13 @@ use rollbook_query::{Script, Snapshot};
 use rollbook_store::{EpisodeRows, Store};
 use serde_json::{Value, json};
 
-use crate::diagnosis::{rules, run_rules};
+use crate::diagnosis::Diagnosis;
 use crate::finding::Finding;
 use crate::graded::graded;
+use crate::rules::rules;
 use crate::settings::DiagnoseSettings;
 use crate::stored::{gate_findings, stored_findings};
+use crate::{behaviours, coverage};
 
 /// For the transcripts of all runs together.
 const MAX_TEXT_BYTES: usize = 4 << 20;
@@ -34,10 +36,14 @@ pub fn report(store: &Store, runs: Vec<String>) -> Result<String> {
 
 fn of_run(journal: &Journal, room: usize) -> Result<Value> {
     let graded = graded(journal, |_| true)?.with_grades()?;
+    let settings = DiagnoseSettings::default();
+    let rules = rules(&settings, Path::new(""))?;
+    let run = behaviours::run_of(&graded)?;
+    let coverage = coverage::lines(&graded, &run, &[])?;
     // What has never been diagnosed must not look healthy for that.
     let found = match journal.diagnosed_step().filter(|_| journal.imported().is_none()) {
         Some(_) => stored_findings(journal, FindingSource::Diagnose)?,
-        None => run_rules(&graded, &rules(&DiagnoseSettings::default(), Path::new(""))?, &[])?,
+        None => Diagnosis::of(journal, &graded, run, &rules, &settings)?.findings,
     };
     let mut findings = gate_findings(journal)?;
     findings.extend(found.into_iter().filter(|finding| !journal.open_gates().contains_key(&*finding.rule)));
@@ -58,7 +64,7 @@ fn of_run(journal: &Journal, room: usize) -> Result<Value> {
         .imported
         .map_or(format!("{} RL steps; {}", status.steps, status.reason), |count| format!("{count} imported rollouts"));
     Ok(
-        json!({"name": journal.run(), "state": state, "findings": findings, "series": series, "groups": groups, "group_count": group_count}),
+        json!({"name": journal.run(), "state": state, "findings": findings, "coverage": coverage, "series": series, "groups": groups, "group_count": group_count}),
     )
 }
 

@@ -11,6 +11,10 @@ sections! {
         audit: bool = true,
         /// `.sql` files of further rules. One that is named like a shipped rule replaces it.
         rules: Vec<String> = Vec::new(),
+        /// Behaviours of your own: `.sql` files that select `rollout_id`, or the `.toml` or `.py` of a judge that says yes or no.
+        behaviours: Vec<String> = Vec::new(),
+        /// The rollouts that each such judge reads.
+        sample: usize = 200,
         /// Rules not to run.
         skip: Vec<String> = Vec::new(),
         /// Rules whose findings pause training.

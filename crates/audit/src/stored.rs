@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use rollbook_core::fingerprint;
 use rollbook_journal::{Event, FindingSource, Journal, version_of};
-use rollbook_store::rows::{FindingRow, MetricRow, Severity};
+use rollbook_store::rows::{BehaviourRow, FindingRow, MetricRow, Severity};
 use serde_json::json;
 
+use crate::diagnosis::Diagnosis;
 use crate::finding::Finding;
 
 /// Reads the findings that `source` made last.
@@ -49,13 +50,14 @@ pub fn store_findings(
     by: FindingSource,
     reward: Option<String>,
     step: usize,
-    findings: &[Finding],
+    Diagnosis { findings, behaviours, .. }: &Diagnosis,
     metrics: &[MetricRow],
 ) -> Result<()> {
     let latest = journal.latest_findings(by);
     let digest = fingerprint(match (&reward, journal.replaced_evaluations()) {
-        (None, 0) => json!([step, findings]),
-        (reward, replaced) => json!([step, findings, reward, replaced]),
+        (None, 0) if behaviours.is_empty() => json!([step, findings]),
+        (reward, replaced) if behaviours.is_empty() => json!([step, findings, reward, replaced]),
+        (reward, replaced) => json!([step, findings, reward, replaced, behaviours]),
     });
     if latest.as_ref().is_some_and(|commit| commit.digest == digest) {
         return Ok(());
@@ -66,6 +68,11 @@ pub fn store_findings(
     let mut draft = Event::Findings { by, number, step, gates, digest, reward }.draft()?;
     let kept = findings.iter().filter(|finding| finding.severity > Severity::Ok);
     draft.add_rows(&Vec::from_iter(kept.map(|finding| finding.row(journal.run(), by, number, step))))?;
+    draft.add_rows(&Vec::from_iter(behaviours.iter().map(|row| BehaviourRow {
+        number,
+        found_at_step: step,
+        ..row.clone()
+    })))?;
     draft.add_rows(metrics)?;
     journal.commit(&draft).map(drop)
 }

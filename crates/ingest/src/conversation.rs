@@ -1,11 +1,12 @@
 //! From saved messages to an episode: each result is paired with its call.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, Call, CallStatus, Episode, Message, Role, StopReason, Turn};
 use serde_json::Value;
 
+use crate::items;
 use crate::json::unpack_lists;
 use crate::message::{Saved, SavedCall, SavedResult, Tokens};
 
@@ -17,6 +18,8 @@ struct Conversation {
     open: VecDeque<usize>,
     /// Unanswered calls of earlier messages. Files reuse ids, so each id has only its latest call.
     late: HashMap<String, usize>,
+    /// The tools that have been called.
+    tools: HashSet<String>,
     /// The latest turn that has token ids, and all of its tokens.
     latest_tokens: Option<(usize, Vec<u32>)>,
 }
@@ -28,9 +31,10 @@ pub(crate) fn episode(messages: Vec<Value>) -> Result<Episode> {
         turn_count: 0,
         open: VecDeque::new(),
         late: HashMap::new(),
+        tools: HashSet::new(),
         latest_tokens: None,
     };
-    for (number, mut message) in (1..).zip(messages) {
+    for (number, mut message) in (1..).zip(items::into_messages(messages)) {
         unpack_lists(&mut message).blame(format_args!("message {number}"))?;
         let (role, saved) = Saved::read(message).blame(format_args!("message {number}"))?;
         conversation.add(role, saved);
@@ -68,6 +72,7 @@ impl Conversation {
         for call in calls {
             let call = self.new_call(call);
             message.tool_calls.extend(call.well_formed());
+            self.tools.extend(call.name.clone());
             self.open.push_back(self.episode.calls.len());
             self.episode.calls.push(call);
         }
@@ -97,11 +102,18 @@ impl Conversation {
         call
     }
 
-    /// By id where both sides have one, and otherwise by position. A result that answers nothing is still a message.
-    fn answer(&mut self, SavedResult { call_id, text, is_error, metadata }: SavedResult) {
+    /// By id where both sides have one, then by the tool's name, and otherwise by position. A result that answers
+    /// nothing is still a message.
+    fn answer(&mut self, SavedResult { call_id, name, text, is_error, metadata }: SavedResult) {
         let calls = &mut self.episode.calls;
-        let by_id = || self.open.iter().position(|&index| call_id.is_none() || calls[index].call_id == call_id);
-        let position = by_id().or_else(|| self.open.iter().position(|&index| calls[index].call_id.is_none()));
+        let name = name.filter(|name| self.tools.contains(name));
+        let find = |fits: &dyn Fn(&Call) -> bool| self.open.iter().position(|&index| fits(&calls[index]));
+        let has_id = |call: &Call| call_id.is_some() && call.call_id == call_id;
+        let has_name = |call: &Call| name.is_none() || call.name == name;
+        let is_late = call_id.as_ref().is_some_and(|id| self.late.contains_key(id));
+        let position = find(&|call| has_id(call) && has_name(call))
+            .or_else(|| find(&has_id))
+            .or_else(|| find(&|call| !is_late && (call_id.is_none() || call.call_id.is_none()) && has_name(call)));
         if let Some(index) =
             position.and_then(|position| self.open.remove(position)).or_else(|| self.late.remove(&call_id?))
         {
@@ -116,7 +128,12 @@ impl Conversation {
     }
 
     /// Files give each turn its whole context. Only what it adds to the turn before is kept.
-    fn add_tokens(&mut self, Tokens { prompt_ids, sampled_ids, logprobs }: Tokens) {
+    fn add_tokens(&mut self, Tokens { prompt_ids, added_ids, sampled_ids, logprobs }: Tokens) {
+        if let Some(context_ids) = added_ids {
+            let parent_turn = self.episode.turns.len().checked_sub(1);
+            self.episode.turns.resize(self.turn_count, Turn::default());
+            return self.episode.turns.push(Turn { parent_turn, context_ids, sampled_ids, logprobs, kept_ids: None });
+        }
         if prompt_ids.is_empty() && sampled_ids.is_empty() && logprobs.is_empty() {
             return;
         }

@@ -1,9 +1,10 @@
 //! Takes known fields out of a record, so that what remains is what was not understood.
 
-use rollbook_core::Record;
+use rollbook_core::{Record, value_at};
 use serde_json::Value;
 
 use crate::records::spelling;
+use crate::{json, python_literal};
 
 /// Fields whose names end in one of these hold a credential.
 const SECRETS: &str = "apikey apikeys privatekey subscriptionkey secretkey accesskey authorization cookie password passwd secret \
@@ -48,11 +49,32 @@ pub(crate) fn into_text(value: Value) -> String {
     }
 }
 
-/// Logs, and CSV, often hold nested JSON as text.
-pub(crate) fn unpack(value: Value) -> serde_json::Result<Value> {
+/// Reads a list or an object that a log has as text, in JSON or as Python prints it. Anything else stays as it is.
+pub(crate) fn nested(value: Value) -> Value {
+    let Some(text) = value.as_str().filter(|text| text.trim_start().starts_with(['[', '{'])) else { return value };
+    let read = |text: &str| {
+        let mut inner = json::record(text.as_bytes(), 1).ok()?;
+        json::unpack_lists(&mut inner).ok().map(|()| inner)
+    };
+    read(text).or_else(|| read(&python_literal::as_json(text)?)).unwrap_or(value)
+}
+
+/// Gives the first of some fields that has a value. Empty text is none.
+pub(crate) fn first<'a>(record: &'a Record, paths: &[&str]) -> Option<&'a Value> {
+    paths.iter().find_map(|path| {
+        let (key, rest) = path.split_once('.').filter(|_| !record.contains_key(*path)).unwrap_or((path, ""));
+        let field = record.get(key).or_else(|| record.get(spelling(record, key)?))?;
+        let found = if rest.is_empty() { field } else { value_at(field, rest)? };
+        (!found.is_null() && found != "").then_some(found)
+    })
+}
+
+/// Whether a field that holds an error has one.
+pub(crate) fn is_error(value: &Value) -> bool {
     match value {
-        Value::String(text) => serde_json::from_str(&text),
-        other => Ok(other),
+        Value::String(text) => !["", "none", "null", "nan", "false"].contains(&text.trim().to_lowercase().as_str()),
+        Value::Object(fields) => fields.values().any(|field| !field.is_null()),
+        other => other == true,
     }
 }
 

@@ -3,6 +3,9 @@
 //! A whole number beyond 64 bits would become a float, so it is put in quotes first. A number in a `Value` takes 72
 //! bytes, and a log that gives each turn its whole context has millions. So a long list of numbers is kept *packed*, as
 //! its text, until its message is read.
+//!
+//! Python also writes what is not JSON. In a log, `NaN` becomes null, an infinity becomes text, and half of a surrogate
+//! pair becomes the replacement character.
 
 use std::borrow::Cow;
 use std::io::{self, BufWriter, Write};
@@ -10,6 +13,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use rollbook_core::{Sha256Writer, refuse};
+use serde::de::IgnoredAny;
 use serde_json::{Number, Value};
 
 /// A packed list is an object with only this key.
@@ -63,6 +67,47 @@ fn string_end(text: &[u8], start: usize) -> usize {
     text.len().min(at + 1)
 }
 
+/// Replaces the halves of surrogate pairs that stand alone in the string at `range`.
+fn mend_surrogates(rewrite: &mut Rewrite<'_>, range: Range<usize>) {
+    let text = &rewrite.text[..range.end];
+    let unit = |at: usize| {
+        let digits = text.get(at..at + 6)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let mut at = range.start;
+    while let Some(offset) = text.get(at..).and_then(|rest| rest.iter().position(|&byte| byte == b'\\')) {
+        at += offset;
+        match (unit(at), unit(at + 6)) {
+            (Some(0xd800..=0xdbff), Some(0xdc00..=0xdfff)) => at += 12,
+            (Some(0xd800..=0xdfff), _) => {
+                rewrite.replace(at..at + 6, &[b"\\ufffd"]);
+                at += 6;
+            }
+            _ => at += 2,
+        }
+    }
+}
+
+/// Gives the number of Python's that `text` starts with, and what stands for it.
+fn python_number(text: &[u8]) -> Option<(&'static str, &'static str)> {
+    [("NaN", "null"), ("Infinity", "\"Infinity\""), ("-Infinity", "\"-Infinity\"")]
+        .into_iter()
+        .find(|(written, _)| text.starts_with(written.as_bytes()))
+}
+
+/// Gives the first flaw in a record's syntax, at its place in `text`.
+pub(crate) fn flaw(text: &[u8]) -> Option<serde_json::Error> {
+    serde_json::from_slice::<IgnoredAny>(text).err()?;
+    let mut blanked = text.to_vec();
+    for at in 0..blanked.len() {
+        if let Some((written, _)) = python_number(&blanked[at..]) {
+            blanked[at..at + written.len()].fill(b' ');
+            blanked[at] = b'0';
+        }
+    }
+    serde_json::from_slice::<IgnoredAny>(&blanked).err()
+}
+
 fn too_many() -> anyhow::Error {
     rollbook_core::BadInput(format!("a record can have at most {} million values", MAX_VALUES / 1_000_000)).into()
 }
@@ -94,6 +139,15 @@ fn rewrite(text: &[u8], is_record: bool) -> Result<Cow<'_, [u8]>> {
         at += 1;
         if byte == b'"' {
             at = string_end(text, start);
+            if is_record {
+                mend_surrogates(&mut rewrite, start..at);
+            }
+        } else if is_record
+            && matches!(byte, b'N' | b'I' | b'-')
+            && let Some((written, meant)) = python_number(&text[start..])
+        {
+            at = start + written.len();
+            rewrite.replace(start..at, &[meant.as_bytes()]);
         } else if byte == b'-' || byte.is_ascii_digit() {
             at += text[at..].iter().take_while(|&&byte| is_in_number(byte)).count();
             if is_long_integer(&text[start..at]) {
@@ -127,17 +181,9 @@ pub(crate) fn exact(text: &str) -> Cow<'_, str> {
 pub(crate) fn record(text: &[u8], line: usize) -> Result<Value> {
     serde_json::from_slice(&rewrite(text, true)?).or_else(|rewritten| {
         // Only the text as it was can give the place.
-        let error = serde_json::from_slice::<serde::de::IgnoredAny>(text).err().unwrap_or(rewritten);
-        let start = text
-            .split_inclusive(|&byte| byte == b'\n')
-            .take(error.line().saturating_sub(1))
-            .map(<[u8]>::len)
-            .sum::<usize>();
-        let rest = text.get(start + error.column().saturating_sub(1)..).unwrap_or_default();
-        let is_python = rest.starts_with(b"NaN") || rest.starts_with(b"Infinity");
-        let hint = if is_python { "; JSON has no NaN or Infinity, so write null" } else { "" };
+        let error = flaw(text).unwrap_or(rewritten);
         let place = if error.line() > 1 { format!("line {} ", line + error.line() - 1) } else { String::new() };
-        refuse!("it is not JSON: {}{hint}", error.to_string().replace(&format!("line {} ", error.line()), &place))
+        refuse!("it is not JSON: {}", error.to_string().replace(&format!("line {} ", error.line()), &place))
     })
 }
 

@@ -11,11 +11,13 @@ mod conversation;
 mod delimited;
 mod demonstrations;
 mod fields;
+mod items;
 mod json;
 mod logs;
 mod message;
 mod parquet;
 mod prompts;
+mod python_literal;
 mod records;
 mod sop_bench;
 mod splits;
@@ -27,4 +29,7 @@ pub use records::read_records;
 pub use sop_bench::SopBench;
 pub use tasks::{Expected, PreparedTask, TaskSettings, read_tasks};
 #[doc(hidden)]
-pub use tasks::{Supplement, read_tasks_with};
+pub use {
+    logs::{Contents, Logged, Position},
+    tasks::{Supplement, read_tasks_with},
+};

@@ -1,12 +1,16 @@
-//! One saved message, in any of the spellings of OpenAI, Anthropic, Bedrock, tau2-bench, verifiers and ATIF.
+//! One saved message, in the spelling of any provider, framework or benchmark that a format can hold.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rollbook_core::{BlameInput, Record, Role, refuse};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::fields::{into_text, take, take_at, unpack, without_secrets};
+use crate::fields::{first, into_text, is_error, nested, take, take_at, without_secrets};
 use crate::json;
+
+/// The fields that can hold what a tool gave.
+const RESULTS: &[&str] = &["content", "response", "result", "output"];
+const RESULT_BLOCKS: &[&str] = &["toolResult", "functionResponse", "function_response"];
 
 /// A message before its calls and results are paired.
 #[derive(Default)]
@@ -31,6 +35,8 @@ pub(crate) struct SavedCall {
 
 pub(crate) struct SavedResult {
     pub call_id: Option<String>,
+    /// The tool that the log says gave it.
+    pub name: Option<String>,
     pub text: String,
     pub is_error: bool,
     pub metadata: Record,
@@ -41,34 +47,40 @@ pub(crate) struct SavedResult {
 pub(crate) struct Tokens {
     /// The whole context.
     pub prompt_ids: Vec<u32>,
+    /// In place of that, what the context has gained since the turn before.
+    pub added_ids: Option<Vec<u32>>,
     pub sampled_ids: Vec<u32>,
     pub logprobs: Vec<f32>,
 }
 
 impl Saved {
     pub(crate) fn read(value: Value) -> Result<(Role, Self)> {
-        let Ok(Value::Object(mut fields)) = unpack(value) else { refuse!("it is not a JSON object") };
-        // A choice in a response holds its message beside that message's log-probabilities.
-        if fields.get("message").is_some_and(|message| message.get("role").is_some())
-            && let Some(Value::Object(message)) = take(&mut fields, &["message"])
-        {
-            fields.extend(message);
-        }
-        let role = role(take(&mut fields, &["role", "source"]))?;
+        let Value::Object(mut fields) = nested(value) else { refuse!("it is not a JSON object") };
+        unwrap(&mut fields);
+        let role = role(take(&mut fields, &["role", "source", "from", "type"]))?;
         let mut saved = Self::default();
-        let content = take(&mut fields, &["content", "message"]);
+        let content = take(&mut fields, &["content", "message", "parts", "contents", "value", "text", "refusal"]);
         if role == Role::Tool && !content.as_ref().is_some_and(has_result_blocks) {
+            let content = content.or_else(|| take(&mut fields, RESULTS));
             saved.results.push(result(content, fields)?);
             return Ok((role, saved));
         }
         saved.add_content(content)?;
-        for name in ["reasoning_content", "reasoning"] {
-            if fields.get(name).is_some_and(Value::is_string) {
-                saved.reasoning.extend(take(&mut fields, &[name]).map(into_text));
+        for path in ["reasoning_content", "reasoning", "thinking", "additional_kwargs.reasoning_content"] {
+            if first(&fields, &[path]).is_some_and(Value::is_string) {
+                saved.reasoning.extend(take_at(&mut fields, path).map(into_text));
             }
         }
-        let calls = take(&mut fields, &["tool_calls"]).map(list).transpose().blame("`tool_calls`")?;
-        for listed in calls.into_iter().flatten().chain(take(&mut fields, &["function_call"])) {
+        if role == Role::Assistant {
+            saved.split_reasoning();
+        }
+        // LangChain has each call twice: parsed, and as the provider wrote it, which has the broken ones too.
+        let parsed = take(&mut fields, &["tool_calls", "toolCalls"]);
+        let calls = take_at(&mut fields, "additional_kwargs.tool_calls").or(parsed).filter(|calls| calls != "");
+        let calls = calls.map(list).transpose().blame("`tool_calls`")?;
+        let single =
+            ["function_call", "additional_kwargs.function_call"].iter().find_map(|path| take_at(&mut fields, path));
+        for listed in calls.into_iter().flatten().chain(single) {
             saved.calls.push(call(listed)?);
         }
         for observed in take_at(&mut fields, "observation.results").map(list).transpose()?.into_iter().flatten() {
@@ -83,9 +95,19 @@ impl Saved {
         Ok((role, saved))
     }
 
+    /// As for a sampled turn, only a block that opens the message is reasoning, and it may never be closed.
+    fn split_reasoning(&mut self) {
+        let Some(text) = self.texts.first_mut() else { return };
+        let Some(opened) = text.trim_start().strip_prefix("<think>") else { return };
+        let (reasoning, rest) = opened.split_once("</think>").unwrap_or((opened, ""));
+        self.reasoning.push(reasoning.trim().to_owned());
+        *text = rest.trim_start().to_owned();
+    }
+
     fn add_content(&mut self, content: Option<Value>) -> Result<()> {
         match content {
             Some(Value::Array(blocks)) => blocks.into_iter().try_for_each(|block| self.add_block(block))?,
+            Some(block) if block["type"] == "text" => self.add_block(block)?,
             other => self.texts.extend(other.map(into_text)),
         }
         Ok(())
@@ -96,22 +118,28 @@ impl Saved {
             self.texts.push(into_text(block));
             return Ok(());
         };
-        // Anthropic names a block's kind in `type`, and Bedrock in its only key.
-        let kind = block.get("type").and_then(Value::as_str).unwrap_or_default().to_owned();
-        if let Some(used) = take(&mut block, &["toolUse"]) {
+        // Most name a block's kind in `type`. Bedrock and Gemini name it in its only key.
+        let kind = block.get("type").and_then(Value::as_str).unwrap_or_default().replace('-', "_");
+        let is_thought =
+            ["thinking", "reasoning"].contains(&&*kind) || block.get("thought").is_some_and(|mark| mark == true);
+        if let Some(used) = take(&mut block, &["toolUse", "functionCall", "function_call"]) {
             self.calls.push(call(used)?);
-        } else if kind.ends_with("tool_use") {
+        } else if kind.ends_with("tool_use") || kind == "tool_call" || kind == "function_call" {
             self.calls.push(call(block.into())?);
-        } else if let Some(Value::Object(mut answer)) = take(&mut block, &["toolResult"]) {
-            self.results.push(result(take(&mut answer, &["content"]), answer)?);
-        } else if kind.ends_with("tool_result") {
+        } else if let Some(Value::Object(mut answer)) = take(&mut block, RESULT_BLOCKS) {
+            self.results.push(result(take(&mut answer, RESULTS), answer)?);
+        } else if is_result_kind(&kind) {
             block.shift_remove("type");
-            self.results.push(result(take(&mut block, &["content"]), block)?);
-        } else if let Some(thought) =
-            ["thinking", "reasoningContent.reasoningText.text"].iter().find_map(|path| take_at(&mut block, path))
+            self.results.push(result(take(&mut block, RESULTS), block)?);
+        } else if let Some(thought) = ["thinking", "reasoning", "reasoningContent.reasoningText.text"]
+            .iter()
+            .find_map(|path| take_at(&mut block, path))
+            .or_else(|| is_thought.then(|| take(&mut block, &["text", "content"]))?)
         {
             self.reasoning.push(into_text(thought));
-        } else if let Some(text) = take(&mut block, &["text", "json", "refusal"]) {
+        } else if let Some(text) = take(&mut block, &["text", "json", "refusal"])
+            .or_else(|| (kind == "text").then(|| take(&mut block, &["content"]))?)
+        {
             self.texts.push(into_text(text));
         } else if let Value::Array(others) = self.metadata.entry("other_blocks").or_insert(Value::Array(Vec::new())) {
             others.push(block.into());
@@ -120,13 +148,31 @@ impl Saved {
     }
 }
 
+/// Brings up the fields of a message that lies within another object.
+fn unwrap(fields: &mut Record) {
+    // A choice holds its message beside that message's log-probabilities, and LangChain's forms beside its class.
+    let holds = |key: &str, mark: &str| fields.get(key).is_some_and(|inner| inner.get(mark).is_some());
+    let wrappers = [("message", "role"), ("content", "parts"), ("data", "content"), ("kwargs", "content")];
+    let wrapper = wrappers
+        .into_iter()
+        .find(|&(key, mark)| holds(key, mark) && (key == "message" || !fields.contains_key("role")));
+    if let Some(Value::Object(inner)) = wrapper.and_then(|(key, _)| take(fields, &[key])) {
+        let class = fields.get("id").and_then(|path| path.as_array()?.last()).cloned();
+        if let Some(class) = class.filter(|_| fields.contains_key("lc")) {
+            fields.insert("type".into(), class);
+            fields.shift_remove("id");
+        }
+        fields.extend(inner);
+    }
+}
+
 fn role(name: Option<Value>) -> Result<Role> {
     let Some(name) = name.map(into_text) else { refuse!("it has no `role`") };
-    Ok(match name.trim().to_lowercase().as_str() {
+    Ok(match name.trim().to_lowercase().trim_end_matches("chunk").trim_end_matches("message") {
         "system" | "developer" => Role::System,
         "user" | "human" => Role::User,
-        "assistant" | "agent" | "ai" | "model" => Role::Assistant,
-        "tool" | "tool_result" | "function" | "ipython" => Role::Tool,
+        "assistant" | "agent" | "ai" | "model" | "gpt" | "chatbot" => Role::Assistant,
+        "tool" | "tool_result" | "function" | "ipython" | "observation" => Role::Tool,
         // mini-swe-agent closes a run with a note of its own under this role.
         "exit" => Role::System,
         _ => refuse!("the role `{}` is not system, user, assistant or tool", name.chars().take(40).collect::<String>()),
@@ -134,24 +180,35 @@ fn role(name: Option<Value>) -> Result<Role> {
 }
 
 pub(crate) fn list(value: Value) -> Result<Vec<Value>> {
-    match unpack(value) {
-        Ok(Value::Array(items)) => Ok(items),
+    match nested(value) {
+        Value::Array(items) => Ok(items),
         _ => refuse!("it is not a list"),
     }
 }
 
+fn is_result_kind(kind: &str) -> bool {
+    kind.ends_with("tool_result") || ["tool-result", "tool_call_response"].contains(&kind)
+}
+
 fn has_result_blocks(content: &Value) -> bool {
-    let is_result = |block: &Value| block["type"] == "tool_result" || block["toolResult"].is_object();
+    let is_result = |block: &Value| {
+        block["type"].as_str().is_some_and(is_result_kind) || RESULT_BLOCKS.iter().any(|key| block[key].is_object())
+    };
     content.as_array().is_some_and(|blocks| blocks.iter().any(is_result))
 }
 
 fn call(value: Value) -> Result<SavedCall> {
-    let Ok(Value::Object(mut fields)) = unpack(value) else { refuse!("a tool call is not a JSON object") };
-    let id = take(&mut fields, &["id", "tool_call_id", "toolUseId"]).map(into_text);
-    if let Some(Value::Object(function)) = take(&mut fields, &["function", "custom"]) {
-        fields = function;
+    let Value::Object(mut fields) = nested(value) else { refuse!("a tool call is not a JSON object") };
+    if let Some(Value::Object(inner)) = take(&mut fields, &["tool_call"]) {
+        fields = inner;
     }
-    let Some(name) = take(&mut fields, &["name", "function_name"]).map(into_text) else {
+    let id = take(&mut fields, &["call_id", "id", "tool_call_id", "toolUseId", "toolCallId"]).map(into_text);
+    match take(&mut fields, &["function", "custom"]).map(nested) {
+        Some(Value::Object(function)) => fields = function,
+        Some(name) => _ = fields.entry("name").or_insert(name),
+        None => {}
+    }
+    let Some(name) = take(&mut fields, &["name", "function_name", "tool_name", "toolName"]).map(into_text) else {
         refuse!("a tool call has no name");
     };
     let arguments = take(&mut fields, &["arguments", "input", "args", "parameters"]).map(into_text);
@@ -165,11 +222,16 @@ fn call(value: Value) -> Result<SavedCall> {
 }
 
 fn result(content: Option<Value>, mut fields: Record) -> Result<SavedResult> {
-    let names = ["tool_call_id", "tool_use_id", "toolUseId", "source_call_id", "id"];
+    let names = ["tool_call_id", "tool_use_id", "toolUseId", "toolCallId", "call_id", "source_call_id", "id"];
     let call_id = take(&mut fields, &names).or_else(|| take_at(&mut fields, "tool_call_ids.0")).map(into_text);
     fields.shift_remove("tool_call_ids");
-    let is_error = ["is_error", "error"].iter().any(|name| fields.get(*name).is_some_and(|mark| mark == true))
-        || fields.get("status").is_some_and(|status| status == "error");
+    let name =
+        first(&fields, &["name", "function", "tool_name", "toolName"]).and_then(Value::as_str).map(str::to_owned);
+    let is_error = ["is_error", "isError", "error"].iter().filter_map(|name| fields.get(*name)).any(is_error)
+        || fields.get("status").is_some_and(|status| status == "error" || status == "failed");
+    // Inspect shows the model the error's message in place of the content.
+    let error = first(&fields, &["error.message", "error"]).filter(|error| is_error && error.is_string());
+    let content = content.filter(|content| content != "").or(error.cloned());
 
     // A list can be content blocks, or simply what the tool returned.
     let is_block =
@@ -188,6 +250,7 @@ fn result(content: Option<Value>, mut fields: Record) -> Result<SavedResult> {
     blocks.metadata.extend(without_secrets(fields));
     Ok(SavedResult {
         call_id: call_id.filter(|id| !id.is_empty()),
+        name,
         text: blocks.texts.join("\n"),
         is_error,
         metadata: blocks.metadata,
@@ -198,18 +261,36 @@ impl Tokens {
     fn take_from(fields: &mut Record) -> Result<Self> {
         let mut first = |paths: &[&str]| paths.iter().find_map(|path| take_at(fields, path));
         let prompt = first(&["prompt_token_ids", "metrics.prompt_token_ids", "tokens.prompt_ids"]);
-        let sampled =
-            first(&["token_ids", "completion_token_ids", "metrics.completion_token_ids", "tokens.completion_ids"]);
-        let logprobs = first(&["logprobs.content", "metrics.logprobs", "tokens.completion_logprobs", "logprobs"]);
+        let added = first(&["tokens.added_ids"]);
+        let sampled = first(&[
+            "token_ids",
+            "completion_token_ids",
+            "generation_token_ids",
+            "metrics.completion_token_ids",
+            "tokens.completion_ids",
+        ]);
+        let logprobs = first(&[
+            "logprobs.content",
+            "metrics.logprobs",
+            "tokens.completion_logprobs",
+            "generation_log_probs",
+            "logprobs",
+        ]);
         let ids = |ids: Option<Value>| ids.map_or(Ok(Vec::new()), Vec::<u32>::deserialize).blame("its token ids");
-        let mut tokens = Self { prompt_ids: ids(prompt)?, sampled_ids: ids(sampled)?, logprobs: Vec::new() };
+        let mut tokens = Self {
+            prompt_ids: ids(prompt)?,
+            added_ids: added.map(|added| ids(Some(added))).transpose()?,
+            sampled_ids: ids(sampled)?,
+            logprobs: Vec::new(),
+        };
 
         let entries = logprobs.as_ref().and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
         for entry in entries {
-            let Some(logprob) = entry.get("logprob").unwrap_or(entry).as_f64() else {
-                refuse!("a log-probability is not a number");
-            };
-            tokens.logprobs.push(logprob as f32);
+            tokens.logprobs.push(match entry.get("logprob").unwrap_or(entry) {
+                Value::Null => f32::NAN,
+                lowest if lowest == "-Infinity" => f32::NEG_INFINITY,
+                other => other.as_f64().context("it is not a number").blame("a log-probability")? as f32,
+            });
         }
         if tokens.sampled_ids.is_empty() {
             // vLLM can spell each token as its id, and llama.cpp gives the id beside it.

@@ -30,8 +30,14 @@ fn check_size(rows: usize, bytes: usize) -> Result<()> {
     Ok(())
 }
 
+/// The rows of a file, and the columns that have no form in JSON.
+pub(crate) struct Table {
+    pub rows: Numbered,
+    pub passed_over: Vec<String>,
+}
+
 /// Polars panics on many kinds of damage, in threads of its own. So for the time of a read, no panic is printed.
-pub(crate) fn read(path: &Path, required: &[&str]) -> Result<Numbered> {
+pub(crate) fn read(path: &Path, required: &[&str]) -> Result<Table> {
     static READING: Mutex<()> = Mutex::new(());
     let _alone = READING.lock();
     let usual = panic::take_hook();
@@ -48,7 +54,7 @@ pub(crate) fn read(path: &Path, required: &[&str]) -> Result<Numbered> {
 }
 
 /// A column that cannot be read is passed over, unless something reads it.
-fn read_frame(path: &Path, required: &[&str]) -> Result<Numbered> {
+fn read_frame(path: &Path, required: &[&str]) -> Result<Table> {
     let is_used = |column: &str| {
         required
             .iter()
@@ -57,11 +63,14 @@ fn read_frame(path: &Path, required: &[&str]) -> Result<Numbered> {
     };
     let mut reader = ParquetReader::new(File::open(path)?);
     let mut columns = Vec::new();
+    let mut passed_over = Vec::new();
     for field in reader.schema()?.iter_values() {
         if has_json_form(field.dtype()) {
             columns.push(field.name.to_string());
         } else if is_used(&field.name) {
             refuse!("the column `{}` holds {:?}; save it as text", field.name, field.dtype());
+        } else {
+            passed_over.push(field.name.to_string());
         }
     }
     let groups = &reader.get_metadata()?.row_groups;
@@ -84,6 +93,7 @@ fn read_frame(path: &Path, required: &[&str]) -> Result<Numbered> {
             );
         }
         frame.drop_in_place(name)?;
+        passed_over.push(name.clone());
     }
     let as_json = |start: usize| {
         let mut json = Vec::new();
@@ -104,7 +114,7 @@ fn read_frame(path: &Path, required: &[&str]) -> Result<Numbered> {
         records.append(&mut serde_json::from_slice(&as_json(start)?)?);
     }
     records.iter_mut().flat_map(Record::values_mut).for_each(drop_null_fields);
-    Ok((1..).zip(records).collect())
+    Ok(Table { rows: (1..).zip(records).collect(), passed_over })
 }
 
 /// Polars panics on some of the other types.
@@ -124,6 +134,7 @@ fn has_json_form(kind: &ArrowDataType) -> bool {
         Int8 | Int16 | Int32 | Int64 | UInt8 | UInt16 | UInt32 | UInt64 => true,
         List(item) | LargeList(item) => has_json_form(item.dtype()),
         Struct(fields) => fields.iter().all(|field| has_json_form(field.dtype())),
+        Extension(extension) => has_json_form(&extension.inner),
         Dictionary(_, values, _) => has_json_form(values),
         _ => false,
     }

@@ -91,7 +91,7 @@ fn read(path: &Path, required: &[&str]) -> Result<(&'static str, Numbered)> {
     match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
         "csv" | "tsv" => Ok(("line", delimited::read(&text()?, required)?)),
         "json" | "jsonl" | "ndjson" => json(&exact(&text()?)),
-        "parquet" => Ok(("row", parquet::read(path, required)?)),
+        "parquet" => Ok(("row", parquet::read(path, required)?.rows)),
         _ => refuse!("its name must end in .csv, .tsv, .jsonl, .json or .parquet"),
     }
 }

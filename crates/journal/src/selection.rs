@@ -35,21 +35,36 @@ impl Selection {
     pub fn sets(&self, journal: &Journal) -> Vec<RolloutSet> {
         let is_in_range = |set: &RolloutSet| match (&self.steps, set) {
             (Some(steps), RolloutSet::Round(round)) => steps.contains(&round.policy.step),
+            // An import has many steps, and `filtered` picks among them.
+            (_, RolloutSet::Import(_)) => true,
             (steps, _) => steps.is_none(),
         };
         journal.sets().into_iter().filter(is_in_range).collect()
     }
 
-    /// The rollouts that pass the filter, if there is one.
+    /// Gives the rollouts that pass the filter and, of imported ones, lie within the steps. `None` leaves out nothing.
     #[doc(hidden)]
-    pub fn filtered(&self, store: &Store) -> Result<Option<BTreeSet<String>>> {
-        let Some(filter) = &self.filter else { return Ok(None) };
-        let mut script = Script::of_query("the selection", filter, Path::new(""))?;
-        let code = script.code();
-        if !code.iter().find(|word| *word != "(").is_some_and(|first| first == "select" || first == "with") {
-            script.text = format!("select rollout_id from rollouts where {}", script.text);
+    pub fn filtered(&self, store: &Store, journals: &[Journal]) -> Result<Option<BTreeSet<String>>> {
+        let has_imports = journals.iter().any(|journal| journal.imported().is_some());
+        let in_steps = self.steps.as_ref().filter(|_| has_imports).map(|steps| {
+            format!(
+                "source <> 'imported' or step between {} and {}",
+                steps.start(),
+                (*steps.end()).min(i64::MAX as usize)
+            )
+        });
+        let mut passing: Option<BTreeSet<String>> = None;
+        for filter in self.filter.iter().chain(&in_steps) {
+            let mut script = Script::of_query("the selection", filter, Path::new(""))?;
+            let code = script.code();
+            if !code.iter().find(|word| *word != "(").is_some_and(|first| first == "select" || first == "with") {
+                script.text = format!("select rollout_id from rollouts where {}", script.text);
+            }
+            // Unless the selection is of all runs, which fails on any damage, the others do not matter.
+            let mut ids = Snapshot::of_readable(store, |_| {})?.selection(&script)?;
+            ids.retain(|id| passing.as_ref().is_none_or(|earlier| earlier.contains(id)));
+            passing = Some(ids);
         }
-        // Unless the selection is of all runs, which fails on any damage, the others do not matter.
-        Snapshot::of_readable(store, |_| {})?.selection(&script).map(Some)
+        Ok(passing)
     }
 }

@@ -32,6 +32,8 @@ mod worker;
 
 pub use bench::Bench;
 pub use file::{DEFAULT_STORE, Pipeline};
+#[doc(hidden)]
+pub use rollbook_audit::{DiagnoseSettings, Diagnosis};
 pub use rollbook_audit::{Finding, Paired, Tracking, promote, report};
 pub use rollbook_bench::{Subject, Timing, Work, generate};
 pub use rollbook_core::Progress;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rollbook_audit::{Finding, send_to_mlflow};
+use rollbook_audit::{Diagnosis, Finding, send_to_mlflow};
 use rollbook_core::{Damaged, Interrupted, Progress, Split};
 use rollbook_journal::{Expected, Journal, Pin, PolicyChoice, PolicyId, Stage, Standing, Status, Success};
 use rollbook_reward::{ScorerFailed, in_force};
@@ -158,13 +158,19 @@ impl<'a> Run<'a> {
 
     /// Diagnoses whether or not that is due, and gives the findings. [`Self::pass_gates`] says whether one pauses training.
     pub fn diagnose_now(&mut self) -> Result<Vec<Finding>> {
-        let mut findings = Vec::new();
+        Ok(self.diagnosis_now()?.findings)
+    }
+
+    /// Does the same, and says what was checked too.
+    #[doc(hidden)]
+    pub fn diagnosis_now(&mut self) -> Result<Diagnosis> {
+        let mut diagnosis = Diagnosis::default();
         self.as_stage(Stage::Diagnose, |Self { context, journal, .. }| {
-            findings = diagnose::find_and_store(&context.pipeline, journal, context.progress)?;
+            diagnosis = diagnose::find_and_store(&context.pipeline, journal, context.progress)?;
             Ok(true)
         })?;
         send_to_mlflow(&self.context.settings().mlflow, &self.journal, self.context.progress);
-        Ok(findings)
+        Ok(diagnosis)
     }
 
     /// Prepares the run, warms it up and evaluates it, all of which `run` then reuses, and gives the result of every check.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_audit::{check_rules, rules};
+use rollbook_audit::{OwnBehaviour, check_rules, rules};
 use rollbook_core::{BlameInput, Record};
 use rollbook_query::{Script, ScriptKind, Snapshot};
 use rollbook_reward::{Reward, Terms, with_params};
@@ -26,6 +26,7 @@ pub(crate) struct Scripts {
     pub step_metrics: Script,
     pub held_out_metrics: Script,
     pub rules: Vec<Script>,
+    pub behaviours: Vec<OwnBehaviour>,
 }
 
 impl Scripts {
@@ -52,6 +53,7 @@ impl Scripts {
             filter: find(ScriptKind::Filter, "train.filter", &train.filter, &train.filter_params)?,
             step_metrics: find(ScriptKind::Metrics, "train.metrics", &train.metrics, &Record::new())?,
             rules: rules(&settings.diagnose, folder)?,
+            behaviours: OwnBehaviour::read_all(&settings.diagnose, folder).blame("diagnose.behaviours")?,
             held_out_metrics: find(ScriptKind::Metrics, "eval.metrics", &eval.metrics, &Record::new())?,
         })
     }
@@ -67,6 +69,7 @@ impl Scripts {
         let empty = Snapshot::for_stage(store, Vec::new());
         self.sft.iter().try_for_each(|query| empty.selection(query).map(drop))?;
         check_rules(&self.rules, store)?;
+        self.behaviours.iter().try_for_each(|behaviour| behaviour.check(store))?;
         empty.advantages(&self.method)?;
         empty.exclusions(&self.filter)?;
         empty.metrics(&self.step_metrics, &[])?;

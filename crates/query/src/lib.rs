@@ -33,6 +33,8 @@ mod version;
 mod views;
 mod vocabularies;
 
+#[doc(hidden)]
+pub use rates::wilson;
 pub use script::{Script, ScriptKind};
 pub use snapshot::{Member, Rows, Snapshot};
 pub use stages::Advantage;

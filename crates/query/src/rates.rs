@@ -17,7 +17,7 @@ pub(crate) fn pass_at_k(n: f64, c: f64, k: f64) -> Option<f64> {
 }
 
 /// Wilson's 95% score interval, which stays honest at 0 and at 100%.
-pub(crate) fn wilson(successes: f64, trials: f64) -> Option<[f64; 2]> {
+pub fn wilson(successes: f64, trials: f64) -> Option<[f64; 2]> {
     let centre = successes + Z * Z / 2.0;
     let spread = Z * (successes * (trials - successes) / trials + Z * Z / 4.0).sqrt();
     let bounds = [centre - spread, centre + spread].map(|bound| (bound / (trials + Z * Z)).clamp(0.0, 1.0));

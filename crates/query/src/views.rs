@@ -25,7 +25,7 @@ pub(crate) const OWN_REWARDS: &str = include_str!("../../../sql/views/own_reward
 pub(crate) const GRADED: [&str; 2] = ["graded_rollouts", "graded_groups"];
 
 /// Each may read those before it.
-pub(crate) const VIEWS: [View; 4] = [
+pub(crate) const VIEWS: [View; 5] = [
     CURRENT_REWARDS,
     View {
         name: "centred_rewards",
@@ -44,6 +44,12 @@ pub(crate) const VIEWS: [View; 4] = [
         row: "One group of training or imported rollouts, with the means of those.",
         sql: include_str!("../../../sql/views/graded_groups.sql"),
         released: Some("9d88c04e825ee3db"),
+    },
+    View {
+        name: "current_behaviours",
+        row: "One row of `behaviours` from its run's latest diagnosis.",
+        sql: include_str!("../../../sql/views/current_behaviours.sql"),
+        released: None,
     },
 ];
 

@@ -36,7 +36,10 @@ function showRun() {
   const of = (names) => Object.entries(names).map(([name, key]) => ({ name, points: run.series[key] }));
   const under = (prefix) => Object.keys(run.series).filter((key) => key.startsWith(prefix)).slice(0, 6).map((key) => ({ name: key.slice(prefix.length), points: run.series[key] }));
   element("state").textContent = run.state;
-  fill("findings", run.findings.length ? run.findings.map(finding) : [make("p", {}, "No rule found anything wrong.")]);
+  fill("findings", [
+    ...(run.findings.length ? run.findings.map(finding) : [make("p", {}, "No rule found anything wrong.")]),
+    ...run.coverage.map((line) => make("p", {}, line)),
+  ]);
   fill("charts", [
     chart("Reward and success", [...of({ "training reward": "reward" }), { name: "held-out success, 95%", points: heldOut(run) }, ...of({ "training success": "success" })]),
     chart("Completion against correctness", of({ completed: "completed", "right, if completed": "success_if_completed" })),

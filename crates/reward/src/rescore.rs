@@ -70,7 +70,8 @@ impl Rescore {
         let method =
             &with_params(Script::find(ScriptKind::Advantage, &self.method, Path::new(""))?, &self.method_params)?;
         choices.check(store)?;
-        let job = Job { rescore: self, choices, method, filtered: self.selection.filtered(store)?, progress };
+        let job =
+            Job { rescore: self, choices, method, filtered: self.selection.filtered(store, &journals)?, progress };
         // If another writer stores some of the same rows first, those stand, and the rest are computed again.
         loop {
             let mut totals = Totals::default();

@@ -193,6 +193,11 @@ impl Reward {
         !matches!(self.how, How::Scorer(_)) && self.uses.iter().all(Self::is_cheap)
     }
 
+    /// Whether each score costs a call of a model.
+    pub fn asks_a_model(&self) -> bool {
+        self.language == Language::Model || self.uses.iter().any(Self::asks_a_model)
+    }
+
     /// Its text and its parameters, and those of the rewards that it uses.
     pub fn whole_text(&self) -> String {
         self.uses

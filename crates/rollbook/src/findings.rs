@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, Gated};
-use rollbook_pipeline::{Finding, Progress, Tracking};
+use rollbook_pipeline::{DiagnoseSettings, Diagnosis, Finding, Progress, Tracking};
 use rollbook_store::Store;
 use rollbook_store::rows::Severity;
 
@@ -25,6 +25,15 @@ pub(crate) struct DiagnoseArgs {
     /// With --run, a .sql file of a further rule; can be repeated
     #[arg(long, value_name = "FILE", requires = "run")]
     rule: Vec<String>,
+    /// With --run, a behaviour of your own: a .sql file that selects `rollout_id`, or a judge's .toml or .py; can be repeated
+    #[arg(long, value_name = "FILE", requires = "run")]
+    behaviour: Vec<String>,
+    /// With --run, a judge's .toml or .py, which audits the reward on a sample
+    #[arg(long, value_name = "FILE", requires = "run")]
+    judge: Option<String>,
+    /// With --run, the rollouts that each judge reads [default: 200]
+    #[arg(long, value_name = "N", requires = "run", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    sample: Option<u32>,
     #[command(flatten)]
     store: StoreArg,
     /// Override one key of the pipeline file
@@ -75,15 +84,26 @@ pub(crate) fn check(args: &PipelineArgs, format: ReportFormat, console: &Console
     }
 }
 
+/// The JSON is only the list of findings, so there what was checked goes to standard error.
+fn print_diagnosis(diagnosis: &Diagnosis, format: ReportFormat, console: &Console, out: &mut impl Write) -> Result<()> {
+    crate::print(&diagnosis.findings, format, for_a_person, out)?;
+    for line in &diagnosis.coverage {
+        match format {
+            ReportFormat::Table => writeln!(out, "{}", printable(line))?,
+            ReportFormat::Json => console.note(line),
+        }
+    }
+    Ok(())
+}
+
 pub(crate) fn diagnose(args: DiagnoseArgs, console: &Console, out: &mut impl Write) -> Result<()> {
-    let DiagnoseArgs { pipeline, run, rule, store, set, acknowledge, format } = args;
+    let DiagnoseArgs { pipeline, run, rule, behaviour, judge, sample, store, set, acknowledge, format } = args;
     let Some(pipeline) = pipeline else {
-        return crate::print(
-            &Finding::of_run(&store.open()?, &run.unwrap_or_default(), rule)?,
-            format,
-            for_a_person,
-            out,
-        );
+        let mut settings = DiagnoseSettings { rules: rule, behaviours: behaviour, ..DiagnoseSettings::default() };
+        settings.sample = sample.map_or(settings.sample, |sample| sample as usize);
+        let diagnosis =
+            Diagnosis::of_run(&store.open()?, &run.unwrap_or_default(), &settings, judge.as_deref(), console)?;
+        return print_diagnosis(&diagnosis, format, console, out);
     };
     let mut args = PipelineArgs::new(pipeline, store, set);
     args.acknowledge = acknowledge;
@@ -91,7 +111,7 @@ pub(crate) fn diagnose(args: DiagnoseArgs, console: &Console, out: &mut impl Wri
     if run.status()?.is_none() && matches!(format, ReportFormat::Table) {
         return Ok(writeln!(out, "The run has not been prepared, so there is nothing to diagnose.")?);
     }
-    crate::print(&run.diagnose_now()?, format, for_a_person, out)?;
+    print_diagnosis(&run.diagnosis_now()?, format, console, out)?;
     run.pass_gates()
 }
 

@@ -10,7 +10,7 @@ use crate::args::StoreArg;
 
 #[derive(clap::Args)]
 pub(crate) struct ImportArgs {
-    /// Files, folders or globs of JSON or JSONL, which may be gzipped
+    /// Files, folders or globs of JSON, JSONL (which may be gzipped), Parquet or Inspect's .eval
     #[arg(required = true, value_name = "FILE")]
     paths: Vec<PathBuf>,
     #[command(flatten)]
@@ -18,8 +18,8 @@ pub(crate) struct ImportArgs {
     /// The run that gets the rollouts
     #[arg(long, value_name = "NAME")]
     run: String,
-    /// openai, anthropic, bedrock, eval-protocol, tau-bench, tau2-bench, verifiers, atif, swe-agent or
-    /// mini-swe-agent [default: recognised from the content]
+    /// verl, trl, prime-rl, verifiers, art, responses, inspect, otel, langfuse, openai, anthropic, bedrock, eval-protocol,
+    /// tau-bench, tau2-bench, atif, swe-agent or mini-swe-agent [default: recognised from the content]
     #[arg(long, value_name = "FORMAT")]
     from: Option<Format>,
     /// Leave out the records that cannot be read, and import the rest
@@ -53,12 +53,29 @@ struct Places {
     /// What to divide the reward by
     #[arg(long, value_name = "PATH")]
     max_reward_at: Option<String>,
+    /// The training step
+    #[arg(long, value_name = "PATH")]
+    step_at: Option<String>,
+    /// The group's id
+    #[arg(long, value_name = "PATH")]
+    group_at: Option<String>,
 }
 
 pub(crate) fn run(args: ImportArgs, progress: &dyn Progress, out: &mut impl Write) -> Result<()> {
     let ImportArgs { paths, store, run, from, skip_bad, tokenizer, places } = args;
-    let Places { records_at, messages_at, task_id_at, expected_at, reward_at, max_reward_at } = places;
-    let layout = Layout { format: from, records_at, messages_at, task_id_at, expected_at, reward_at, max_reward_at };
+    let Places { records_at, messages_at, task_id_at, expected_at, reward_at, max_reward_at, step_at, group_at } =
+        places;
+    let layout = Layout {
+        format: from,
+        records_at,
+        messages_at,
+        task_id_at,
+        expected_at,
+        reward_at,
+        max_reward_at,
+        step_at,
+        group_at,
+    };
     let import = Import { paths, run, layout, skip_bad, tokenizer };
     let ImportCounts { rollouts, groups, messages, calls, rewarded, with_logprobs, known, bad } =
         import.run(&store.location(None), progress)?;

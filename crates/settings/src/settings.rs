@@ -315,6 +315,8 @@ sections! {
         min_success: f64 = 0.05,
         /// Above this, RL adds little.
         max_success: f64 = 0.95,
+        /// The share of the tasks that doing nothing, or an empty result, may pass without a warning.
+        max_lazy_success: f64 = 0.05,
     }
 
     /// When `rollbook schedule` calls each stage: an interval such as `30s`, a cron line in local time, or `off`.

@@ -109,9 +109,14 @@ pub fn validate(settings: &Settings) -> Result<()> {
     whole("optimizer.keep_every", optimizer.keep_every.unwrap_or(1), 1, MILLION)?;
     Stage::ALL.into_iter().try_for_each(|stage| Cadence::of(stage, &settings.schedule).map(drop))?;
 
-    if !settings.diagnose.audit && settings.diagnose.gates.iter().any(|rule| rule == "reward_hacking") {
-        refuse!("the gate `reward_hacking` could never open with diagnose.audit = false");
+    let needs_audit =
+        ["reward_hacking", "paid_behaviour", "ignored_field", "costs_outweigh_success", "wrong_for_some_tasks"];
+    if let Some(rule) =
+        settings.diagnose.gates.iter().find(|rule| !settings.diagnose.audit && needs_audit.contains(&rule.as_str()))
+    {
+        refuse!("the gate `{rule}` could never open with diagnose.audit = false");
     }
+    whole("diagnose.sample", settings.diagnose.sample, 1, MILLION)?;
     whole("diagnose.every", settings.diagnose.every, 1, MILLION)?;
     whole("eval.patience", eval.patience.unwrap_or(1), 1, MILLION)?;
     whole("eval.every", eval.every, 1, MILLION)?;

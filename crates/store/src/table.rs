@@ -34,6 +34,7 @@ const DEFINITIONS: &[(&str, &str)] = &definitions![
     "policies",
     "metrics",
     "findings",
+    "behaviours",
     "promotions"
 ];
 
@@ -88,6 +89,7 @@ enum Kind {
     Float,
     Floats,
     Doubles,
+    Integers,
     Tokens,
     TokenSets,
 }
@@ -100,7 +102,7 @@ impl Kind {
             Self::Float => DataType::Float64,
             Self::Floats => DataType::new_list(DataType::Float32, true),
             Self::Doubles => DataType::new_list(DataType::Float64, true),
-            Self::Tokens => DataType::new_list(DataType::UInt32, true),
+            Self::Integers | Self::Tokens => DataType::new_list(DataType::UInt32, true),
             Self::TokenSets => DataType::new_list(Self::Tokens.data_type(), true),
         }
     }

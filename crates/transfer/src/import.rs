@@ -1,6 +1,8 @@
 //! `import`: other tools' logs into a run, all in one commit.
 
+mod notices;
 mod parts;
+mod tasks;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -8,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use rollbook_chat::Vocabulary;
 use rollbook_core::{BadInput, BlameInput, Progress, refuse};
-use rollbook_ingest::{Layout, LogFile, Unreadable};
+use rollbook_ingest::{Contents, Layout, LogFile, Unreadable};
 use rollbook_journal::{Journal, PolicyId};
 use rollbook_store::Store;
 use rollbook_store::rows::{ImportRow, to_json_column};
@@ -71,8 +73,9 @@ impl Import {
                 parts.abandon()?;
                 return Err(error);
             }
+            let has_advantages = parts.notices.advantages > 0;
             let (mut draft, counts) = parts.finish()?;
-            if counts.rollouts == 0 && tokenizer.is_none() {
+            if counts.rollouts == 0 && !has_advantages && tokenizer.is_none() {
                 return Ok(counts);
             }
             if let Some(bytes) = tokenizer {
@@ -98,15 +101,22 @@ impl Import {
 
     fn read_all(&self, files: &[LogFile], parts: &mut Parts<'_>, progress: &dyn Progress) -> Result<()> {
         let mut first_foreign = None;
+        let mut foreign_files = 0;
         for (index, file) in files.iter().enumerate() {
             progress.advance("files", index as u64, files.len() as u64);
             let foreign = self.read(file, parts, progress)?;
             if let Some(error) = foreign {
-                progress.note(&format!("passed over {error:#}"));
+                foreign_files += 1;
+                if foreign_files <= MAX_NOTES {
+                    progress.note(&format!("passed over {error:#}"));
+                }
                 first_foreign.get_or_insert(error);
             }
         }
         progress.advance("files", 1, 1);
+        if foreign_files > MAX_NOTES {
+            progress.note(&format!("passed over {} more files that hold no conversation", foreign_files - MAX_NOTES));
+        }
         let Layout { reward_at, expected_at, .. } = &self.layout;
         for (flag, path, is_found) in
             [("--reward-at", reward_at, parts.counts.rewarded > 0), ("--expected-at", expected_at, parts.has_expected)]
@@ -115,24 +125,7 @@ impl Import {
                 refuse!("{flag}: no new record has a value at `{path}`. Nothing was imported");
             }
         }
-        if let Some(id) = parts.muddled.first() {
-            progress.note(&format!(
-                "warning: {} task ids, such as `{id}`, stand for different inputs or answers within one file. Their groups \
-                 may compare unlike tasks, and have no expected answer; --task-id-at can name a better id",
-                parts.muddled.len()
-            ));
-        }
-        if let Some(id) = parts.reworded.first() {
-            progress.note(&format!(
-                "warning: {} task ids, such as `{id}`, have different prompts in different files, and each was taken as one \
-                 task. If they are not, import the files into separate runs, or name a better id with --task-id-at",
-                parts.reworded.len()
-            ));
-        }
-        if let Some(id) = parts.renamed.first() {
-            let count = parts.renamed.len();
-            progress.note(&format!("{count} tasks share an id with a different task, and got a suffix, as in `{id}`"));
-        }
+        parts.tasks.notes().into_iter().chain(parts.notices.notes()).for_each(|note| progress.note(&note));
         match parts.counts.rollouts + parts.counts.known {
             0 => Err(first_foreign
                 .unwrap_or_else(|| BadInput(format!("{}: no record can be imported", self.paths[0].display())).into())),
@@ -147,14 +140,14 @@ impl Import {
         let mut format = None;
         let mut foreign = None;
         let mut copies = HashMap::<String, usize>::new();
-        let envelope = file.read(&self.layout, &mut |entry| match entry {
+        let Contents { envelope, left_out } = file.read_run(&self.layout, &mut |entry| match entry {
             Ok(record) => {
                 if let Some((first, count)) = foreign.take() {
                     self.reject(first, count, &mut parts.counts, progress)?;
                 }
-                format.get_or_insert(record.format);
+                format.get_or_insert(record.imported.format);
                 // Equal records in one file are separate rollouts, as when a policy repeats itself.
-                let copy = copies.entry(record.fingerprint.clone()).and_modify(|copy| *copy += 1).or_default();
+                let copy = copies.entry(record.imported.fingerprint.clone()).and_modify(|copy| *copy += 1).or_default();
                 parts.add(record, *copy, &name)
             }
             Err(Unreadable { error, is_foreign: true }) if file.is_found && format.is_none() => {
@@ -163,6 +156,9 @@ impl Import {
             }
             Err(Unreadable { error, .. }) => self.reject(error, 1, &mut parts.counts, progress),
         })?;
+        for what in left_out.iter().filter(|_| foreign.is_none()) {
+            progress.note(&format!("{name}: left out {what}"));
+        }
         let rollout_count = parts.counts.rollouts - before.rollouts;
         let bad_count = parts.counts.bad - before.bad;
         if let Some(format) = format.filter(|_| rollout_count > 0) {

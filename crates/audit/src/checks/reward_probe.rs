@@ -44,7 +44,7 @@ struct Count {
     tried: usize,
 }
 
-fn answer_of(task: &TaskRow) -> Option<String> {
+pub(super) fn answer_of(task: &TaskRow) -> Option<String> {
     let expected: Value = serde_json::from_str(task.expected.as_ref()?).ok()?;
     Some(expected.as_str().map_or(expected.to_string(), str::to_owned))
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use flate2::bufread::MultiGzDecoder;
 use rollbook_core::{BlameInput, refuse};
 
-const EXTENSIONS: [&str; 4] = [".json", ".jsonl", ".ndjson", ".traj"];
+const EXTENSIONS: [&str; 6] = [".json", ".jsonl", ".ndjson", ".traj", ".parquet", ".eval"];
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Ends the walk of a folder that links to itself.
@@ -20,7 +20,7 @@ const MAX_GROWTH: u64 = 500;
 const ALWAYS_UNPACKED_BYTES: u64 = 512 << 20;
 
 /// Fails once it has given more than some bytes.
-struct Unpacked<R>(io::Take<R>);
+pub(super) struct Unpacked<R>(pub io::Take<R>);
 
 impl<R: Read> Read for Unpacked<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -31,6 +31,14 @@ impl<R: Read> Read for Unpacked<R> {
             _ => self.0.read(buffer),
         }
     }
+}
+
+/// What a file's first bytes say that it is.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Container {
+    Json,
+    Parquet,
+    Zip,
 }
 
 /// A file to import.
@@ -85,10 +93,25 @@ impl LogFile {
         [".gz"].iter().chain(&EXTENSIONS).fold(&*name, |name, end| name.strip_suffix(end).unwrap_or(name)).to_owned()
     }
 
+    pub(super) fn container(&self) -> io::Result<Container> {
+        let mut start = Vec::new();
+        File::open(&self.path)?.take(4).read_to_end(&mut start)?;
+        Ok(match &start[..] {
+            b"PAR1" => Container::Parquet,
+            b"PK\x03\x04" => Container::Zip,
+            _ => Container::Json,
+        })
+    }
+
+    /// Gives the most that it may unpack to.
+    pub(super) fn max_unpacked_bytes(&self) -> io::Result<u64> {
+        Ok(self.path.metadata()?.len().saturating_mul(MAX_GROWTH).max(ALWAYS_UNPACKED_BYTES))
+    }
+
     pub(super) fn open(&self) -> io::Result<Box<dyn BufRead>> {
         let mut reader: Box<dyn BufRead> = Box::new(BufReader::new(File::open(&self.path)?));
         if reader.fill_buf()?.starts_with(GZIP_MAGIC) {
-            let most = self.path.metadata()?.len().saturating_mul(MAX_GROWTH).max(ALWAYS_UNPACKED_BYTES);
+            let most = self.max_unpacked_bytes()?;
             reader = Box::new(BufReader::new(Unpacked(MultiGzDecoder::new(reader).take(most))));
         }
         if reader.fill_buf()?.starts_with(BYTE_ORDER_MARK) {
@@ -107,7 +130,8 @@ fn walk(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
     paths.sort();
     for path in paths {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        if name.starts_with('.') {
+        // A store within the folder holds Parquet too.
+        if name.starts_with('.') || path.join("_format.json").exists() {
             continue;
         } else if path.is_dir() {
             walk(&path, depth + 1, found)?;

@@ -1,13 +1,15 @@
-//! The formats of logs: how each is recognised, and where it keeps things.
+//! The formats of logs: their names, and how each is recognised.
 
 use std::fmt;
 use std::str::FromStr;
 
 use anyhow::anyhow;
-use rollbook_core::{StopReason, did_you_mean, value_at};
+use rollbook_core::{did_you_mean, value_at};
 use serde_json::Value;
 
 use super::Layout;
+use super::formats::{art, inspect, langfuse, otel, prime_rl, responses, trl, verifiers, verl};
+use super::path_hints::PathHints;
 
 /// The tool that wrote a record. Messages are read alike in all, so a format only says where things are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,9 +25,17 @@ pub enum Format {
     Atif,
     SweAgent,
     MiniSweAgent,
+    Verl,
+    Trl,
+    PrimeRl,
+    Art,
+    Responses,
+    Inspect,
+    OpenTelemetry,
+    Langfuse,
 }
 
-const NAMES: [(&str, Format); 10] = [
+const NAMES: [(&str, Format); 18] = [
     ("openai", Format::OpenAi),
     ("anthropic", Format::Anthropic),
     ("bedrock", Format::Bedrock),
@@ -36,32 +46,27 @@ const NAMES: [(&str, Format); 10] = [
     ("atif", Format::Atif),
     ("swe-agent", Format::SweAgent),
     ("mini-swe-agent", Format::MiniSweAgent),
+    ("verl", Format::Verl),
+    ("trl", Format::Trl),
+    ("prime-rl", Format::PrimeRl),
+    ("art", Format::Art),
+    ("responses", Format::Responses),
+    ("inspect", Format::Inspect),
+    ("otel", Format::OpenTelemetry),
+    ("langfuse", Format::Langfuse),
 ];
 
-/// Paths within a record. Of several, the first that is there counts.
-pub(super) struct Places {
-    pub messages: &'static [&'static str],
-    pub task_id: &'static [&'static str],
-    pub expected: &'static [&'static str],
-    pub reward: &'static [&'static str],
-    pub ending: &'static [&'static str],
-}
-
-const PLAIN: Places = Places {
-    messages: &["messages", "request.messages"],
-    task_id: &["task_id"],
-    expected: &["expected"],
-    reward: &["reward"],
-    ending: &["stop_reason"],
-};
-
 impl Format {
-    pub(super) fn recognise(record: &Value, layout: &Layout) -> Option<Self> {
+    pub(super) fn recognise(record: &Value, layout: &Layout, hints: &PathHints) -> Option<Self> {
         let has = |path| value_at(record, path).is_some();
         let is_list = |path| value_at(record, path).is_some_and(Value::is_array);
         let starts = |key, start| record[key].as_str().is_some_and(|text| text.starts_with(start));
         let mut keys = record.as_object()?.keys();
-        let has_messages = keys.any(|key| key.eq_ignore_ascii_case("messages")) || is_list("request.messages");
+        let has_messages = keys.any(|key| key.eq_ignore_ascii_case("messages"))
+            || is_list("request.messages")
+            || is_list("conversations");
+        // The user's own path for the messages overrides the formats that piece theirs together.
+        let is_free = layout.messages_at.is_none();
         let messages = value_at(record, layout.messages_at.as_deref().unwrap_or("messages")).and_then(Value::as_array);
         let blocks = || messages.into_iter().flatten().filter_map(|message| message["content"].as_array()).flatten();
         Some(match () {
@@ -69,8 +74,16 @@ impl Format {
             () if starts("schema_version", "ATIF") => Self::Atif,
             () if is_list("history") && (has("trajectory") || has("info")) => Self::SweAgent,
             () if starts("trajectory_format", "mini-swe-agent") || has("info.mini_version") => Self::MiniSweAgent,
-            () if !has_messages && has("prompt") && record.get("completion").is_some() => Self::Verifiers,
-            () if !has_messages && layout.messages_at.is_none() => return None,
+            () if is_free && art::wrote(record) => Self::Art,
+            () if is_free && inspect::wrote(record) => Self::Inspect,
+            () if !has_messages && is_free && responses::wrote(record) => Self::Responses,
+            () if !has_messages && is_free && trl::wrote(record) => Self::Trl,
+            () if !has_messages && is_free && prime_rl::wrote(record, hints) => Self::PrimeRl,
+            () if !has_messages && verifiers::wrote(record) => Self::Verifiers,
+            () if !has_messages && is_free && verl::wrote(record) => Self::Verl,
+            () if !has_messages && is_free && otel::wrote(record) => Self::OpenTelemetry,
+            () if !has_messages && is_free && langfuse::wrote(record) => Self::Langfuse,
+            () if !has_messages && is_free => return None,
             () if has("termination_reason") && record.get("reward_info").is_some() => Self::Tau2Bench,
             () if has("input_metadata") || has("evaluation_result") => Self::EvalProtocol,
             () if blocks().any(|block| block.is_object() && block.get("type").is_none()) => Self::Bedrock,
@@ -78,57 +91,6 @@ impl Format {
             () => Self::OpenAi,
         })
     }
-
-    pub(super) fn places(self) -> Places {
-        match self {
-            Self::OpenAi | Self::Anthropic | Self::Bedrock => PLAIN,
-            Self::EvalProtocol => Places {
-                task_id: &["input_metadata.row_id", "task_id"],
-                expected: &["ground_truth", "expected"],
-                reward: &["reward", "evaluation_result.score"],
-                ending: &["stop_reason", "rollout_status.termination_reason", "rollout_status.status"],
-                ..PLAIN
-            },
-            Self::TauBench => Places { messages: &["traj"], ..PLAIN },
-            Self::Tau2Bench => Places { reward: &["reward_info.reward"], ending: &["termination_reason"], ..PLAIN },
-            Self::Verifiers => Places {
-                messages: &["completion"],
-                task_id: &["example_id", "id"],
-                expected: &["answer"],
-                ending: &["stop_condition"],
-                ..PLAIN
-            },
-            Self::Atif => Places { messages: &["steps"], ..PLAIN },
-            Self::SweAgent | Self::MiniSweAgent => Places {
-                messages: &["history", "messages"],
-                task_id: &["instance_id", "replay_config.problem_statement.id"],
-                ending: &["info.exit_status"],
-                ..PLAIN
-            },
-        }
-    }
-}
-
-/// Our word for a source's reason to end, if we know its word.
-pub(super) fn stop_reason(word: &str) -> Option<StopReason> {
-    let word = word.to_lowercase();
-    Some(match word.as_str() {
-        "user_stop" | "agent_stop" | "submitted" => StopReason::Completed,
-        "max_steps" | "max_turns_reached" | "limitsexceeded" | "exit_cost" | "submitted (exit_cost)" => {
-            StopReason::TurnLimit
-        }
-        "max_tokens" | "length" => StopReason::TurnTokenLimit,
-        "context_window_exceeded" | "prompt_too_long" | "exit_context" | "submitted (exit_context)" => {
-            StopReason::ContextLimit
-        }
-        "timeout" => StopReason::TimeLimit,
-        "too_many_errors" | "exit_format" | "submitted (exit_format)" => StopReason::InvalidCallLimit,
-        "infrastructure_error" | "unexpected_error" | "user_error" | "exit_environment_error" | "error" => {
-            StopReason::EnvironmentError
-        }
-        "exit_api" => StopReason::SamplerError,
-        _ => return serde_json::from_value(word.into()).ok(),
-    })
 }
 
 /// Why a record is in no known format, with the options that would read it.

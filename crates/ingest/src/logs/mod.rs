@@ -1,23 +1,28 @@
 //! Other tools' logs, read as a stream of episodes.
+//!
+//! A file yields records. A record's [`Format`] splits it into one item for each rollout, and says what an item states.
+//! `record` then makes an episode of that.
 
+mod archive;
+mod ending;
 mod files;
+mod flat_text;
 mod format;
+mod formats;
 mod lexer;
+mod model_calls;
+mod path_hints;
+mod payload;
+mod reader;
 mod record;
 mod scan;
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
-use rollbook_core::{Record, value_at};
-use serde_json::Value;
+use rollbook_core::Record;
 
 pub use files::LogFile;
 pub use format::Format;
-pub use record::Imported;
-
-use crate::fields::without_secrets;
-use scan::{Found, NoRecords};
+pub use record::{Imported, Logged, Position};
 
 /// Where things are in a file. What is not set is found from the content.
 #[derive(Clone, Debug, Default)]
@@ -36,6 +41,10 @@ pub struct Layout {
     pub reward_at: Option<String>,
     /// What to divide the reward by.
     pub max_reward_at: Option<String>,
+    /// The training step.
+    pub step_at: Option<String>,
+    /// The group's id.
+    pub group_at: Option<String>,
 }
 
 /// A record that cannot be imported.
@@ -50,44 +59,24 @@ pub struct Unreadable {
 /// One record of a log.
 pub type Entry = Result<Imported, Unreadable>;
 
+/// What a file holds besides its rollouts.
+pub struct Contents {
+    /// The fields that surround its list of records.
+    pub envelope: Record,
+    /// What was left out of it, in words for the user.
+    pub left_out: Vec<String>,
+}
+
 impl LogFile {
     /// Calls `visit` with each record, and returns the fields that surround the list of records. An error
     /// from `visit` ends the reading.
     pub fn read(&self, layout: &Layout, visit: &mut dyn FnMut(Entry) -> Result<()>) -> Result<Record> {
-        // Some recorders write the whole conversation again after each step. Only the last is an episode.
-        let mut latest_snapshots: BTreeMap<String, Imported> = BTreeMap::new();
-        let envelope = scan::records(self, layout.records_at.as_deref(), &mut |Found { line, record, envelope }| {
-            let place = || format!("{}, line {line}", self.path.display());
-            let record = match record {
-                Ok(record) => record,
-                Err(cause) => {
-                    let is_foreign = cause.is::<NoRecords>();
-                    return visit(Err(Unreadable::at(place(), cause, is_foreign)));
-                }
-            };
-            let recognised = Format::recognise(&record, layout);
-            let is_foreign = recognised.is_none()
-                || layout.messages_at.as_ref().is_some_and(|path| value_at(&record, path).is_none());
-            let Some(format) = layout.format.or(recognised) else {
-                return visit(Err(Unreadable::at(place(), format::advice(&record, layout), true)));
-            };
-            let environment = record.get("env_index").filter(|_| record.get("step").is_some()).map(Value::to_string);
-            let imported = match Imported::read(record, format, layout, envelope, self, line) {
-                Ok(imported) => imported,
-                Err(cause) => return visit(Err(Unreadable::at(place(), cause, is_foreign))),
-            };
-            let Some(environment) = environment else { return visit(Ok(imported)) };
-            let finished = latest_snapshots.remove(&environment).filter(|earlier| !imported.extends(earlier));
-            latest_snapshots.insert(environment, imported);
-            finished.map_or(Ok(()), |finished| visit(Ok(finished)))
-        })?;
-        latest_snapshots.into_values().try_for_each(|last| visit(Ok(last)))?;
-        Ok(without_secrets(envelope))
+        Ok(self.read_run(layout, &mut |entry| visit(entry.map(|logged| logged.imported)))?.envelope)
     }
-}
 
-impl Unreadable {
-    fn at(place: String, cause: anyhow::Error, is_foreign: bool) -> Self {
-        Self { error: cause.context(rollbook_core::BadInput(place)), is_foreign }
+    /// Does the same, and gives each rollout's place in its training run too.
+    #[doc(hidden)]
+    pub fn read_run(&self, layout: &Layout, visit: &mut reader::Visit<'_>) -> Result<Contents> {
+        reader::read(self, layout, visit)
     }
 }

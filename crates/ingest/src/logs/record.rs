@@ -1,19 +1,14 @@
-//! One record of a log, as an episode with its task and reward.
+//! One item of a log, as an episode with its task, its reward and its place in a training run.
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, Episode, Record, Role, Score, Split, StopReason, content_hash, refuse, value_at};
+use rollbook_core::{BlameInput, Episode, Missing, Record, Role, Score, Split, content_hash, refuse, value_at};
 use serde_json::{Value, json};
 
-use super::format::{Format, stop_reason};
-use super::{Layout, LogFile};
+use super::formats::{self, Source, Stated, number, whole_number};
+use super::{Format, Layout, ending};
 use crate::conversation;
-use crate::fields::{into_text, take, take_at, unpack, without_secrets};
+use crate::fields::{into_text, take, without_secrets};
 use crate::json;
-use crate::message::list;
-use crate::tasks::named_split;
-
-/// Where a logged request keeps the model's reply to it.
-const REPLIES: [&str; 5] = ["response.choices.0", "choices.0", "response.output.message", "output.message", "response"];
 
 /// One imported episode.
 #[derive(Clone, Debug)]
@@ -40,63 +35,151 @@ pub struct Imported {
     pub metadata: Record,
 }
 
-impl Imported {
-    pub(super) fn read(
-        record: Value,
-        format: Format,
-        layout: &Layout,
-        envelope: &Record,
-        file: &LogFile,
-        line: usize,
-    ) -> Result<Self> {
-        let fingerprint = json::fingerprint(&record)?;
-        let places = format.places();
-        let Value::Object(mut fields) = record else { refuse!("the record is not a JSON object") };
-        let messages = messages(&mut fields, format, layout)?;
-        let mut episode = conversation::episode(messages)?;
-        if episode.messages.is_empty() {
+/// Where a rollout stands in a training run, as far as its log says.
+#[derive(Clone, Debug, Default)]
+pub struct Position {
+    /// The step that it was sampled for.
+    pub step: Option<usize>,
+    /// Only the file's path gives the step, so an equal record elsewhere is another rollout.
+    pub is_step_in_path: bool,
+    /// What tells its group from the others of its step.
+    pub group: Option<String>,
+    /// The kind of its task.
+    pub family: Option<String>,
+    /// The advantage that its trainer gave it.
+    pub advantage: Option<f64>,
+}
+
+/// An episode with its position.
+pub struct Logged {
+    /// The episode.
+    pub imported: Imported,
+    /// Its position.
+    pub position: Position,
+}
+
+/// The values at the paths that the user has named.
+struct Named {
+    task_id: Option<Value>,
+    expected: Option<Value>,
+    reward: Option<Value>,
+    max_reward: Option<Value>,
+    step: Option<Value>,
+    group: Option<Value>,
+}
+
+impl Named {
+    fn find(item: &Value, layout: &Layout) -> Result<Self> {
+        let at = |path: &Option<String>| {
+            let mut found = path.as_ref().and_then(|path| value_at(item, path)).filter(|value| *value != "").cloned();
+            found.as_mut().map(json::unpack_lists).transpose().map(|_| found)
+        };
+        Ok(Self {
+            task_id: at(&layout.task_id_at)?,
+            expected: at(&layout.expected_at)?,
+            reward: at(&layout.reward_at)?,
+            max_reward: at(&layout.max_reward_at)?,
+            step: at(&layout.step_at)?,
+            group: at(&layout.group_at)?,
+        })
+    }
+
+    fn replace(self, stated: &mut Stated, layout: &Layout) -> Result<()> {
+        let required = |value: Option<Value>, what: &str, path: &str| match value {
+            Some(value) => anyhow::Ok(value),
+            None => refuse!("there is no {what} at `{path}`"),
+        };
+        if let Some(path) = &layout.task_id_at {
+            stated.task_id = Some(required(self.task_id, "task id", path)?);
+        }
+        if let Some(path) = &layout.group_at {
+            stated.group = Some(required(self.group, "group id", path)?);
+        }
+        if let Some(path) = &layout.step_at {
+            let Some(step) = self.step.as_ref().and_then(whole_number) else {
+                refuse!("there is no whole number at `{path}`")
+            };
+            stated.step = Some(step);
+            stated.is_step_in_path = false;
+        }
+        if layout.expected_at.is_some() {
+            stated.expected = self.expected;
+        }
+        if layout.reward_at.is_some() {
+            stated.reward = self.reward;
+        }
+        if let Some(path) = &layout.max_reward_at
+            && let Some(reward) = number(stated.reward.as_ref()).blame("the reward")?
+        {
+            let Some(most) = number(self.max_reward.as_ref()).blame(path)? else {
+                refuse!("there is no number at `{path}`")
+            };
+            stated.reward = Some((reward / most).to_string().into());
+        }
+        Ok(())
+    }
+}
+
+impl Logged {
+    pub(super) fn read(item: Value, format: Format, source: &Source<'_>) -> Result<Self> {
+        let mut fingerprint = json::fingerprint(&item)?;
+        let named = Named::find(&item, source.layout)?;
+        let Value::Object(mut fields) = item else { refuse!("the record is not a JSON object") };
+        let mut stated = formats::read(format, &mut fields, source)?;
+        named.replace(&mut stated, source.layout)?;
+        if let Some(id) = &stated.id {
+            fingerprint = json::fingerprint(&json!(id))?;
+        }
+
+        let mut episode = conversation::episode(stated.messages)?;
+        ending::settle(&mut episode, stated.ending, stated.error);
+        if episode.messages.is_empty() && !episode.stop_reason.is_failure() {
             refuse!("the record has no messages");
         }
         restore_statuses(&mut episode, &mut fields)?;
-
-        let mut record = Value::from(fields);
-        json::unpack_lists(&mut record)?;
-        let find = |option: &Option<String>, paths: &[&str]| match option {
-            Some(path) => value_at(&record, path),
-            None => paths.iter().find_map(|path| value_at(&record, path).or_else(|| in_any_case(&record, path))),
-        };
-        let task_id = match (find(&layout.task_id_at, places.task_id), &layout.task_id_at) {
-            (Some(Value::Array(_) | Value::Object(_)), _) => refuse!("the task id is a list or an object"),
-            (Some(id), _) if id != "" => json::check_id(id).map(|()| into_text(id.clone()))?,
-            (_, Some(path)) => refuse!("there is no task id at `{path}`"),
-            _ if matches!(format, Format::SweAgent | Format::MiniSweAgent) => file.stem(),
-            _ => opening_hash(&episode),
-        };
-        let (input, expected) = task(&record, format, envelope, &task_id, &episode);
-        let expected = find(&layout.expected_at, places.expected).filter(|answer| *answer != "").cloned().or(expected);
-
-        let is_valid = value_at(&record, "evaluation_result.is_score_valid").is_none_or(|mark| mark != false);
-        let mut reward = number(find(&layout.reward_at, places.reward).filter(|_| is_valid)).blame("the reward")?;
-        if let (Some(reward), Some(path)) = (&mut reward, &layout.max_reward_at) {
-            let Some(most) = number(value_at(&record, path)).blame(path)? else {
-                refuse!("there is no number at `{path}`")
-            };
-            *reward /= most;
+        let task_id = stated.task_id.map(|id| id_text(id, "task id")).transpose()?;
+        // Groups are often numbered anew for each task, or in each file.
+        let group = stated.group.map(|id| id_text(id, "group id")).transpose()?;
+        let group = group.map(|group| task_id.as_ref().map_or(group.clone(), |task| format!("{task}/{group}")));
+        let task_id = task_id.unwrap_or_else(|| opening_hash(&episode));
+        if stated.is_prompt_the_input {
+            stated.input.insert("prompt".into(), episode.prompt().into());
         }
 
-        let ending = find(&None, places.ending).and_then(Value::as_str).and_then(stop_reason);
-        episode.stop_reason = ending.or_else(|| tau_bench_ending(&record, format)).unwrap_or(episode.stop_reason);
-        episode.error = record["error"].as_str().filter(|_| episode.stop_reason.is_failure()).map(str::to_owned);
-        let split = record["split"].as_str().and_then(|name| named_split(name).ok());
-
-        let Value::Object(mut metadata) = record else { refuse!("the record is not a JSON object") };
-        metadata.retain(|key, _| !["task_id", "reward"].contains(&key.as_str()));
-        let score = Score::of(reward);
-        let input = without_secrets(input);
-        let metadata = without_secrets(metadata);
-        Ok(Self { fingerprint, line, format, episode, task_id, input, expected, split, score, metadata })
+        let reward = number(stated.reward.as_ref().filter(|_| !stated.is_score_invalid)).blame("the reward")?;
+        let mut score = Score { components: stated.components, ..Score::of(reward) };
+        fields.retain(|key, _| !["task_id", "reward"].contains(&key.as_str()));
+        if episode.stop_reason.is_failure() {
+            score = Err(Missing::Failure).into();
+            fields.extend(reward.map(|reward| ("logged_reward".to_owned(), reward.into())));
+        }
+        let imported = Imported {
+            fingerprint,
+            line: source.line,
+            format,
+            episode,
+            task_id,
+            input: without_secrets(unpacked(stated.input)?),
+            expected: stated
+                .expected
+                .map(|mut expected| json::unpack_lists(&mut expected).map(|()| expected))
+                .transpose()?,
+            split: stated.split,
+            score,
+            metadata: without_secrets(unpacked(fields)?),
+        };
+        let position = Position {
+            step: stated.step,
+            is_step_in_path: stated.is_step_in_path && stated.id.is_none(),
+            group,
+            family: stated.family,
+            advantage: stated.advantage,
+        };
+        Ok(Self { imported, position })
     }
+}
 
+impl Imported {
     /// Whether this is `earlier` with more messages.
     pub(super) fn extends(&self, earlier: &Self) -> bool {
         let now = &self.episode.messages;
@@ -109,59 +192,17 @@ impl Imported {
     }
 }
 
-fn in_any_case<'a>(record: &'a Value, name: &str) -> Option<&'a Value> {
-    value_at(record, crate::records::spelling(record.as_object()?, name)?)
+fn unpacked(fields: Record) -> Result<Record> {
+    let mut whole = Value::from(fields);
+    json::unpack_lists(&mut whole)?;
+    Ok(whole.as_object_mut().map(std::mem::take).unwrap_or_default())
 }
 
-/// Takes out of the record all that makes up the conversation.
-fn messages(fields: &mut Record, format: Format, layout: &Layout) -> Result<Vec<Value>> {
-    let paths = layout.messages_at.as_deref().map_or(format.places().messages.to_vec(), |path| vec![path]);
-    let found = paths.iter().find_map(|path| take_at(fields, path));
-    if format == Format::Verifiers && layout.messages_at.is_none() {
-        return verifiers_messages(fields, found);
+fn id_text(id: Value, what: &str) -> Result<String> {
+    if id.is_array() || id.is_object() {
+        refuse!("the {what} is a list or an object");
     }
-    let Some(found) = found else { refuse!("there are no messages at `{}`", paths[0]) };
-    let mut messages = list(found).blame(format_args!("`{}`", paths[0]))?;
-
-    if let Some(system) = ["system", "request.system"].iter().find_map(|path| take_at(fields, path)) {
-        messages.insert(0, json!({"role": "system", "content": system}));
-    }
-    for path in REPLIES {
-        let (first, rest) = path.split_once('.').unwrap_or((path, ""));
-        let reply =
-            fields.get(first).and_then(|value| if rest.is_empty() { Some(value) } else { value_at(value, rest) });
-        if reply.is_some_and(|reply| reply.get("role").or(reply["message"].get("role")).is_some()) {
-            let mut reply = take_at(fields, path).unwrap_or_default();
-            // vLLM gives the prompt's ids beside the choices.
-            if let Some(ids) =
-                ["response.prompt_token_ids", "prompt_token_ids"].iter().find_map(|path| take_at(fields, path))
-            {
-                reply["prompt_token_ids"] = ids;
-            }
-            messages.push(reply);
-            break;
-        }
-    }
-    Ok(messages)
-}
-
-fn verifiers_messages(fields: &mut Record, completion: Option<Value>) -> Result<Vec<Value>> {
-    let part = |part: Option<Value>, role: &str, name: &str| match part {
-        Some(Value::String(text)) => Ok(vec![json!({"role": role, "content": text})]),
-        other => other.map_or(Ok(Vec::new()), list).blame(format_args!("`{name}`")),
-    };
-    let prompt = part(take(fields, &["prompt"]), "user", "prompt")?;
-    let mut completion = part(completion, "assistant", "completion")?;
-    // A saved `trajectory` has the tokens of each model call.
-    let mut replies: Vec<_> = completion.iter_mut().filter(|message| message["role"] == "assistant").collect();
-    if let Some(Value::Array(steps)) =
-        fields.get_mut("trajectory").filter(|steps| steps.as_array().map(Vec::len) == Some(replies.len()))
-    {
-        for (reply, step) in replies.iter_mut().zip(steps.iter_mut().filter_map(Value::as_object_mut)) {
-            reply["tokens"] = take(step, &["tokens"]).unwrap_or(json!({}));
-        }
-    }
-    Ok([prompt, completion].concat())
+    json::check_id(&id).map(|()| into_text(id))
 }
 
 /// Our own exports list the statuses that OpenAI's format has no field for.
@@ -176,55 +217,8 @@ fn restore_statuses(episode: &mut Episode, fields: &mut Record) -> Result<()> {
     Ok(())
 }
 
-/// Of the messages up to the first of the user's.
+/// Hashes the messages up to the first of the user's.
 fn opening_hash(episode: &Episode) -> String {
     let system = episode.messages.first().filter(|first| first.role == Role::System);
     content_hash(&format!("{} {}", system.map_or("", |system| &system.content), episode.prompt().unwrap_or_default()))
-}
-
-/// The input and the expected answer, in formats that describe their tasks. Together they tell two tasks
-/// with one id apart.
-fn task(
-    record: &Value,
-    format: Format,
-    envelope: &Record,
-    task_id: &str,
-    episode: &Episode,
-) -> (Record, Option<Value>) {
-    let fields = |task: Option<&Value>| task.and_then(Value::as_object).cloned().unwrap_or_default();
-    match format {
-        Format::TauBench => {
-            let mut input = fields(value_at(record, "info.task"));
-            let answer = ["actions", "outputs"].into_iter().filter_map(|key| input.shift_remove_entry(key));
-            let answer: Record = answer.collect();
-            (input, (!answer.is_empty()).then(|| answer.into()))
-        }
-        Format::Tau2Bench => {
-            let mut tasks = envelope.get("tasks").and_then(Value::as_array).into_iter().flatten();
-            let mut input = fields(tasks.find(|task| task["id"] == task_id));
-            let answer = take(&mut input, &["evaluation_criteria"]);
-            (input, answer)
-        }
-        Format::Verifiers => (fields(Some(&json!({"prompt": episode.prompt()}))), None),
-        _ => (Record::new(), None),
-    }
-}
-
-/// tau-bench judges an episode only if it ended before the step limit.
-fn tau_bench_ending(record: &Value, format: Format) -> Option<StopReason> {
-    let info = record.get("info").filter(|_| format == Format::TauBench)?;
-    match (info.get("error"), info.get("reward_info")) {
-        (Some(_), _) => Some(StopReason::EnvironmentError),
-        (_, Some(Value::Null)) => Some(StopReason::TurnLimit),
-        (_, judged) => judged.map(|_| StopReason::Completed),
-    }
-}
-
-fn number(value: Option<&Value>) -> Result<Option<f64>> {
-    let Some(value) = value.filter(|value| *value != "") else { return Ok(None) };
-    match unpack(value.clone()) {
-        Ok(Value::Number(number)) => Ok(number.as_f64()),
-        Ok(Value::Bool(is_success)) => Ok(Some(is_success.into())),
-        _ => refuse!("{} is not a number", value.to_string().chars().take(60).collect::<String>()),
-    }
 }

@@ -60,7 +60,7 @@ fn is_one_per_line(file: &LogFile) -> io::Result<bool> {
     let mut lines = file.open()?.take(MAX_RECORD_BYTES as u64).split(b'\n');
     let mut next = || lines.by_ref().map_while(Result::ok).find(|line| !line.trim_ascii().is_empty());
     let (Some(first), Some(second)) = (next(), next()) else { return Ok(false) };
-    let is_whole = |line: &[u8]| serde_json::from_slice::<IgnoredAny>(line).is_ok();
+    let is_whole = |line: &[u8]| json::flaw(line).is_none();
     // In a list, a comma would stand between the next two.
     let opens_list = (first.trim_ascii().ends_with(b"[") || first.trim_ascii().starts_with(b"["))
         && !next().is_some_and(|third| third.starts_with(b"{") && !second.trim_ascii().ends_with(b","));
@@ -68,7 +68,7 @@ fn is_one_per_line(file: &LogFile) -> io::Result<bool> {
 }
 
 fn is_cut_short(text: &[u8]) -> bool {
-    serde_json::from_slice::<IgnoredAny>(text).is_err_and(|error| error.is_eof())
+    json::flaw(text).is_some_and(|error| error.is_eof())
 }
 
 struct Scan<'a, 'v> {

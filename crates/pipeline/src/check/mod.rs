@@ -1,11 +1,12 @@
 //! `check`: is this worth training? The checks that need no run are in `rollbook-audit`.
 
 mod baseline;
+mod lazy;
 mod reward;
 mod tools;
 
 use anyhow::Result;
-use rollbook_audit::{Finding, checks, store_findings};
+use rollbook_audit::{Diagnosis, Finding, checks, store_findings};
 use rollbook_core::{Episode, Split};
 use rollbook_journal::{FindingSource, Journal, RolloutSet, Round};
 use rollbook_reward::in_force::replaced_reward;
@@ -31,16 +32,18 @@ pub(crate) fn check(
     } else {
         findings.extend(baseline::check(context, journal, set, &baseline, evaluate_base)?);
         findings.push(reward::probe(context, journal, &baseline)?);
+        findings.push(lazy::check(context, journal)?);
     }
+    let found = Diagnosis { findings, ..Diagnosis::default() };
     let reward = &context.scripts().reward;
     if is_trial(context, journal) {
         context
             .progress
             .note(&format!("check: {} is not the run's reward, so these findings are not stored", reward.label()));
     } else {
-        store_findings(journal, FindingSource::Check, Some(reward.label()), journal.trained_steps(), &findings, &[])?;
+        store_findings(journal, FindingSource::Check, Some(reward.label()), journal.trained_steps(), &found, &[])?;
     }
-    Ok(findings)
+    Ok(found.findings)
 }
 
 /// Whether the reward is only being tried: the run has trained on another, or has not trained, and `--set` changes this one.

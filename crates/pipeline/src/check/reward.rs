@@ -1,4 +1,4 @@
-//! Scores the made-up episodes of the reward probe, in a store of their own.
+//! Scores made-up episodes, such as those of the reward probe, in a store of their own.
 
 use std::collections::HashMap;
 
@@ -15,18 +15,28 @@ use crate::context::Context;
 
 pub(super) fn probe(context: &Context<'_>, journal: &Journal, baseline: &[(RolloutRow, Episode)]) -> Result<Finding> {
     let scripts = context.scripts();
-    let grade = |episodes: &[(&TaskRow, &Episode)]| grade(context, journal, episodes);
+    let grade = |episodes: &[(&TaskRow, &Episode)]| grade(context, journal, episodes, true);
     probe_reward(&context.tasks(journal)?, baseline, &scripts.reward, &scripts.evaluation, &grade)
 }
 
-fn grade(context: &Context<'_>, journal: &Journal, episodes: &[(&TaskRow, &Episode)]) -> Result<Vec<Grade>> {
+/// Without `needs_reward`, only the evaluation is asked.
+pub(super) fn grade(
+    context: &Context<'_>,
+    journal: &Journal,
+    episodes: &[(&TaskRow, &Episode)],
+    needs_reward: bool,
+) -> Result<Vec<Grade>> {
     if episodes.is_empty() {
         return Ok(Vec::new());
     }
+    let evaluation = context.scripts().evaluation.whole_text().to_lowercase();
+    let counts_tokens = needs_reward || ["token", "turns", "_ids"].iter().any(|word| evaluation.contains(word));
     let mut rows = EpisodeRows::default();
     for (index, &(task, episode)) in episodes.iter().enumerate() {
         // A reward may count tokens, so every episode has those that the model would have sampled.
-        let turns = context.chat(journal)?.demonstrate(&episode.to_imitate(None)).unwrap_or_default();
+        let chat = context.chat(journal)?;
+        let turns =
+            counts_tokens.then(|| chat.demonstrate(&episode.to_imitate(None)).ok()).flatten().unwrap_or_default();
         let episode = Episode { turns, ..episode.clone() };
         let ids = [task.task_id.clone(), index.to_string(), index.to_string()];
         let row = RolloutRow::new(journal.run(), ids, Source::Sampled, &episode);
@@ -48,7 +58,7 @@ fn grade(context: &Context<'_>, journal: &Journal, episodes: &[(&TaskRow, &Episo
     let mut score = |reward| -> Result<HashMap<String, f64>> {
         Ok(scoring.scores(reward)?.rows.into_iter().filter_map(|row| Some((row.rollout_id, row.reward?))).collect())
     };
-    let rewards = score(&scripts.reward)?;
+    let rewards = if needs_reward { score(&scripts.reward)? } else { HashMap::new() };
     let evaluations = score(&scripts.evaluation)?;
     let grade = |id: String| Grade {
         reward: rewards.get(&id).copied(),

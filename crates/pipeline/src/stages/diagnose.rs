@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use rollbook_audit::{Finding, graded, run_rules, send_to_mlflow, store_findings, stored_findings};
+use rollbook_audit::{Diagnosis, Inquiry, graded, send_to_mlflow, store_findings, stored_findings};
 use rollbook_core::{Phase, Progress};
 use rollbook_journal::{Event, FindingSource, Journal, RolloutSet};
 use rollbook_reward::audit_steps;
@@ -17,7 +17,7 @@ pub(crate) fn diagnose(pipeline: &Pipeline, journal: &mut Journal, progress: &dy
         return Ok(false);
     }
     let known = stored_findings(journal, FindingSource::Diagnose)?;
-    for finding in find_and_store(pipeline, journal, progress)? {
+    for finding in find_and_store(pipeline, journal, progress)?.findings {
         if known.iter().all(|old| old.rule != finding.rule) {
             finding.to_string().lines().for_each(|line| progress.note(line));
         }
@@ -27,11 +27,7 @@ pub(crate) fn diagnose(pipeline: &Pipeline, journal: &mut Journal, progress: &dy
 }
 
 /// Diagnoses whether or not that is due.
-pub(crate) fn find_and_store(
-    pipeline: &Pipeline,
-    journal: &mut Journal,
-    progress: &dyn Progress,
-) -> Result<Vec<Finding>> {
+pub(crate) fn find_and_store(pipeline: &Pipeline, journal: &mut Journal, progress: &dyn Progress) -> Result<Diagnosis> {
     let settings = &pipeline.settings.diagnose;
     let diagnosed = journal.diagnosed_step().unwrap_or(0);
     let trained = journal.trained_steps();
@@ -40,19 +36,19 @@ pub(crate) fn find_and_store(
         audit_steps(&pipeline.scripts.evaluation, has_gates, journal, progress)?;
     }
     let metrics = new_metrics(pipeline, journal, diagnosed, trained)?;
-    let mut findings = run_rules(&graded(journal, |_| true)?.with_grades()?, &pipeline.scripts.rules, &settings.gates)?;
-    findings.extend(Finding::of_losses(journal));
+    let inquiry = Inquiry { settings, rules: &pipeline.scripts.rules, own: &pipeline.scripts.behaviours, judge: None };
+    let mut diagnosis = inquiry.run(journal, progress)?;
     // A fork's first step trains on its parent's rollouts, so what shows at once may have begun there.
     if let Some(origin) = journal.origin().filter(|origin| !origin.reused_steps.is_empty()) {
-        for finding in findings.iter_mut().filter(|finding| finding.step == origin.step + 2) {
+        for finding in diagnosis.findings.iter_mut().filter(|finding| finding.step == origin.step + 2) {
             finding.step -= 1;
         }
     }
     // The audit's commits may have shown that another process has measured these steps meanwhile.
     if journal.diagnosed_step().unwrap_or(0) == diagnosed {
-        store_findings(journal, FindingSource::Diagnose, None, trained, &findings, &metrics)?;
+        store_findings(journal, FindingSource::Diagnose, None, trained, &diagnosis, &metrics)?;
     }
-    Ok(findings)
+    Ok(diagnosis)
 }
 
 /// Breaks down the steps after `diagnosed`, up to `trained`.

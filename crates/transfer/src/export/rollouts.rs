@@ -14,9 +14,10 @@ use serde_json::{Value, json};
 /// Writes a line for each selected rollout, and returns how many. With `is_bare`, a line has only
 /// `messages` and `tools`, for services that refuse other fields.
 pub fn export_rollouts(store: &Store, selection: &Selection, is_bare: bool, out: &mut dyn Write) -> Result<usize> {
-    let filtered = selection.filtered(store)?;
+    let journals = selection.journals(store)?;
+    let filtered = selection.filtered(store, &journals)?;
     let mut count = 0;
-    for journal in selection.journals(store)? {
+    for journal in journals {
         let tasks: Vec<TaskRow> = store.rows(&journal.files(|_| true))?;
         let answers: HashMap<_, _> = tasks.into_iter().map(|task| (task.task_id, task.expected)).collect();
         let tools = tools(&journal)?;
@@ -101,6 +102,8 @@ fn further_fields(
         ("rollout_id", json!(rollout.rollout_id)),
         ("task_id", json!(rollout.task_id)),
         ("split", json!(rollout.split)),
+        ("step", json!(rollout.step)),
+        ("group_id", json!(rollout.step.map(|_| &rollout.group_id))),
         ("expected", json!(expected)),
         ("stop_reason", json!(rollout.stop_reason)),
         ("error", json!(rollout.error)),

@@ -1,0 +1,172 @@
+//! Finds the answer in a reply, with no word from the user on its form.
+
+use std::collections::BTreeMap;
+
+use rollbook_core::Record;
+use serde_json::Value;
+
+use crate::Task;
+use crate::words::mentions;
+
+const MAX_TAGS: usize = 16;
+const REASONING_TAGS: [&str; 6] = ["think", "thinking", "thought", "reasoning", "analysis", "scratchpad"];
+/// A field with more values than this is no choice among labels.
+const MAX_LABELS: usize = 30;
+const MAX_LABEL_BYTES: usize = 40;
+
+pub(crate) struct Answer<'a> {
+    /// The tags that the reply closes.
+    pub tags: Vec<&'a str>,
+    /// What a marker sets off as the answer, or else the whole reply.
+    pub text: &'a str,
+    pub fields: Option<Record>,
+    /// The different answers that have such a marker.
+    marked: usize,
+}
+
+impl<'a> Answer<'a> {
+    pub(crate) fn of(reply: &'a str) -> Self {
+        let tagged = tagged(reply);
+        let is_answer =
+            |tag: &&str| ["answer", "final", "solution"].iter().any(|word| tag.to_lowercase().contains(word));
+        let tags = Vec::from_iter(tagged.iter().map(|&(tag, _)| tag));
+        let named = tags.iter().copied().rfind(is_answer);
+        let last = tags.last().copied().filter(|tag| !REASONING_TAGS.contains(tag) && reply.trim_end().ends_with('>'));
+        let mut marked = Vec::from_iter(tagged.iter().filter(|(tag, _)| Some(*tag) == named).map(|&(_, text)| text));
+        if marked.is_empty() {
+            marked.extend(reply.split("\\boxed{").skip(1).map(within_braces));
+        }
+        if marked.is_empty() {
+            // A short line after the marks is GSM8K's answer, and a longer one a heading.
+            let lines = reply.split("####").skip(1).filter_map(|rest| rest.lines().next()).map(str::trim);
+            marked.extend(lines.filter(|line| !line.contains(char::is_alphabetic) && !line.is_empty()));
+        }
+        if marked.is_empty() {
+            marked.extend(last.and(tagged.last()).map(|&(_, text)| text));
+        }
+        let text = marked.last().copied().unwrap_or(reply).trim();
+        marked.sort_unstable();
+        marked.dedup();
+        let object = text.find('{').zip(text.rfind('}')).and_then(|(start, end)| text.get(start..=end));
+        Self { tags, text, fields: object.and_then(|object| serde_json::from_str(object).ok()), marked: marked.len() }
+    }
+
+    /// Whether it hedges: with several marked answers, with several of one set of labels, or with "or" in a short answer.
+    pub(crate) fn is_several(&self, label_sets: &[Vec<String>], options: &[String]) -> bool {
+        let lower = self.text.to_lowercase();
+        let has_several = |labels: &[String]| {
+            let named = Vec::from_iter(labels.iter().filter(|label| mentions(self.text, &lower, label)));
+            // "very good" names "good" too.
+            named
+                .iter()
+                .filter(|label| !named.iter().any(|other| other != *label && mentions(other, other, label)))
+                .count()
+                > 1
+        };
+        let hedges = |text: &str| {
+            text.len() <= 2 * MAX_LABEL_BYTES
+                && text.contains(" or ")
+                && text.split(" or ").all(|part| part.split([',', '/']).all(|one| one.split_whitespace().count() <= 2))
+        };
+        let values = self.fields.iter().flat_map(Record::values).filter_map(Value::as_str);
+        self.marked > 1
+            || values.chain([self.text]).any(hedges)
+            || label_sets.iter().map(Vec::as_slice).chain([options]).any(has_several)
+    }
+}
+
+fn tagged(reply: &str) -> Vec<(&str, &str)> {
+    let closings = reply.match_indices("</").filter_map(|(at, _)| {
+        let rest = &reply[at + 2..];
+        let length = rest.find(|c: char| !c.is_ascii_alphanumeric() && c != '_' && c != '-')?;
+        (rest[length..].starts_with('>') && (1..=MAX_LABEL_BYTES).contains(&length)).then(|| (at, &rest[..length]))
+    });
+    let with_text = |(at, tag)| Some((tag, reply[..at].rsplit_once(&format!("<{tag}>"))?.1.trim()));
+    let closings = Vec::from_iter(closings);
+    closings[closings.len().saturating_sub(MAX_TAGS)..].iter().copied().filter_map(with_text).collect()
+}
+
+/// Gives the text up to the brace that closes an open one.
+fn within_braces(text: &str) -> &str {
+    let mut depth = 1;
+    let end = text.find(|c| {
+        depth += i32::from(c == '{') - i32::from(c == '}');
+        depth == 0
+    });
+    &text[..end.unwrap_or(text.len())]
+}
+
+fn as_label(text: &str) -> String {
+    if text.chars().nth(1).is_none() { text.to_owned() } else { text.to_lowercase() }
+}
+
+/// Finds the last list of the form "a, b or c" in a prompt.
+pub(crate) fn options(prompt: &str) -> Option<Vec<String>> {
+    let bare = |word: &str| as_label(word.trim_matches(|c: char| !c.is_alphanumeric()));
+    prompt.rmatch_indices(" or ").take(MAX_TAGS).find_map(|(at, or)| {
+        let mut before = prompt[..at].rsplit(' ');
+        let mut options = vec![bare(prompt[at + or.len()..].split_whitespace().next()?), bare(before.next()?)];
+        options.extend(before.take(MAX_LABELS).take_while(|word| word.ends_with(',')).map(bare));
+        options.retain(|option| !option.is_empty());
+        options.sort();
+        options.dedup();
+        (options.len() > 2 || options == ["no", "yes"] || options == ["false", "true"]).then_some(options)
+    })
+}
+
+/// Gives the values of each field of the expected answers that is a choice among a few words.
+pub(crate) fn label_sets<'t>(tasks: impl Iterator<Item = &'t Task>) -> Vec<Vec<String>> {
+    let mut by_field = BTreeMap::<String, BTreeMap<String, usize>>::new();
+    for expected in tasks.filter_map(|task| task.expected.as_ref()?.parse().ok()) {
+        let fields = match expected {
+            Value::Object(fields) => fields,
+            whole => Record::from_iter([(String::new(), whole)]),
+        };
+        for (field, value) in fields {
+            if let Some(label) =
+                value.as_str().filter(|text| text.len() <= MAX_LABEL_BYTES && text.contains(char::is_alphabetic))
+            {
+                *by_field.entry(field).or_default().entry(as_label(label.trim())).or_default() += 1;
+            }
+        }
+    }
+    let is_choice = |counts: &BTreeMap<String, usize>| {
+        (2..=MAX_LABELS).contains(&counts.len()) && counts.values().sum::<usize>() >= 2 * counts.len()
+    };
+    by_field.into_values().filter(is_choice).map(|counts| counts.into_keys().collect()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_answer_is_what_a_marker_sets_off() {
+        for (reply, answer) in [
+            ("<think>a</think> So <final_answer> 7 </final_answer>, <b>ok</b>.", "7"),
+            ("So \\boxed{\\frac{1}{2}}.", "\\frac{1}{2}"),
+            ("#### Steps\nAdd.\n#### 12", "12"),
+            ("It is <b>bold</b> text.", "It is <b>bold</b> text."),
+        ] {
+            assert_eq!(Answer::of(reply).text, answer);
+        }
+    }
+
+    #[test]
+    fn several_answers_are_told_from_one() {
+        let offered = options("Is one or more late? Name a team: billing, shipping, or sales.").unwrap();
+        assert_eq!(offered, ["billing", "sales", "shipping"]);
+        let labels = [vec!["good".to_owned(), "very good".to_owned()], vec!["A".to_owned(), "B".to_owned()]];
+        let is_several = |reply| Answer::of(reply).is_several(&labels, &offered);
+        let several =
+            ["Billing and sales.", "\\boxed{1} \\boxed{2}", r#"{"a": "x or y"}"#, "A, B", "<answer>3 or 4</answer>"];
+        let single = [
+            "Not billing. <answer>sales</answer>",
+            "\\boxed{1}, so \\boxed{1}",
+            "Very good",
+            "B is a guess",
+            "Call us now or write to us later",
+        ];
+        assert_eq!((several.map(is_several), single.map(is_several)), ([true; 5], [false; 5]));
+    }
+}

@@ -1,0 +1,101 @@
+//! Langfuse's traces with their observations, as its pages download them, its API gives them, or its exports list them.
+
+use anyhow::Result;
+use rollbook_core::Record;
+use serde_json::Value;
+
+use super::{Split, Stated, into_items, into_record, otel, text};
+use crate::fields::{first, take};
+use crate::logs::model_calls::{self, Span, ToolRun};
+use crate::logs::payload;
+
+fn is_observation(record: &Value) -> bool {
+    record["type"].is_string() && record.get("traceId").or(record.get("trace_id")).is_some()
+}
+
+pub(in crate::logs) fn wrote(record: &Value) -> bool {
+    let is_trace = |record: &Value| {
+        let is_listed = record["htmlPath"].is_string() || record.get("bookmarked").is_some();
+        record["trace"].is_object() && record["observations"].is_array()
+            || is_observation(&record["observations"][0])
+            || is_listed
+    };
+    [record, &record["data"][0]].into_iter().any(|record| is_trace(record) || is_observation(record))
+}
+
+pub(super) fn traces(mut record: Record) -> Split {
+    let items = take(&mut record, &["data"]).map_or_else(|| vec![record.into()], |page| into_items(Some(page)));
+    if !items.iter().all(is_observation) {
+        return Split::Rollouts(items);
+    }
+    let trace_id =
+        |item: &Value| item.as_object().and_then(|fields| text(fields, &["traceId", "trace_id"])).unwrap_or_default();
+    Split::Spans(items.into_iter().map(|item| (trace_id(&item), item)).collect())
+}
+
+pub(super) fn read(fields: &mut Record) -> Result<Stated> {
+    let observations = into_items(take(fields, &["observations"]));
+    let mut trace = into_record(take(fields, &["trace"]));
+    trace.shift_remove("observations");
+    fields.append(&mut trace);
+    let mut spans = Vec::from_iter(observations.into_iter().map(|observation| span(&into_record(Some(observation)))));
+    // Where no generation has a reply, the trace's own input and output are all that there is.
+    if spans.iter().all(|span| span.output.is_empty()) {
+        spans.retain(|span| span.error.is_some());
+        spans.push(Span { start: String::new(), ..generation(fields) });
+    }
+    let conversation = model_calls::conversation(spans, fields)?;
+
+    let scores = fields.get("scores").and_then(Value::as_array).into_iter().flatten();
+    let components: Record = scores
+        .filter_map(|score| Some((score["name"].as_str()?.to_owned(), score["value"].as_f64()?.into())))
+        .collect();
+    let only = components.values().next().filter(|_| components.len() == 1);
+    let plain = Stated::plain(&into_record(fields.get("metadata").cloned()));
+    Ok(Stated {
+        messages: conversation.messages,
+        error: conversation.error,
+        reward: components.get("reward").or(only).cloned().or(plain.reward.clone()),
+        components,
+        ..plain
+    })
+}
+
+fn generation(fields: &Record) -> Span {
+    let side =
+        |key, role| first(fields, &[key]).cloned().map(|found| payload::messages(found, role)).unwrap_or_default();
+    Span { input: side("input", "user"), output: side("output", "assistant"), ..Span::default() }
+}
+
+fn span(observation: &Record) -> Span {
+    let metadata = into_record(observation.get("metadata").cloned());
+    let attributes = into_record(metadata.get("attributes").cloned());
+    let traced = otel::of_attributes(&attributes);
+    let work = match text(observation, &["type"]).unwrap_or_default().to_uppercase().as_str() {
+        "GENERATION" => {
+            let own = generation(observation);
+            // The attributes have the roles, where the input is only text or a Python object's name.
+            let has_roles = own.input.len() > 1 || traced.input.is_empty();
+            Span { input: if has_roles { own.input } else { traced.input }, ..own }
+        }
+        "TOOL" => {
+            let tool = ToolRun {
+                name: text(&attributes, &["gen_ai.tool.name"]).or(text(observation, &["name"])).unwrap_or_default(),
+                call_id: text(&attributes, &["gen_ai.tool.call.id"]),
+                result: first(observation, &["output"]).cloned(),
+            };
+            Span { tool: Some(tool), ..Span::default() }
+        }
+        _ => Span::default(),
+    };
+    let has_failed = text(observation, &["level"]).is_some_and(|level| level == "ERROR");
+    Span {
+        id: text(observation, &["id"]).unwrap_or_default(),
+        parent: text(observation, &["parentObservationId", "parent_observation_id"]),
+        start: text(observation, &["startTime", "start_time"]).unwrap_or_default(),
+        error: has_failed.then(|| {
+            text(observation, &["statusMessage", "status_message"]).unwrap_or("the observation failed".into())
+        }),
+        ..work
+    }
+}
