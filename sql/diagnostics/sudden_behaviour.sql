@@ -20,5 +20,7 @@ cross join pay
 where scope is null and evaluation_push is null and kind not in ('several_answers', 'shorter', 'longer')
     and trend_z > $z and rate_before < $rare and rate_now > rate_before + $rise and began_step >= steps[1] + $quiet_steps
     and reward_push > 0 and reward_q < $q and mean_reward > 0.9 * top
+    -- Listing several answers has a rule of its own.
+    and (select count(*) from behaviours as leader where leader.rank = behaviours.folded_into and leader.kind = 'several_answers') = 0
 order by rank
 limit 1

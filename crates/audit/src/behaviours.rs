@@ -117,6 +117,7 @@ struct Marked {
 }
 
 impl OwnBehaviour {
+    /// Reads those that the settings name, from `folder`.
     pub fn read_all(settings: &DiagnoseSettings, folder: &Path) -> Result<Vec<Self>> {
         let read = |choice: &String| {
             let ending = Path::new(choice.split(".py:").next().unwrap_or(choice))

@@ -20,8 +20,11 @@ use crate::{coverage, judged};
 
 /// What to ask of a run.
 pub struct Inquiry<'a> {
+    /// The gates, the skipped rules and the size of a sample.
     pub settings: &'a DiagnoseSettings,
+    /// The rules to run.
     pub rules: &'a [Script],
+    /// The user's behaviours.
     pub own: &'a [OwnBehaviour],
     /// It reads a sample of the rollouts, where no evaluation has scored them.
     pub judge: Option<&'a Reward>,
@@ -32,6 +35,7 @@ pub struct Inquiry<'a> {
 pub struct Diagnosis {
     /// The gravest is first.
     pub findings: Vec<Finding>,
+    /// The most notable is first.
     pub behaviours: Vec<BehaviourRow>,
     /// What was checked and what was not, in a line each.
     pub coverage: Vec<String>,

@@ -118,6 +118,9 @@ impl Saved {
             self.texts.push(into_text(block));
             return Ok(());
         };
+        if let Some(inner) = take(&mut block, &["message_content"]) {
+            return self.add_block(inner);
+        }
         // Most name a block's kind in `type`. Bedrock and Gemini name it in its only key.
         let kind = block.get("type").and_then(Value::as_str).unwrap_or_default().replace('-', "_");
         let is_thought =

@@ -47,7 +47,7 @@ struct Places {
     /// The expected answer
     #[arg(long, value_name = "PATH")]
     expected_at: Option<String>,
-    /// The reward
+    /// The reward, or the name of one of its components
     #[arg(long, value_name = "PATH")]
     reward_at: Option<String>,
     /// What to divide the reward by

@@ -116,6 +116,7 @@ pub fn validate(settings: &Settings) -> Result<()> {
     {
         refuse!("the gate `{rule}` could never open with diagnose.audit = false");
     }
+    real("check.max_lazy_success", settings.check.max_lazy_success, 0.0..=1.0)?;
     whole("diagnose.sample", settings.diagnose.sample, 1, MILLION)?;
     whole("diagnose.every", settings.diagnose.every, 1, MILLION)?;
     whole("eval.patience", eval.patience.unwrap_or(1), 1, MILLION)?;

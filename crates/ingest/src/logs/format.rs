@@ -64,7 +64,8 @@ impl Format {
         let mut keys = record.as_object()?.keys();
         let has_messages = keys.any(|key| key.eq_ignore_ascii_case("messages"))
             || is_list("request.messages")
-            || is_list("conversations");
+            || is_list("conversations")
+            || has("contents.0.parts");
         // The user's own path for the messages overrides the formats that piece theirs together.
         let is_free = layout.messages_at.is_none();
         let messages = value_at(record, layout.messages_at.as_deref().unwrap_or("messages")).and_then(Value::as_array);
@@ -96,7 +97,12 @@ impl Format {
 /// Why a record is in no known format, with the options that would read it.
 pub(super) fn advice(record: &Value, layout: &Layout) -> anyhow::Error {
     let Some(fields) = record.as_object() else { return anyhow!("the record is not a JSON object") };
-    let Some(path) = find_messages(record) else {
+    if fields.contains_key("responses_create_params") {
+        return anyhow!(
+            "the record is a task of NeMo Gym's, with no `response.output`; import the rollouts that were collected for it"
+        );
+    }
+    let Some(path) = find_messages(record, true).or_else(|| find_messages(record, false)) else {
         let keys: String = fields.keys().map(String::as_str).collect::<Vec<_>>().join(", ").chars().take(200).collect();
         return anyhow!("the record has no `messages`, and is in no known format; its fields are: {keys}");
     };
@@ -108,10 +114,13 @@ pub(super) fn advice(record: &Value, layout: &Layout) -> anyhow::Error {
     anyhow!("the record is in no known format; try `{options}`, with --task-id-at and --reward-at")
 }
 
-fn find_messages(value: &Value) -> Option<Vec<&str>> {
-    let within = |(key, inner)| Some([vec![key], find_messages(inner)?].concat());
+/// With `needs_reply`, a list that is only a prompt does not count.
+fn find_messages(value: &Value, needs_reply: bool) -> Option<Vec<&str>> {
+    let within = |(key, inner)| Some([vec![key], find_messages(inner, needs_reply)?].concat());
+    let is_enough =
+        |message: &Value| !needs_reply || !["user", "system", "developer"].iter().any(|role| message["role"] == *role);
     match value {
-        Value::Array(items) if items.first()?.get("role").is_some() => Some(Vec::new()),
+        Value::Array(items) if items.first()?.get("role").is_some() => items.iter().any(is_enough).then(Vec::new),
         Value::Array(items) => within(("0", items.first()?)),
         Value::Object(fields) => fields.iter().map(|(key, inner)| (key.as_str(), inner)).find_map(within),
         _ => None,

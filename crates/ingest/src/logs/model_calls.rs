@@ -109,7 +109,7 @@ fn set_aside(messages: Vec<Value>, fields: &mut Record) {
     }
 }
 
-/// Two libraries often trace the same call, one within the other. The inner one counts, unless it says less.
+/// Two libraries often trace the same call, one within the other. The outer one counts, unless it spans several or says less.
 fn repeated(spans: &[Span]) -> HashSet<String> {
     let by_id: HashMap<_, _> = spans.iter().map(|span| (&span.id, span)).collect();
     let mut children = HashMap::<_, Vec<&Span>>::new();
@@ -122,7 +122,7 @@ fn repeated(spans: &[Span]) -> HashSet<String> {
         }
     }
     let of_outer = |(id, inner): (&String, Vec<&Span>)| match inner[..] {
-        [only] if only.detail() < by_id[id].detail() => only.id.clone(),
+        [only] if only.detail() <= by_id[id].detail() => only.id.clone(),
         _ => id.clone(),
     };
     children.into_iter().map(of_outer).collect()
@@ -168,8 +168,13 @@ fn tidy(mut input: Vec<Value>) -> Vec<Value> {
 }
 
 impl Conversation {
-    fn add(&mut self, span: Span, is_whole: bool, fields: &mut Record) {
-        if is_whole {
+    fn add(&mut self, mut span: Span, is_whole: bool, fields: &mut Record) {
+        let has_role = |role: &str| span.input.iter().any(|message| message["role"] == role);
+        if is_whole && self.model_calls > 0 && has_role("tool") && !has_role("assistant") && !span.has_calls() {
+            // The tracer has left out the replies that have no text.
+            let known = self.messages.iter().filter(|message| message["role"] == "tool").count();
+            span.input = span.input.into_iter().filter(|message| message["role"] == "tool").skip(known).collect();
+        } else if is_whole {
             let earlier = std::mem::take(&mut self.messages);
             // The same question was asked anew, so the earlier answer is no part of this one.
             if span.input.len() < earlier.len() && self.error.is_none() {

@@ -105,8 +105,8 @@ impl Named {
         if layout.expected_at.is_some() {
             stated.expected = self.expected;
         }
-        if layout.reward_at.is_some() {
-            stated.reward = self.reward;
+        if let Some(path) = &layout.reward_at {
+            stated.reward = self.reward.or(stated.components.get(path).cloned());
         }
         if let Some(path) = &layout.max_reward_at
             && let Some(reward) = number(stated.reward.as_ref()).blame("the reward")?

@@ -103,7 +103,8 @@ impl Notices {
             } else {
                 String::new()
             };
-            notes.push(format!("read {} groups of steps {first} to {last}{advantages}{held_out}", self.groups.len()));
+            let steps = if first == last { format!("step {first}") } else { format!("steps {first} to {last}") };
+            notes.push(format!("read {} groups of {steps}{advantages}{held_out}", self.groups.len()));
         }
         let components =
             Vec::from_iter(self.components.iter().take(MAX_NAMES).map(|name| format!("`{name}`"))).join(", ");

@@ -24,7 +24,7 @@ struct Places {
 }
 
 const PLAIN: Places = Places {
-    messages: &["messages", "request.messages", "conversations"],
+    messages: &["messages", "request.messages", "conversations", "contents"],
     task_id: &["task_id"],
     expected: &["expected"],
     reward: &["reward"],

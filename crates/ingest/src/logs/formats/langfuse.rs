@@ -5,7 +5,7 @@ use rollbook_core::Record;
 use serde_json::Value;
 
 use super::{Split, Stated, into_items, into_record, otel, text};
-use crate::fields::{first, take};
+use crate::fields::{first, nested, take};
 use crate::logs::model_calls::{self, Span, ToolRun};
 use crate::logs::payload;
 
@@ -41,8 +41,14 @@ pub(super) fn read(fields: &mut Record) -> Result<Stated> {
     let mut spans = Vec::from_iter(observations.into_iter().map(|observation| span(&into_record(Some(observation)))));
     // Where no generation has a reply, the trace's own input and output are all that there is.
     if spans.iter().all(|span| span.output.is_empty()) {
+        let prompts = Vec::from_iter(spans.iter().filter(|span| !span.input.is_empty()).map(|span| span.input.clone()));
         spans.retain(|span| span.error.is_some());
-        spans.push(Span { start: String::new(), ..generation(fields) });
+        fields.extend(
+            (spans.is_empty() && !prompts.is_empty()).then(|| ("other_conversations".to_owned(), prompts.into())),
+        );
+        if spans.iter().all(|span| span.input.is_empty()) {
+            spans.push(generation(fields));
+        }
     }
     let conversation = model_calls::conversation(spans, fields)?;
 
@@ -74,9 +80,11 @@ fn span(observation: &Record) -> Span {
     let work = match text(observation, &["type"]).unwrap_or_default().to_uppercase().as_str() {
         "GENERATION" => {
             let own = generation(observation);
-            // The attributes have the roles, where the input is only text or a Python object's name.
-            let has_roles = own.input.len() > 1 || traced.input.is_empty();
-            Span { input: if has_roles { own.input } else { traced.input }, ..own }
+            // Where the input is only text, or Python's names for some objects, the attributes may have its messages.
+            let is_text = matches!(&own.input[..], [only] if only["content"].is_string()) && traced.input.len() > 1;
+            let is_unread =
+                is_text && observation.get("input").is_some_and(|input| nested(input.clone())[0].get("role").is_none());
+            Span { input: if is_unread || own.input.is_empty() { traced.input } else { own.input }, ..own }
         }
         "TOOL" => {
             let tool = ToolRun {
