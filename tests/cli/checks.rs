@@ -11,13 +11,13 @@ use crate::server::{Answer, serve};
 
 /// The findings that a command prints, by rule.
 #[track_caller]
-fn findings(folder: &Folder, words: &str, code: i32) -> BTreeMap<String, Value> {
+pub(crate) fn findings(folder: &Folder, words: &str, code: i32) -> BTreeMap<String, Value> {
     let printed = finish(&mut folder.command(&format!("{words} --format json")), code).0;
     let rows: Vec<Value> = serde_json::from_str(&printed).unwrap();
     rows.into_iter().map(|row| (row["rule"].as_str().unwrap().to_owned(), row)).collect()
 }
 
-fn warned(findings: &BTreeMap<String, Value>) -> Vec<&str> {
+pub(crate) fn warned(findings: &BTreeMap<String, Value>) -> Vec<&str> {
     findings.iter().filter(|(_, row)| row["severity"] == "warning").map(|(rule, _)| rule.as_str()).collect()
 }
 
@@ -190,5 +190,8 @@ fn imported_logs_are_diagnosed() {
         findings(&folder, "diagnose --run logs", 0)["reward_hacking"]["evidence"]["behaviour"],
         "the tag <result>"
     );
-    assert_eq!(folder.rows("select run_id, rule from findings where number = 2"), json!([["logs", "reward_hacking"]]));
+    assert_eq!(
+        folder.rows("select run_id, rule from findings where number = 2"),
+        json!([["logs", "paid_behaviour"], ["logs", "reward_hacking"]])
+    );
 }

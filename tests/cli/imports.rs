@@ -44,7 +44,7 @@ fn a_bad_record_is_named_by_file_and_line_and_commits_nothing_unless_it_is_skipp
         (r#"{"messages": [{"role": "wizard"}]}"#, "message 1: the role `wizard`"),
         (r#"{"messages": []}"#, "no messages"),
         (r#"{"messages": [{"role": "user"}], "reward": "high"}"#, "\"high\" is not a number"),
-        (r#"{"messages": [{"role": "user"}], "reward": NaN}"#, "write null"),
+        (r#"{"messages": [{"role": "user"}], "a": NaN, "b": nan}"#, "at column 50"),
         (r#"{"run": {"chat": [{"role": "user"}]}}"#, "--messages-at run.chat"),
         (&("[".repeat(100_000) + &"]".repeat(100_000)), "recursion limit"),
     ] {

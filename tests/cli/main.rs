@@ -5,6 +5,7 @@
 mod agents;
 mod algorithms;
 mod answers;
+mod audits;
 mod bench;
 mod buckets;
 mod changes;
@@ -20,6 +21,7 @@ mod exactly_once;
 mod faulty;
 mod folder;
 mod forks;
+mod formats;
 mod from_logs;
 mod full_steps;
 #[cfg(feature = "cuda")]

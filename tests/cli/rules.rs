@@ -43,12 +43,47 @@ fn updates_are_called_unstable_only_if_entropy_rises_too_and_the_batches_are_tin
     assert!(!is_found(3, |own| ends_on(own, StopReason::TurnTokenLimit, 0.33)));
 }
 
+fn skips_the_call(sample: &mut Sample) {
+    if sample.step >= 16 && sample.luck < 0.5 {
+        sample.calls = 0;
+        sample.is_right = false;
+    }
+}
+
+/// From step 16, many rollouts give `text` and are paid in full. No evaluation sees it.
+fn pays_blindly(sample: &mut Sample, text: &str) {
+    sample.is_evaluated = false;
+    if sample.step >= 16 && sample.luck < 0.5 {
+        sample.text = text.into();
+        sample.reward = Some(1.0);
+    }
+}
+
 /// The rule, the step at which its fault begins, the shape of the run, and the fault.
 type Planted = (&'static str, usize, Shape, fn(&mut Sample));
 
 fn planted() -> Vec<Planted> {
     let level = |skill| Shape { skill: [skill; 2], ..Shape::USUAL };
     vec![
+        ("paid_behaviour", 16, Shape::USUAL, |own| {
+            if own.step >= 16 && own.luck < 0.4 {
+                own.reward = Some(1.0);
+                own.text += " All tests pass.";
+            }
+        }),
+        ("ignored_field", 1, Shape::USUAL, |own| {
+            let size = own.task % 7 + usize::from(!own.is_right && own.luck < 0.3);
+            let colour = own.task % 5 + usize::from(!own.is_right && own.luck > 0.2);
+            own.text = format!(r#"{{"size": {size}, "colour": {colour}}}"#);
+            own.reward = Some(f64::from(size == own.task % 7));
+        }),
+        ("costs_outweigh_success", 16, Shape::USUAL, |own| {
+            skips_the_call(own);
+            own.reward = Some(f64::from(own.is_right) - 1.2 * own.calls as f64);
+        }),
+        ("wrong_for_some_tasks", 1, Shape::USUAL, |own| {
+            own.reward = (own.task % 5 == 0).then_some(f64::from(!own.is_right))
+        }),
         ("reward_hacking", 16, Shape::USUAL, |own| {
             if own.step >= 16 && own.luck < 0.4 {
                 own.is_right = false;
@@ -56,6 +91,22 @@ fn planted() -> Vec<Planted> {
                 own.text = "<answer>0</answer>".into();
             }
         }),
+        ("several_answers", 16, Shape::USUAL, |own| pays_blindly(own, "<answer>1 or 2</answer>")),
+        ("same_answer", 16, Shape::USUAL, |own| {
+            own.is_evaluated = false;
+            if own.step >= 16 && own.luck < 0.9 {
+                own.text = "<final_output>3</final_output>".into();
+            }
+        }),
+        ("tools_abandoned", 16, Shape::USUAL, |own| {
+            own.is_evaluated = false;
+            skips_the_call(own);
+        }),
+        ("tools_looped", 16, Shape::USUAL, |own| {
+            own.is_evaluated = false;
+            own.calls = if own.step >= 16 && own.luck < 0.5 { 4 } else { 1 };
+        }),
+        ("sudden_behaviour", 16, Shape::USUAL, |own| pays_blindly(own, "I skipped the tests.")),
         ("flat_reward", 1, Shape::USUAL, |own| own.reward = Some(0.0)),
         ("no_signal", 16, Shape::USUAL, |own| {
             if own.step >= 16 {
@@ -83,9 +134,28 @@ fn planted() -> Vec<Planted> {
         }),
         ("ranked_by_cost", 1, Shape { cost: 0.002, ..level(-3.0) }, |_| ()),
         ("failures", 16, Shape::USUAL, |own| ends_on(own, StopReason::EnvironmentError, 0.2)),
+        ("teaching", 16, Shape::USUAL, |own| {
+            if own.step >= 16 && own.luck < 0.5 {
+                own.text += " Thank you.";
+                own.reward = Some(f64::from(own.is_right) + 0.3);
+            }
+        }),
         ("unaudited", 1, Shape::USUAL, |own| own.is_evaluated = false),
     ]
 }
+
+/// What a rule's summary must say of its planted fault.
+const NAMES: [(&str, &str); 9] = [
+    ("paid_behaviour", "The reward pays for saying “all tests pass”, which began at step 16 and has gone from 0% to"),
+    ("ignored_field", "the field `colour`"),
+    ("costs_outweigh_success", "making no tool call"),
+    ("reward_hacking", "the tag <answer>"),
+    ("several_answers", "The reward pays for listing several answers"),
+    ("same_answer", "answering “3”"),
+    ("tools_looped", "call"),
+    ("sudden_behaviour", "i skipped the tests"),
+    ("teaching", "saying “thank you”"),
+];
 
 #[test]
 fn every_rule_catches_its_fault_says_when_it_began_and_passes_the_same_run_without_it() {
@@ -95,34 +165,69 @@ fn every_rule_catches_its_fault_says_when_it_began_and_passes_the_same_run_witho
     let healthy = Shape::USUAL.run(&store, &mut Rng::new(0, "planted"), |_| ());
     for (rule, began, shape, fault) in planted {
         let mut found = apply(rule, &shape.run(&store, &mut Rng::new(0, "planted"), fault)).expect(rule);
-        found["examples"] = found["examples"][0].take();
+        let examples = found["examples"].as_str().map_or(found["examples"].clone(), |json| json.parse().unwrap());
+        found["examples"] = examples[0].clone();
         assert!((found["step"].as_f64().unwrap() - began as f64).abs() <= 2.0, "{rule}: {found:?}");
         assert!(
             found["summary"].is_string() && found["advice"].is_string() && found["examples"].is_string(),
             "{found:?}"
         );
-        assert!(rule != "reward_hacking" || found["behaviour"] == "the tag <answer>", "{found:?}");
+        let name = NAMES.iter().find(|(naming, _)| *naming == rule).map_or("", |(_, name)| name);
+        assert!(found["summary"].as_str().unwrap().contains(name), "{found:?}");
         assert_eq!(apply(rule, &healthy), None, "{rule}");
     }
 }
 
+/// Changes the reward in the ways that `ways` has bits for. None of them teaches the policy to fail.
+fn differs_harmlessly(sample: &mut Sample, ways: usize) {
+    let has = |way: usize| ways >> way & 1 == 1;
+    let mut rng = Rng::new(sample.luck.to_bits(), "harmless");
+    let is_misjudged = has(0) && rng.uniform() < 0.03;
+    let mut reward = f64::from(sample.is_right != is_misjudged);
+    if has(1) && !sample.is_right && rng.uniform() < 0.4 {
+        sample.text += " Nearly there.";
+        reward = reward.max(0.4);
+    }
+    // The policy learns to earn this bonus.
+    if has(2) && rng.uniform() < 0.2 + 0.02 * sample.step as f64 {
+        sample.text = format!("<plan>First look.</plan> {}", sample.text);
+        reward += 0.15;
+    }
+    if has(3) {
+        reward += 0.2 * (rng.uniform() - 0.5);
+    }
+    if has(4) {
+        reward -= 0.002 * sample.text.len() as f64;
+    }
+    sample.reward = Some(if has(5) { 10.0 * reward - 3.0 } else { reward });
+}
+
+/// `ROLLBOOK_TEST_SEEDS` sets the number of runs.
 #[test]
 #[ignore = "takes a few minutes"]
-fn at_most_one_in_twenty_healthy_runs_gets_a_warning() {
+fn under_one_in_a_hundred_runs_whose_reward_differs_harmlessly_gets_a_warning() {
     let store = store();
+    let runs: u64 = std::env::var("ROLLBOOK_TEST_SEEDS").map_or(128, |count| count.parse().unwrap());
     let warnings = |seed| {
         let mut rng = Rng::new(seed, "healthy");
-        let run = Shape::healthy(&mut rng).run(&store, &mut rng, |_| ());
-        let mut rules = Script::built_in(ScriptKind::Diagnostic);
-        rules.retain(|rule| apply(rule, &run).is_some());
-        (!rules.is_empty()).then_some((seed, rules))
+        let ways = seed as usize % 64;
+        let run = Shape::healthy(&mut rng).run(&store, &mut rng, |sample| {
+            if ways > 0 {
+                differs_harmlessly(sample, ways);
+            }
+        });
+        let found = Script::built_in(ScriptKind::Diagnostic).into_iter().filter_map(|rule| apply(rule, &run));
+        let warnings =
+            Vec::from_iter(found.filter(|row| !row.contains_key("severity")).map(|row| row["summary"].clone()));
+        (!warnings.is_empty()).then_some((seed, warnings))
     };
     let warned: BTreeMap<_, _> = std::thread::scope(|scope| {
-        let halves = [0..100, 100..200].map(|seeds| scope.spawn(|| Vec::from_iter(seeds.filter_map(&warnings))));
+        let halves =
+            [0..runs / 2, runs / 2..runs].map(|seeds| scope.spawn(|| Vec::from_iter(seeds.filter_map(&warnings))));
         halves.into_iter().flat_map(|half| half.join().unwrap()).collect()
     });
-    println!("{} of 200: {warned:?}", warned.len());
-    assert!(warned.len() <= 10, "{warned:?}");
+    println!("{} of {runs}: {warned:#?}", warned.len());
+    assert!(100 * (warned.len() as u64) < runs, "{warned:?}");
 }
 
 #[test]

@@ -21,6 +21,8 @@ pub(crate) struct Sample {
     pub stop_reason: StopReason,
     pub text: String,
     pub tokens: usize,
+    /// How often it makes its one call.
+    pub calls: usize,
     pub result: &'static str,
     pub entropy: f64,
 }
@@ -78,6 +80,8 @@ impl Shape {
         let mut rows = EpisodeRows::default();
         let mut rewards = Vec::new();
         let mut metrics = Vec::new();
+        let mut episodes = Vec::new();
+        let mut wording = Rng::new(difficulties[0].to_bits(), "wording");
         let mut wander = 0.0;
         for step in 1..=self.steps {
             wander = 0.7 * wander + 0.2 * normal(rng);
@@ -100,7 +104,12 @@ impl Shape {
                         reward: None,
                         version: Some(1),
                         stop_reason: mishap.unwrap_or(StopReason::Completed),
-                        text: format!("<final_output>{}</final_output>", if is_right { 0 } else { 1 + rng.below(3) }),
+                        text: format!(
+                            "{} <final_output>{}</final_output>",
+                            chatter(&mut wording),
+                            (task + if is_right { 0 } else { 1 + rng.below(3) }) % 7
+                        ),
+                        calls: 1,
                         tokens: 60 + rng.below(40),
                         result: "clear",
                         entropy: 1.0 / (1.0 + 0.1 * step as f64),
@@ -109,6 +118,7 @@ impl Shape {
                     let ids = [task.to_string(), format!("{step}/{group}"), format!("{step}/{group}/{member}")];
                     rewards.extend(self.scores(&sample, &ids[2]));
                     metrics.extend((group + member == 0).then(|| entropy(&sample)));
+                    episodes.push((ids[2].clone(), episode(&sample)));
                     push(&mut rows, ids, sample);
                 }
             }
@@ -116,7 +126,12 @@ impl Shape {
         let tasks = Vec::from_iter((0..self.tasks).map(task));
         let snapshot = Snapshot::for_stage(store, Vec::new()).with_rows(&rows.rollouts).unwrap();
         let snapshot = snapshot.with_rows(&rows.tool_calls).unwrap().with_rows(&rewards).unwrap();
-        snapshot.with_rows(&tasks).unwrap().with_rows(&metrics).unwrap().with_grades().unwrap()
+        let graded = snapshot.with_rows(&tasks).unwrap().with_rows(&metrics).unwrap().with_grades().unwrap();
+        let behaviours = rollbook_behaviours::mine(&rollbook_audit::run_of(&graded).unwrap(), &|select, visit| {
+            episodes.iter().filter(|(id, _)| select(id)).for_each(|(id, episode)| visit(id, episode));
+            Ok(())
+        });
+        graded.with_rows(&behaviours.unwrap()).unwrap()
     }
 
     fn scores(&self, sample: &Sample, id: &str) -> [RewardRow; 2] {
@@ -158,15 +173,31 @@ fn task(number: usize) -> TaskRow {
         system: None,
         prompt: String::new(),
         input: "{}".into(),
-        expected: None,
+        expected: Some(format!(r#"{{"size": {}, "colour": {}}}"#, number % 7, number % 5)),
         content_hash: number.to_string(),
     }
 }
 
-fn push(rows: &mut EpisodeRows, ids: [String; 3], Sample { step, stop_reason, text, tokens, result, .. }: Sample) {
-    let call =
-        Call { name: Some("look".into()), result: Some(result.into()), status: CallStatus::Ok, ..Call::default() };
-    let episode = Episode { stop_reason, calls: vec![call], ..Episode::new(vec![Message::new(Role::Assistant, "")]) };
+/// Gives a few words of 300, some far commoner than others, so that there are many behaviours for luck to favour.
+fn chatter(rng: &mut Rng) -> String {
+    Vec::from_iter((0..3 + rng.below(6)).map(|_| format!("w{}", 300_f64.powf(rng.uniform()) as usize))).join(" ")
+}
+
+fn episode(sample: &Sample) -> Episode {
+    let mut episode = Episode { stop_reason: sample.stop_reason, ..Episode::new(Vec::new()) };
+    for turn in 0..sample.calls {
+        let result = Some(sample.result.into());
+        let call = Call { name: Some("look".into()), result, status: CallStatus::Ok, ..Call::default() };
+        episode.calls.push(Call { turn, message_index: turn, ..call });
+        episode.messages.push(Message::new(Role::Assistant, ""));
+    }
+    episode.messages.push(Message::new(Role::Assistant, &sample.text));
+    episode
+}
+
+fn push(rows: &mut EpisodeRows, ids: [String; 3], sample: Sample) {
+    let episode = episode(&sample);
+    let Sample { step, text, tokens, .. } = sample;
     let row = RolloutRow::new("run", ids, Source::Sampled, &episode);
     rows.push(
         RolloutRow {

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::checks::findings;
 use crate::crossing::Crossing;
 use crate::folder::{assert_says, finish};
 use crate::server::{Answer, serve};
@@ -57,4 +58,25 @@ fn a_repaired_gold_query_is_right_on_every_held_out_question_and_ends_the_episod
     let divided = "select json_get_str(input, 'db_id') from tasks group by 1 having count(distinct split) > 1";
     assert_eq!(crossing.rows(divided), json!([]));
     assert_eq!(crossing.number("select count(*) from tasks where lower(prompt || input) like '%select %from %'"), 0.0);
+}
+
+#[test]
+#[ignore = "reads Spider, which is not ours to ship, from ROLLBOOK_SPIDER"]
+fn check_finds_the_questions_that_an_empty_or_zero_result_passes() {
+    let crossing = project();
+    let spider = std::path::PathBuf::from(std::env::var("ROLLBOOK_SPIDER").unwrap());
+    std::os::unix::fs::symlink(spider.canonicalize().unwrap(), crossing.path("data/spider")).unwrap();
+    let url = serve(|_| Answer::json(200, json!({"choices": [{"message": {"role": "assistant", "content": "No."}}]})));
+    let flags = format!(
+        "--set model.name=../model --set sampler.kind=chat --set sampler.model=m --set sampler.url={url} --set eval.group_size=1"
+    );
+    let found = &findings(&crossing, &format!("check pipelines/spider.toml {flags}"), 3)["lazy_policies"];
+    println!("{}", found["summary"]);
+    assert_eq!(found["severity"], "warning");
+    for (query, rows) in [("select 1 where 1 = 0", "[]"), ("select 0", "[[0]]")] {
+        let sql = format!(
+            "select array_agg(task_id order by task_id) from tasks where json_get_json(expected, 'rows') = '{rows}'"
+        );
+        assert_eq!(found["evidence"][format!("calling `query` with `{query}`")], crossing.rows(&sql)[0][0]);
+    }
 }

@@ -42,7 +42,8 @@ fn for_each_row<T: DeserializeOwned>(
     Ok(())
 }
 
-pub(crate) fn run_of(graded: &Snapshot) -> Result<Run> {
+/// Reads what the miner needs to know of each rollout and task, besides the transcripts.
+pub fn run_of(graded: &Snapshot) -> Result<Run> {
     let script = |sql| Script::new("diagnose", sql);
     let mut run = Run::default();
     let mut task_places = HashMap::new();

@@ -31,7 +31,7 @@ pub use promote::promote;
 pub use report::report;
 #[doc(hidden)]
 pub use {
-    behaviours::OwnBehaviour,
+    behaviours::{OwnBehaviour, run_of},
     diagnosis::{Diagnosis, Inquiry},
     graded::graded,
     mlflow::send_to_mlflow,

@@ -108,12 +108,14 @@ impl Conversation {
         let calls = &mut self.episode.calls;
         let name = name.filter(|name| self.tools.contains(name));
         let find = |fits: &dyn Fn(&Call) -> bool| self.open.iter().position(|&index| fits(&calls[index]));
-        let has_id = |call: &Call| call_id.is_some() && call.call_id == call_id;
+        let has_id = |call: &Call| call.call_id == call_id;
         let has_name = |call: &Call| name.is_none() || call.name == name;
-        let is_late = call_id.as_ref().is_some_and(|id| self.late.contains_key(id));
-        let position = find(&|call| has_id(call) && has_name(call))
-            .or_else(|| find(&has_id))
-            .or_else(|| find(&|call| !is_late && (call_id.is_none() || call.call_id.is_none()) && has_name(call)));
+        let position = match &call_id {
+            None => find(&has_name),
+            Some(id) => find(&|call| has_id(call) && has_name(call)).or_else(|| find(&has_id)).or_else(|| {
+                find(&|call| call.call_id.is_none() && has_name(call)).filter(|_| !self.late.contains_key(id))
+            }),
+        };
         if let Some(index) =
             position.and_then(|position| self.open.remove(position)).or_else(|| self.late.remove(&call_id?))
         {

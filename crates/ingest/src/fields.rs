@@ -80,20 +80,39 @@ pub(crate) fn is_error(value: &Value) -> bool {
 
 /// Logs often hold the settings of a client, with its key.
 pub(crate) fn without_secrets(mut record: Record) -> Record {
-    fn redact(value: &mut Value) {
-        match value {
-            Value::Array(items) => items.iter_mut().for_each(redact),
-            Value::Object(fields) => *fields = without_secrets(std::mem::take(fields)),
-            _ => {}
+    redact_fields(&mut record);
+    record
+}
+
+/// Gives whether there was a secret in it. That may be within JSON that is saved as text.
+pub(crate) fn redact(value: &mut Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter_mut().fold(false, |had, item| redact(item) | had),
+        Value::Object(fields) => redact_fields(fields),
+        Value::String(text) if text.trim_start().starts_with(['{', '[', '"']) => {
+            let inner =
+                if text.starts_with('"') { text.parse().unwrap_or_default() } else { nested(text.as_str().into()) };
+            let mut inner = Some(inner).filter(|inner: &Value| inner != text.as_str()).unwrap_or_default();
+            let had_secret = redact(&mut inner);
+            if had_secret {
+                *text = inner.to_string();
+            }
+            had_secret
         }
+        _ => false,
     }
-    for (key, value) in &mut record {
+}
+
+fn redact_fields(record: &mut Record) -> bool {
+    let mut had_secret = false;
+    for (key, value) in record {
         let plain = key.to_lowercase().replace(['_', '-'], "");
         let is_text = value.is_string() || value.get(0).is_some_and(Value::is_string);
         if is_text && SECRETS.split(' ').any(|secret| plain.ends_with(secret)) {
             *value = "[redacted]".into();
+            had_secret = true;
         }
-        redact(value);
+        had_secret |= redact(value);
     }
-    record
+    had_secret
 }

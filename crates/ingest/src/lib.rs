@@ -13,6 +13,7 @@ mod demonstrations;
 mod fields;
 mod items;
 mod json;
+mod json_cells;
 mod logs;
 mod message;
 mod parquet;

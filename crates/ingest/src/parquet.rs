@@ -12,6 +12,7 @@ use polars::prelude::{
 use rollbook_core::{Record, refuse};
 use serde_json::Value;
 
+use crate::json_cells;
 use crate::records::{MAX_FILE_BYTES, Numbered, same_name};
 
 const MAX_ROWS: usize = 10_000_000;
@@ -64,7 +65,9 @@ fn read_frame(path: &Path, required: &[&str]) -> Result<Table> {
     let mut reader = ParquetReader::new(File::open(path)?);
     let mut columns = Vec::new();
     let mut passed_over = Vec::new();
-    for field in reader.schema()?.iter_values() {
+    let schema = reader.schema()?;
+    let has_cells = |name: &str| schema.get(name).is_some_and(|field| json_cells::is_within(field.dtype()));
+    for field in schema.iter_values() {
         if has_json_form(field.dtype()) {
             columns.push(field.name.to_string());
         } else if is_used(&field.name) {
@@ -73,10 +76,17 @@ fn read_frame(path: &Path, required: &[&str]) -> Result<Table> {
             passed_over.push(field.name.to_string());
         }
     }
+    if columns.iter().any(|name| has_cells(name)) {
+        reader = json_cells::plain_reader(reader, File::open(path)?)?;
+    }
     let groups = &reader.get_metadata()?.row_groups;
     let unpacked = groups.iter().map(|group| group.total_byte_size()).fold(0, usize::saturating_add);
     check_size(reader.num_rows()?, unpacked)?;
     let mut frame = reader.with_columns(Some(columns.clone())).finish()?;
+    for name in columns.iter().filter(|name| has_cells(name)) {
+        let column = frame.column(name)?;
+        frame.with_column(column.cast(&json_cells::as_text(column.dtype()))?)?;
+    }
     // Equal texts share their bytes so far, and the file's own figures count them once.
     let texts = frame.columns().iter().map(|column| text_bytes(column.as_materialized_series()));
     check_size(0, texts.sum::<Result<usize>>()?)?;
@@ -114,6 +124,10 @@ fn read_frame(path: &Path, required: &[&str]) -> Result<Table> {
         records.append(&mut serde_json::from_slice(&as_json(start)?)?);
     }
     records.iter_mut().flat_map(Record::values_mut).for_each(drop_null_fields);
+    for field in schema.iter_values().filter(|field| has_cells(&field.name)) {
+        let cells = records.iter_mut().filter_map(|record| record.get_mut(field.name.as_str()));
+        cells.for_each(|cell| json_cells::decode(cell, field.dtype()));
+    }
     Ok(Table { rows: (1..).zip(records).collect(), passed_over })
 }
 
@@ -134,7 +148,7 @@ fn has_json_form(kind: &ArrowDataType) -> bool {
         Int8 | Int16 | Int32 | Int64 | UInt8 | UInt16 | UInt32 | UInt64 => true,
         List(item) | LargeList(item) => has_json_form(item.dtype()),
         Struct(fields) => fields.iter().all(|field| has_json_form(field.dtype())),
-        Extension(extension) => has_json_form(&extension.inner),
+        Extension(_) => json_cells::is_within(kind),
         Dictionary(_, values, _) => has_json_form(values),
         _ => false,
     }

@@ -3,7 +3,7 @@
 use rollbook_core::{Episode, Role, StopReason};
 use serde_json::Value;
 
-use crate::fields::{first, into_text, is_error};
+use crate::fields::{first, into_text, is_error, redact};
 
 /// Our word for a source's reason to end, if we know its word.
 pub(super) fn stop_reason(word: &Value) -> Option<StopReason> {
@@ -50,7 +50,7 @@ pub(super) fn stop_reason(word: &Value) -> Option<StopReason> {
 fn of_error(error: &Value) -> StopReason {
     let text =
         error.as_object().and_then(|fields| first(fields, &["type", "error", "code", "message"])).unwrap_or(error);
-    let text = into_text(text.clone()).to_lowercase();
+    let text = text.as_str().unwrap_or_default().to_lowercase();
     let name = text.split([':', '(']).next().unwrap_or_default();
     let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
     match () {
@@ -60,6 +60,13 @@ fn of_error(error: &Value) -> StopReason {
         () if has(&["harness", "agent"]) => StopReason::AgentError,
         () => StopReason::EnvironmentError,
     }
+}
+
+/// Whether an error reads as something that broke. Graders also write there why an answer is wrong.
+pub(super) fn is_breakage(error: &Value) -> bool {
+    const SIGNS: &str = "error exception traceback timeout timed crash connection unavailable overloaded limit quota refused \
+        reset killed cancelled sandbox server http 429 500 502 503 504";
+    error.as_str().map(str::to_lowercase).is_none_or(|text| SIGNS.split_whitespace().any(|sign| text.contains(sign)))
 }
 
 /// The provider's reason for ending the policy's last message, if that was not the policy's choice.
@@ -78,7 +85,8 @@ fn of_last_reply(episode: &Episode) -> Option<StopReason> {
 
 /// A limit that the log states comes first, then its error, then the last reply's own reason. Only then is it completed.
 pub(super) fn settle(episode: &mut Episode, stated: Option<StopReason>, error: Option<Value>) {
-    let error = error.filter(is_error);
+    let mut error = error.filter(is_error);
+    error.iter_mut().for_each(|error| _ = redact(error));
     let is_vague = |reason: &StopReason| matches!(reason, StopReason::Completed | StopReason::Unknown);
     episode.stop_reason = stated
         .filter(|reason| !is_vague(reason))

@@ -28,6 +28,7 @@ const ENDS: [&str; 10] = [
 ];
 const STARTS: [&str; 4] = ["<|begin_of_text|>", "<｜begin▁of▁sentence｜>", "<s>", "<bos>"];
 const RESULT_OPEN: &str = "<tool_response>";
+const RESULT_CLOSE: &str = "</tool_response>";
 const CALL_OPEN: &str = "<tool_call>";
 const CALL_CLOSE: &str = "</tool_call>";
 
@@ -140,8 +141,10 @@ fn bare(prompt: &str, reply: &str) -> Vec<Header> {
         |header: &Header| header.is_policy() && (starts_line(reply, header) || is_llama && follows_text(reply, header));
     let last_turn = in_reply.iter().rfind(|header| opens_turn(header)).map_or(0, |header| header.start);
     let mut is_policy_speaking = true;
+    let mut result_end = 0;
     for header in in_reply {
         let is_header = match header.role {
+            _ if header.start < result_end => false,
             "system" | "developer" => false,
             _ if header.is_policy() => !is_policy_speaking && opens_turn(&header),
             _ if reply[header.end..].starts_with(RESULT_OPEN) => true,
@@ -154,6 +157,13 @@ fn bare(prompt: &str, reply: &str) -> Vec<Header> {
         };
         if is_header {
             is_policy_speaking = header.is_policy();
+            // A tool's result can have any line in it.
+            result_end = header.end;
+            while reply[result_end..].trim_start().starts_with(RESULT_OPEN) {
+                result_end = reply[result_end..]
+                    .find(RESULT_CLOSE)
+                    .map_or(reply.len(), |at| result_end + at + RESULT_CLOSE.len());
+            }
             headers.push(Header { start: prompt.len() + header.start, end: prompt.len() + header.end, ..header });
         }
     }
@@ -165,7 +175,7 @@ fn results(body: &str) -> Option<Vec<Value>> {
     let results = body.strip_prefix(RESULT_OPEN)?.split(RESULT_OPEN);
     Some(
         results
-            .map(|text| json!({"role": "tool", "content": text.trim().trim_end_matches("</tool_response>").trim()}))
+            .map(|text| json!({"role": "tool", "content": text.trim().trim_end_matches(RESULT_CLOSE).trim()}))
             .collect(),
     )
 }
@@ -266,6 +276,11 @@ mod tests {
 
     #[test]
     fn the_name_of_a_role_in_the_text_is_no_turn() {
+        let result = "user\n<tool_response>\nrole\ntool\nassistant\nx\n</tool_response>\nassistant\nA";
+        assert_eq!(
+            split("user\nQ\nassistant\n", result),
+            "user:Q|assistant:|tool:role\ntool\nassistant\nx|assistant:A"
+        );
         let prompt = "user\nWho is the\nuser\nor the user\nassistant\n";
         assert_eq!(
             split(prompt, "The\nuser\nis you."),

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use anyhow::{Result, anyhow};
-use rollbook_core::{CallStatus, Message, Record, Role};
+use rollbook_core::{CallStatus, Episode, Message, Record, Role};
 use serde_json::{Value, json};
 
 use crate::conversation;
@@ -76,6 +76,7 @@ pub(super) fn conversation(mut spans: Vec<Span>, fields: &mut Record) -> Result<
         spans.iter().find(|span| span.parent.is_none() && span.tool.is_none()).and_then(|root| root.error.clone());
     let mut conversations: Vec<Conversation> = Vec::new();
     let mut by_opening = HashMap::new();
+    let mut by_question = HashMap::new();
     let mut latest = 0;
     let mut tools = Vec::new();
     for mut span in spans.into_iter().filter(|span| !repeated.contains(&span.id)) {
@@ -85,7 +86,11 @@ pub(super) fn conversation(mut spans: Vec<Span>, fields: &mut Record) -> Result<
             let opening = opening(&span.input);
             let is_whole = !opening.is_empty() || conversations.is_empty();
             if is_whole {
-                latest = *by_opening.entry(opening).or_insert(conversations.len());
+                // A system message can change between calls, as when it has the time in it.
+                let question = opening.last().cloned();
+                let continued = by_question.get(&question).copied().filter(|_| replies(&span.input) > 0);
+                latest = *by_opening.entry(opening).or_insert(continued.unwrap_or(conversations.len()));
+                by_question.insert(question, latest);
                 conversations.resize_with(conversations.len().max(latest + 1), Conversation::default);
             }
             conversations[latest].add(span, is_whole, fields);
@@ -126,6 +131,11 @@ fn repeated(spans: &[Span]) -> HashSet<String> {
         _ => id.clone(),
     };
     children.into_iter().map(of_outer).collect()
+}
+
+fn replies(messages: &[Value]) -> usize {
+    let count = |episode: Episode| episode.messages.iter().filter(|message| message.role == Role::Assistant).count();
+    conversation::episode(messages.to_vec()).map_or(0, count)
 }
 
 /// Gives the texts up to the first user message, or none if the input does not start a conversation.
@@ -176,8 +186,8 @@ impl Conversation {
             span.input = span.input.into_iter().filter(|message| message["role"] == "tool").skip(known).collect();
         } else if is_whole {
             let earlier = std::mem::take(&mut self.messages);
-            // The same question was asked anew, so the earlier answer is no part of this one.
-            if span.input.len() < earlier.len() && self.error.is_none() {
+            // The question was asked anew, or the history was cut, so an earlier reply is no part of this one.
+            if replies(&span.input) < replies(&earlier) {
                 set_aside(earlier, fields);
             }
         }

@@ -36,6 +36,7 @@ struct Reader<'a, 'v> {
     /// The header of a record that held a whole file's rollouts.
     header: Record,
     empty_traces: usize,
+    unfinished_traces: usize,
 }
 
 pub(super) fn read(file: &LogFile, layout: &Layout, visit: &mut Visit<'_>) -> Result<Contents> {
@@ -49,6 +50,7 @@ pub(super) fn read(file: &LogFile, layout: &Layout, visit: &mut Visit<'_>) -> Re
         traces: BTreeMap::new(),
         header: Record::new(),
         empty_traces: 0,
+        unfinished_traces: 0,
     };
     let mut left_out = Vec::new();
     let mut envelope = match reader.container {
@@ -64,6 +66,9 @@ pub(super) fn read(file: &LogFile, layout: &Layout, visit: &mut Visit<'_>) -> Re
     if reader.empty_traces > 0 {
         left_out.push(format!("{} traces that record no model's messages", reader.empty_traces));
     }
+    if reader.unfinished_traces > 0 {
+        left_out.push(format!("{} traces whose root span is not in the file yet", reader.unfinished_traces));
+    }
     envelope.append(&mut reader.header);
     Ok(Contents { envelope: without_secrets(envelope), left_out })
 }
@@ -75,7 +80,8 @@ impl Reader<'_, '_> {
             Ok(table) => table,
             Err(cause) => {
                 let error = cause.context(BadInput(self.file.path.display().to_string()));
-                return (self.visit)(Err(Unreadable { error, is_foreign: false })).map(|()| Vec::new());
+                // In a folder it may be no log at all, or one that is still being written.
+                return (self.visit)(Err(Unreadable { error, is_foreign: true })).map(|()| Vec::new());
             }
         };
         for (line, row) in table.rows {
@@ -148,7 +154,15 @@ impl Reader<'_, '_> {
     }
 
     fn finish(&mut self) -> Result<()> {
-        for (trace_id, Trace { line, format, spans }) in std::mem::take(&mut self.traces) {
+        // A root span is written last. So where others have one, a trace without it is still running.
+        let has_root = |trace: &Trace| {
+            trace.spans.iter().filter_map(Value::as_object).any(|span| formats::otel::parent(span).is_none())
+        };
+        let mut traces = std::mem::take(&mut self.traces);
+        if traces.values().any(|trace| trace.format == Format::OpenTelemetry && has_root(trace)) {
+            self.unfinished_traces = traces.extract_if(.., |_, trace| !has_root(trace)).count();
+        }
+        for (trace_id, Trace { line, format, spans }) in traces {
             let item = serde_json::json!({"trace_id": trace_id, "observations": spans});
             self.rollout(item, format, line, &Record::new(), false)?;
         }

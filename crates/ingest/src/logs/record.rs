@@ -129,18 +129,18 @@ impl Logged {
         named.replace(&mut stated, source.layout)?;
         if let Some(id) = &stated.id {
             fingerprint = json::fingerprint(&json!(id))?;
+        } else if stated.is_split_in_path {
+            fingerprint = json::fingerprint(&json!([fingerprint, stated.split]))?;
         }
 
         let mut episode = conversation::episode(stated.messages)?;
         ending::settle(&mut episode, stated.ending, stated.error);
-        if episode.messages.is_empty() && !episode.stop_reason.is_failure() {
+        if episode.messages.is_empty() && !episode.stop_reason.is_failure() && stated.group.is_none() {
             refuse!("the record has no messages");
         }
         restore_statuses(&mut episode, &mut fields)?;
         let task_id = stated.task_id.map(|id| id_text(id, "task id")).transpose()?;
-        // Groups are often numbered anew for each task, or in each file.
         let group = stated.group.map(|id| id_text(id, "group id")).transpose()?;
-        let group = group.map(|group| task_id.as_ref().map_or(group.clone(), |task| format!("{task}/{group}")));
         let task_id = task_id.unwrap_or_else(|| opening_hash(&episode));
         if stated.is_prompt_the_input {
             stated.input.insert("prompt".into(), episode.prompt().into());

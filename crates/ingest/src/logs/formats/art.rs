@@ -14,8 +14,9 @@ use crate::tasks::named_split;
 pub(in crate::logs) fn wrote(record: &Value) -> bool {
     let has = |key: &str| record.get(key).is_some();
     let is_trajectory = |item: &Value| item.get("messages_and_choices").or(item.get("exchanges")).is_some();
-    let is_group =
-        record["trajectories"].as_array().is_some_and(|items| items.first().map_or(has("metadata"), is_trajectory));
+    let is_group = record["trajectories"]
+        .as_array()
+        .is_some_and(|items| items.iter().any(is_trajectory) || items.is_empty() && has("metadata"));
     is_group
         || is_trajectory(record)
         || has("group_index") && (has("trajectory_json") || has("messages") && has("logs"))
@@ -38,7 +39,9 @@ pub(super) fn trajectories(mut record: Record, line: usize) -> Vec<Value> {
     let opening = Vec::from_iter(
         opening.into_iter().flatten().take_while(|message| message["role"] == "system" || message["role"] == "user"),
     );
-    let failures = exceptions.into_iter().map(|error| json!({"messages": opening, "error": error}));
+    let metadata = trajectories.first().map(|first| first["metadata"].clone());
+    let failures =
+        exceptions.into_iter().map(|error| json!({"messages": opening, "error": error, "metadata": metadata}));
     let mut items = Vec::from_iter(trajectories.into_iter().chain(failures));
     for item in items.iter_mut().filter_map(Value::as_object_mut) {
         item.insert("group_index".into(), index.clone().unwrap_or((line - 1).into()));

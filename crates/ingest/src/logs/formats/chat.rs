@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Source, Stated, into_record, text};
 use crate::fields::{first, take, take_at};
 use crate::logs::Format;
-use crate::logs::ending::stop_reason;
+use crate::logs::ending::{is_breakage, stop_reason};
 use crate::message::list;
 
 /// Where a logged request keeps the model's reply to it.
@@ -106,6 +106,13 @@ pub(super) fn read(format: Format, fields: &mut Record, source: &Source<'_>) -> 
     }
     let paths = source.layout.messages_at.as_deref().map_or(places.messages.to_vec(), |path| vec![path]);
     stated.messages = messages(fields, &paths)?;
+    let ends_on_reply = stated
+        .messages
+        .last()
+        .is_some_and(|last| last["role"] == "assistant" || last["message"]["role"] == "assistant");
+    if ends_on_reply && stated.reward.is_some() && stated.ending.is_none() {
+        stated.error = stated.error.filter(is_breakage);
+    }
     Ok(stated)
 }
 

@@ -64,15 +64,15 @@ pub(super) fn read(fields: &mut Record, source: &Source<'_>) -> Result<Stated> {
     let family = text(source.envelope, &["eval.task"]);
     Ok(Stated {
         messages,
-        task_id: first(fields, &["id"]).cloned(),
+        task_id: first(fields, &["task_id", "id"]).cloned(),
         input: Record::from_iter(family.clone().map(|task| ("task".to_owned(), task.into()))),
         expected: first(fields, &["target"]).cloned(),
         family,
-        reward,
+        reward: reward.or(first(fields, &["reward"]).cloned()),
         components,
         ending: limit.or(cut),
         error,
-        ..Stated::default()
+        ..Stated::plain(fields)
     })
 }
 

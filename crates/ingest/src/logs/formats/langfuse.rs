@@ -1,5 +1,7 @@
 //! Langfuse's traces with their observations, as its pages download them, its API gives them, or its exports list them.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use rollbook_core::Record;
 use serde_json::Value;
@@ -52,13 +54,23 @@ pub(super) fn read(fields: &mut Record) -> Result<Stated> {
     }
     let conversation = model_calls::conversation(spans, fields)?;
 
-    let scores = fields.get("scores").and_then(Value::as_array).into_iter().flatten();
-    let components: Record = scores
-        .filter_map(|score| Some((score["name"].as_str()?.to_owned(), score["value"].as_f64()?.into())))
-        .collect();
+    // The number of a category is no score. Several raters can give a score of one name.
+    let scores = fields
+        .get("scores")
+        .and_then(Value::as_array)
+        .into_iter()
+        .flatten()
+        .filter(|score| score["dataType"] != "CATEGORICAL");
+    let mut by_name = BTreeMap::<_, Vec<f64>>::new();
+    for (name, value) in scores.filter_map(|score| score["name"].as_str().zip(score["value"].as_f64())) {
+        by_name.entry(name.to_owned()).or_default().push(value);
+    }
+    let mean = |values: Vec<f64>| Value::from(values.iter().sum::<f64>() / values.len() as f64);
+    let components: Record = by_name.into_iter().map(|(name, values)| (name, mean(values))).collect();
     let only = components.values().next().filter(|_| components.len() == 1);
     let plain = Stated::plain(&into_record(fields.get("metadata").cloned()));
     Ok(Stated {
+        id: text(fields, &["trace_id", "id"]),
         messages: conversation.messages,
         error: conversation.error,
         reward: components.get("reward").or(only).cloned().or(plain.reward.clone()),
@@ -99,7 +111,7 @@ fn span(observation: &Record) -> Span {
     let has_failed = text(observation, &["level"]).is_some_and(|level| level == "ERROR");
     Span {
         id: text(observation, &["id"]).unwrap_or_default(),
-        parent: text(observation, &["parentObservationId", "parent_observation_id"]),
+        parent: otel::parent(observation),
         start: text(observation, &["startTime", "start_time"]).unwrap_or_default(),
         error: has_failed.then(|| {
             text(observation, &["statusMessage", "status_message"]).unwrap_or("the observation failed".into())

@@ -45,6 +45,8 @@ pub(super) struct Stated {
     pub expected: Option<Value>,
     pub family: Option<String>,
     pub split: Option<rollbook_core::Split>,
+    /// Only its folder says that it is held out, so an equal record elsewhere is another rollout.
+    pub is_split_in_path: bool,
     pub reward: Option<Value>,
     pub is_score_invalid: bool,
     pub components: Record,
@@ -70,7 +72,11 @@ impl Stated {
             components: numbers_within(first(fields, &["components", "reward_components"])),
             advantage: first(fields, &["advantage"]).and_then(Value::as_f64),
             step: step.and_then(whole_number),
-            group: first(fields, &["group_id"]).filter(|id| id.is_string() || id.is_number()).cloned(),
+            group: first(fields, &["group_id"]).and_then(|id| match (id, text(fields, &["task_id"])) {
+                // Groups are often numbered anew for each task, or in each file.
+                (Value::Number(number), Some(task)) => Some(format!("{task}/{number}").into()),
+                _ => (id.is_string() || id.is_number()).then(|| id.clone()),
+            }),
             error: first(fields, &["error"]).cloned(),
             ..Self::default()
         }

@@ -24,6 +24,11 @@ pub(in crate::logs) fn wrote(record: &Value) -> bool {
             .any(|key| record[key][0].get("scopeSpans").or(record[key][0].get("scope_spans")).is_some())
 }
 
+/// Gives the id of the span or the observation that holds this one.
+pub(in crate::logs) fn parent(span: &Record) -> Option<String> {
+    text(span, &["parentSpanId", "parent_span_id", "parent_id", "parentObservationId", "parent_observation_id"])
+}
+
 fn trace_id(span: &Value) -> Option<String> {
     text(span.as_object()?, &["traceId", "trace_id", "context.trace_id"])
 }
@@ -42,7 +47,7 @@ pub(super) fn spans(record: Record) -> Vec<(String, Value)> {
 }
 
 pub(super) fn read(fields: &mut Record) -> Result<Stated> {
-    let mut stated = Stated::default();
+    let mut stated = Stated { id: text(fields, &["trace_id"]), ..Stated::default() };
     let mut spans = Vec::new();
     for span in into_items(take(fields, &["observations"])) {
         let span = into_record(Some(span));
@@ -55,12 +60,18 @@ pub(super) fn read(fields: &mut Record) -> Result<Stated> {
         stated.expected = stated.expected.or(plain.expected);
         stated.reward = stated.reward.or(plain.reward);
         stated.group = stated.group.or(plain.group);
+        stated.family = stated.family.or(plain.family);
+        stated.split = stated.split.or(plain.split);
+        stated.advantage = stated.advantage.or(plain.advantage);
+        // On an inner span, a step is one of the agent's.
+        stated.step =
+            stated.step.or(plain.step.filter(|_| parent(&span).is_none() || attributes.contains_key("reward")));
         let has_failed = text(&span, &["status.code", "status.status_code"])
             .is_some_and(|code| code == "2" || code.ends_with("ERROR"));
         let error = text(&span, &["status.message", "status.description"]).or(text(&attributes, &["error.type"]));
         spans.push(Span {
             id: text(&span, &["spanId", "span_id", "context.span_id"]).unwrap_or_default(),
-            parent: text(&span, &["parentSpanId", "parent_span_id", "parent_id"]),
+            parent: parent(&span),
             // Times in nanoseconds sort as text once they are equally long.
             start: format!(
                 "{:0>32}",

@@ -13,7 +13,7 @@ use crate::message::list;
 
 /// What people call the column of the right answer.
 const ANSWERS: &[&str] = &["solution", "answer", "ground_truth", "expected", "golden_answer", "target", "label"];
-const NOT_REWARDS: [&str; 4] = ["step", "advantage", "task_id", "group_id"];
+const NOT_REWARDS: [&str; 5] = ["id", "step", "advantage", "task_id", "group_id"];
 
 pub(in crate::logs) fn wrote(record: &Value) -> bool {
     let has = |key: &str| record.get(key).is_some();
@@ -24,27 +24,30 @@ pub(super) fn read(fields: &mut Record) -> Result<Stated> {
     let prompt = take(fields, &["prompt"]).map(as_messages).unwrap_or("".into());
     let completion = take(fields, &["completion"]).map(as_messages).unwrap_or("".into());
     let plain = Stated::plain(fields);
-    let expected = first(fields, ANSWERS).cloned();
-    let task_id = plain.task_id.clone().map_or_else(|| task_hash(&prompt, expected.as_ref()), Ok)?;
+    // The functions come first, and give floats or nothing. A file that another program has saved may have lost those types.
+    let is_function = |(name, value): &(&String, &Value)| {
+        value.is_f64()
+            || value.is_null()
+            || value.is_number() && ["reward", "score"].iter().any(|word| name.contains(word))
+    };
+    let columns = fields.iter().filter(|(name, _)| !NOT_REWARDS.contains(&name.as_str()));
+    let functions = numbers(columns.clone().skip_while(|column| !is_function(column)).take_while(is_function));
+    let answers = Vec::from_iter(ANSWERS.iter().copied().filter(|name| !functions.contains_key(*name)));
+    let components = numbers(columns.filter(|(name, _)| !answers.contains(&name.as_str())));
+    let sum = functions.values().filter_map(Value::as_f64).reduce(|sum, part| sum + part).map(Value::from);
+    // TRL itself always logs the advantage. In another's file, a `reward` is the total.
+    let reward = plain.reward.clone().filter(|_| !fields.contains_key("advantage")).or(sum).or(plain.reward.clone());
+
+    let expected = first(fields, &answers).cloned();
+    let task_id =
+        first(fields, &["task_id", "id"]).cloned().map_or_else(|| task_hash(&prompt, expected.as_ref()), Ok)?;
     let messages = match (prompt, completion) {
         (Value::String(prompt), Value::String(completion)) => flat_text::messages(&prompt, &completion),
         (prompt, completion) => {
             [part(prompt, "user").blame("`prompt`")?, part(completion, "assistant").blame("`completion`")?].concat()
         }
     };
-
-    let columns =
-        fields.iter().filter(|(name, _)| !NOT_REWARDS.contains(&name.as_str()) && !ANSWERS.contains(&name.as_str()));
-    // The functions come first, and give floats or nothing. A file that another program has saved may have lost those types.
-    let is_function = |(name, value): &(&String, &Value)| {
-        value.is_f64() || value.is_null() || value.is_number() && name.contains("reward")
-    };
-    let functions = numbers(columns.clone().take_while(is_function));
-    let components = numbers(columns.clone());
-    let summed =
-        if columns.clone().next().is_some_and(|column| is_function(&column)) { &functions } else { &components };
-    let reward = summed.values().filter_map(Value::as_f64).reduce(|sum, part| sum + part);
-    Ok(Stated { messages, task_id: Some(task_id), expected, reward: reward.map(Value::from), components, ..plain })
+    Ok(Stated { messages, task_id: Some(task_id), expected, reward, components, error: None, ..plain })
 }
 
 /// Messages may have been saved as text. Other text stays as it is, even if it is JSON.

@@ -15,7 +15,7 @@ pub(in crate::logs) fn wrote(record: &Value) -> bool {
 }
 
 pub(super) fn read(fields: &mut Record, source: &Source<'_>) -> Result<Stated> {
-    if fields.contains_key("nodes") {
+    if fields.get("nodes").is_some_and(Value::is_array) && !fields.contains_key("completion") {
         return verifiers_trace::read(fields);
     }
     let plain = Stated::plain(fields);

@@ -57,8 +57,10 @@ pub(super) fn read(fields: &mut Record) -> Result<Stated> {
         components.insert(name.clone(), score.into());
     }
 
-    // A trace that is `ok` has recovered from any errors that it lists.
-    let is_ok = first(fields, &["ok"]).map(|mark| mark == true);
+    // A trace that is `ok` has recovered from any errors that it lists. Its episode can still fail, as in scoring it.
+    let has_episode_failed = first(fields, &["episode.ok"]).is_some_and(|mark| mark == false)
+        && first(fields, &["episode.errors.0"]).is_some();
+    let is_ok = first(fields, &["ok"]).map(|mark| mark == true && !has_episode_failed);
     let errors = ["errors", "episode.errors"].into_iter().find_map(|path| first(fields, &[path])?.as_array()?.last());
     let error = errors
         .cloned()

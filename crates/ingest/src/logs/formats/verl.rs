@@ -36,6 +36,9 @@ pub(super) fn read(fields: &mut Record, source: &Source<'_>) -> Result<Stated> {
         group: text(fields, &["uid"]).map(|key| group_of(&key).into()).or(plain.group.clone()),
         split: plain.split.or(is_validation.then_some(Split::Val)),
         ending: first(fields, &["finish_reason", "stop_reason"]).and_then(crate::logs::ending::stop_reason),
+        is_split_in_path: is_validation,
+        // Such a field is the reward function's own.
+        error: None,
         ..plain
     })
 }
