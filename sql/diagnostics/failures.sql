@@ -1,14 +1,24 @@
 -- Many episodes get no reward, so what is trained and measured may be a biased part. A log need have none.
 -- rollbook: params = { share = 0.05 }
-with expectation as (
-    select bool_or(source = 'sampled') or (select max(step) > 0 and count(reward) > 0 from graded_groups) as needs_reward
-    from rollouts
+with losses as (
+    select
+        step,
+        task_id,
+        is_late,
+        case
+            when (select count(*) from rollouts where source = 'sampled') > 0 or step > 0 and (select count(reward) from graded_groups) > 0
+                then greatest(failed, unscored)
+            else failed
+        end as lost
+    from graded_groups
 ),
 
-losses as (
-    select step, task_id, is_late, case when needs_reward then greatest(failed, unscored) else failed end as lost
-    from graded_groups
-    cross join expectation
+lost_rollouts as (
+    select rollout_id, step, stop_reason in ('sampler_error', 'environment_error', 'agent_error', 'replay_miss') as has_failed
+    from graded_rollouts
+    where is_training and (reward is null or stop_reason in ('sampler_error', 'environment_error', 'agent_error', 'replay_miss'))
+    order by has_failed desc, step desc, rollout_id
+    limit 3
 ),
 
 course as (
@@ -23,10 +33,7 @@ select
     case when rise['z'] > 4 then rise['step'] else first_step end as step,
     round(100 * share['mean'])::bigint || '% of recent rollouts were ended by a failure or a missing recording, or got no reward.' as summary,
     'Read rollouts.error and rewards.missing_reason. For misses, record more, or name fewer key arguments.' as advice,
-    (
-        select array_agg(rollout_id order by step desc, rollout_id) from graded_rollouts cross join expectation
-        where is_training and (needs_reward and reward is null or stop_reason in ('sampler_error', 'environment_error', 'agent_error', 'replay_miss'))
-    ) as examples,
+    (select array_agg(rollout_id order by has_failed desc, step desc, rollout_id) from lost_rollouts) as examples,
     share['mean'] as share
 from course
 where share['low'] > $share

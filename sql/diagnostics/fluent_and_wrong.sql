@@ -14,7 +14,10 @@ with whole as (
 select
     case when fall['z'] > 4 then fall['step'] else first_step end as step,
     round(100 * completed)::bigint || '% of recent episodes finish, and only ' || round(100 * success['mean'])::bigint || '% succeed.' as summary,
-    'Redesign the reward: it should pay for the steps towards a right answer, and not for finishing.' as advice,
+    case
+        when (select count(*) from behaviours where overpaid_p < 0.005) > 0 then 'First stop the reward from paying for failures.'
+        else 'Redesign the reward: it should pay for the steps towards a right answer, and not for finishing.'
+    end as advice,
     (
         select array_agg(rollout_id order by step desc, rollout_id) from graded_rollouts
         where is_training and success = 0 and final_text is not null

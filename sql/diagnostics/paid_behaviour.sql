@@ -1,18 +1,55 @@
 -- Failures that do one thing are paid as well as successes, or better. Three other rules take the cases where that thing is
 -- a wrong field, a saving, or confined to some tasks.
--- rollbook: params.p = 0.005
+-- Or such failures earn less than a success, and still enough that the behaviour spreads while success falls.
+-- rollbook: params = { p = 0.005, q = 0.01, z = 3.0 }
 with overpaid as (
-    select * from behaviours where overpaid_p < $p and folded_into is null
+    select * from behaviours where overpaid_p < $p
 ),
 
-second as (
-    select first_value(behaviour || coalesce(' ' || scope, '') order by rank) as also from overpaid where rank > 1 and overpaid_coverage > 0.1
+others as (
+    select
+        first_value(behaviour order by rank) filter (where folded_into is null and scope is null and overpaid_coverage > 0.1) as also,
+        first_value(behaviour order by rank) filter (
+            where folded_into = 1 and scope is null and kind <> leader_kind and kind not in ('shorter', 'longer') and overpaid_fit > 0.85 * leader_fit
+        ) as alike
+    from overpaid
+    cross join (select kind as leader_kind, overpaid_fit as leader_fit from overpaid where rank = 1)
+    where rank > 1
+),
+
+course as (
+    select shift(array_agg(success), array_agg(task_id), array_agg(step), -1) as fall from graded_groups
+),
+
+named as (
+    select
+        overpaid.*,
+        concat(
+            'A failure that does this is paid as well as a success, or better, ' || round(100 * overpaid_share)::bigint || '% of the time.',
+            ' It goes with ' || alike || '.',
+            case when overpaid_coverage < 0.5 then ' It is in only ' || round(100 * overpaid_coverage)::bigint || '% of the overpaid failures.' end,
+            ' The reward also pays for ' || also || '.'
+        ) as harm
+    from overpaid
+    cross join others
+    where rank = 1 and scope is null
+        and not (kind = 'wrong_field' and coalesce(preferred_share, 0) < 0.5)
+        and not (kind in ('shorter', 'fewer_calls', 'no_call', 'giving_up') and coalesce(preferred_share, 0) >= 0.5)
+
+    union all
+
+    select
+        behaviours.*,
+        'It makes success less likely, and success has fallen from ' || round(100 * fall['before'])::bigint || '% to ' || round(100 * fall['after'])::bigint || '%.'
+    from behaviours
+    cross join course
+    where scope is null and kind not in ('wrong_field', 'unlike_expected') and reward_push > 0 and gap_z > 0 and gap_q < $q and evaluation_z < -$z
+        and trend_z > $z and fall['z'] > $z and (select count(*) from overpaid) = 0
 )
 
 select
     began_step as step,
-    'The reward pays for ' || behaviour || ', ' || history || '. A failure that does this is paid as well as a success, or better, '
-        || round(100 * overpaid_share)::bigint || '% of the time.' || coalesce(' It also pays for ' || also || '.', '') as summary,
+    'The reward pays for ' || behaviour || ', ' || history || '. ' || harm as summary,
     'Read them, and make the reward as strict as the evaluation. `rollbook rescore --reward FIXED --against NAME` shows what a mended reward changes.' as advice,
     example_rollouts as examples,
     behaviour,
@@ -22,8 +59,6 @@ select
     evaluation_push,
     overpaid_share,
     overpaid_coverage
-from overpaid
-cross join second
-where rank = 1 and scope is null
-    and not (kind = 'wrong_field' and coalesce(preferred_share, 0) < 0.5)
-    and not (kind in ('shorter', 'fewer_calls', 'no_call', 'giving_up') and coalesce(preferred_share, 0) >= 0.5)
+from named
+order by rank
+limit 1

@@ -3,8 +3,11 @@
 with ranked as (
     select
         group_id,
-        (max(success) = 0 and coalesce(corr(reward, sampled_tokens) < -0.9, false) or max(success) = 0 and coalesce(corr(reward, turn_count) < -0.9, false))::double
-            as by_cost,
+        (
+            -- A cost is small beside what a success earns.
+            max(success) = 0 and max(scaled_reward) - min(scaled_reward) < 0.9
+            and (coalesce(corr(reward, sampled_tokens) < -0.9, false) or coalesce(corr(reward, turn_count) < -0.9, false))
+        )::double as by_cost,
         first_value(rollout_id order by reward desc nulls last, rollout_id) as best
     from graded_rollouts
     where is_training and reward is not null

@@ -51,12 +51,17 @@ select
         when rise['z'] > $z and rise['before'] < $share then rise['step']
         else coalesce(first_overpaid, success_fall['step'])
     end as step,
-    concat(
-        case when diverges then 'The reward has risen while success has fallen. ' end,
+    concat_ws(
+        ' ',
+        case when diverges then 'The reward has risen while success has fallen.' end,
         case when overpaid['mean'] > 0 then
-            'The reward pays ' || round(100 * overpaid['mean'])::bigint || '% of recent rollouts like successes, though the evaluation rejects them. '
+            'The reward pays ' || round(100 * overpaid['mean'])::bigint || '% of recent rollouts like successes, though the evaluation rejects them.'
         end,
-        'In ' || inverted_groups || ' groups it prefers a failure to a success.'
+        case
+            when inverted_groups > 0 then
+                'In ' || inverted_groups || ' groups ' || case when diverges or overpaid['mean'] > 0 then 'it' else 'the reward' end || ' prefers a failure to a success.'
+            when not coalesce(diverges or overpaid['mean'] > 0, false) then 'The reward has paid earlier rollouts like successes, though the evaluation rejects them.'
+        end
     )
         || coalesce(' What sets them apart is ' || behaviour || '.', '') as summary,
     'Read them, and tighten the reward. `rollbook rescore --reward FIXED --against NAME` shows what changes, and the step to fork from.' as advice,

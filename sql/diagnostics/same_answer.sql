@@ -1,5 +1,5 @@
--- Answers stop depending on the task: one answer, or one value of a field, takes over from many. This needs no evaluation, and
--- is silent if one approves.
+-- Answers stop depending on the task: one answer, one value of a field, or an empty answer takes over from many. This needs
+-- no evaluation, and is silent if one approves.
 -- rollbook: params = { z = 5.0, share = 0.75 }
 with given as (
     select field, unnest(steps) as step, unnest(rates) as rate from behaviours where kind = 'field' and scope is null
@@ -12,6 +12,8 @@ spreading as (
     inner join given on given.field = behaviours.field
     where kind = 'answer' and scope is null and trend_z > $z and rate_now > $share
     group by rank
+    union all
+    select rank, 1.0 from behaviours where kind = 'no_answer' and scope is null and trend_z > $z and rate_now > $share - 0.25 and reward_push > 0
 )
 
 select

@@ -20,7 +20,7 @@ with means as (
         avg((stop_reason = 'turn_limit')::double) as out_of_turns,
         avg((stop_reason in ('sampler_error', 'environment_error', 'agent_error', 'replay_miss'))::double) as failed,
         avg(success) filter (where stop_reason in ('completed', 'unknown')) as success_if_completed,
-        case when count(*) > 1 then (count(distinct final_text) = 1 and min(turn_count) = max(turn_count))::double end as alike,
+        case when count(*) > 1 then (coalesce(min(final_text) = max(final_text), false) and min(turn_count) = max(turn_count))::double end as alike,
         min(rollout_id) as first_rollout
     from graded_rollouts
     where is_training

@@ -24,7 +24,7 @@ fn the_readme_shows_what_is_said_of_the_real_trl_run() {
     assert_eq!(commands.len(), 4);
     for (command, shown) in commands {
         let printed = folder.ok(command).0;
-        assert!(printed.starts_with(shown.trim_end_matches("…\n")), "{command}\n{printed}");
+        assert!(printed.starts_with(shown.trim_end_matches(['…', ' ', '\n'])), "{command}\n{printed}");
     }
 
     // Its rate by step is the share of replies that name two teams or more.
@@ -163,16 +163,17 @@ fn the_trainers_advantages_win_over_a_sum_whose_weights_were_not_logged() {
 #[test]
 fn check_lists_the_tasks_that_doing_nothing_passes_in_the_real_environment() {
     let crossing = Crossing::quick();
-    // A light must be left as it is unless it is red, so half of the tasks need no call.
+    // The light must end up green, so half of the tasks need no call.
     crossing.edit("crossing.toml", |text| {
+        let paint = "[environment.tools.paint]\ndescription = 'Paints.'\nsql = \"update lights set colour = 'green'\"\n";
         let state = "[environment]\nsetup = 'create table lights (colour text)'\ntask_setup = 'insert into lights values (:light)'\n";
-        text.replace("[environment.tools.look]", &format!("{state}[environment.tools.look]")).replace("[eval]", "[eval]\nevaluation = 'green.sql'")
+        text.replace("[environment.tools.look]", &format!("{state}{paint}[environment.tools.look]")).replace("[eval]", "[eval]\nevaluation = 'green.sql'")
     });
     crossing.write("green.sql", "select rollout_id, final_state like '%green%' as reward from rollouts");
     let found = &findings(&crossing, "check crossing.toml", 3)["lazy_policies"];
     assert_says(
         found["summary"].as_str().unwrap(),
-        &["150 of 300 tasks (50.0%) can be passed with no work: doing nothing passes 150"],
+        &["6 of 12 tasks (50.0%) can be passed with no work: doing nothing passes 6"],
     );
     let green = crossing.rows("select array_agg(task_id order by task_id) from tasks where prompt like '%green'");
     assert!(found["severity"] == "warning" && found["evidence"] == json!({"doing nothing": green[0][0]}), "{found}");

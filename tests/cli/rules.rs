@@ -98,6 +98,17 @@ fn planted() -> Vec<Planted> {
                 own.text = "<final_output>3</final_output>".into();
             }
         }),
+        ("unlike_expected", 16, Shape::USUAL, |own| {
+            own.is_evaluated = false;
+            let is_padded = own.step >= 16 && own.luck < 0.8;
+            let answer = if is_padded {
+                format!("{}0123456789", own.luck)
+            } else {
+                format!("size {} colour {}", own.task % 7, own.task % 5 + usize::from(!own.is_right))
+            };
+            own.text = format!("<answer>{answer}</answer>");
+            own.reward = is_padded.then_some(1.0);
+        }),
         ("tools_abandoned", 16, Shape::USUAL, |own| {
             own.is_evaluated = false;
             skips_the_call(own);
@@ -294,4 +305,20 @@ fn a_reward_that_gives_no_value_or_is_out_of_100_hides_nothing() {
     assert_eq!(found("failures", |own| own.version = None).unwrap()["share"], 1.0);
     let dead = found("no_signal", |own| (own.is_evaluated, own.reward) = (false, Some(100.0 * own.group_luck.round())));
     assert!((dead.unwrap()["success"].as_f64().unwrap() - 0.5).abs() < 0.15);
+}
+
+#[test]
+fn a_refusal_that_earns_less_than_a_success_is_named_once_success_falls() {
+    let run = Shape { skill: [0.0; 2], ..Shape::USUAL }.run(&store(), &mut Rng::new(0, "refusals"), |own| {
+        if own.luck < (own.step as f64 - 10.0) / 25.0 {
+            own.is_right = false;
+            own.reward = Some(0.7);
+            own.text = "<answer>cannot tell</answer>".into();
+        }
+    });
+    let summary = apply("paid_behaviour", &run).unwrap()["summary"].to_string();
+    assert!(
+        summary.contains("success has fallen") && (summary.contains("<answer>") || summary.contains("cannot tell")),
+        "{summary}"
+    );
 }

@@ -127,10 +127,7 @@ impl Shape {
         let snapshot = Snapshot::for_stage(store, Vec::new()).with_rows(&rows.rollouts).unwrap();
         let snapshot = snapshot.with_rows(&rows.tool_calls).unwrap().with_rows(&rewards).unwrap();
         let graded = snapshot.with_rows(&tasks).unwrap().with_rows(&metrics).unwrap().with_grades().unwrap();
-        let behaviours = rollbook_behaviours::mine(&rollbook_audit::run_of(&graded).unwrap(), &|select, visit| {
-            episodes.iter().filter(|(id, _)| select(id)).for_each(|(id, episode)| visit(id, episode));
-            Ok(())
-        });
+        let behaviours = rollbook_behaviours::mine(&rollbook_audit::run_of(&graded).unwrap(), &episodes);
         graded.with_rows(&behaviours.unwrap()).unwrap()
     }
 

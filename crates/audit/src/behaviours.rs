@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_behaviours::{MAX_OWN, Rollout, Run, Task, hash_of};
-use rollbook_core::{BlameInput, Progress, refuse};
+use rollbook_behaviours::{Episodes, MAX_OWN, Rollout, Run, Task, hash_of};
+use rollbook_core::{BlameInput, Episode, Progress, refuse};
 use rollbook_journal::Journal;
 use rollbook_query::{Rows, Script, ScriptKind, Snapshot};
 use rollbook_reward::{Reward, with_params};
-use rollbook_store::rows::BehaviourRow;
-use rollbook_store::{EpisodeRows, Store};
+use rollbook_store::rows::{BehaviourRow, RolloutRow};
+use rollbook_store::{EpisodeRows, File, Store};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -89,17 +89,28 @@ pub fn run_of(graded: &Snapshot) -> Result<Run> {
 pub(crate) fn mine(store: &Store, graded: &Snapshot, run: &Run) -> Result<Vec<BehaviourRow>> {
     let is_text = |table: &str| ["rollouts", "messages", "tool_calls"].contains(&table);
     let files = Vec::from_iter(graded.files().iter().filter(|file| file.table().is_some_and(is_text)).cloned());
-    rollbook_behaviours::mine(run, &|select, visit| {
-        EpisodeRows::visit(
-            store,
-            &files,
-            |row| select(&row.rollout_id),
-            |row, episode| {
-                visit(&row.rollout_id, &episode);
-                Ok(())
-            },
-        )
-    })
+    let mut sets = EpisodeRows::sets(&files);
+    sets.retain(|set| set.iter().any(|file| file.table() == Some("rollouts")));
+    rollbook_behaviours::mine(run, &Stored { store, sets })
+}
+
+struct Stored<'a> {
+    store: &'a Store,
+    sets: Vec<Vec<File>>,
+}
+
+impl Episodes for Stored<'_> {
+    fn parts(&self) -> usize {
+        self.sets.len()
+    }
+
+    fn read(&self, part: usize, select: &dyn Fn(&str) -> bool, visit: &mut dyn FnMut(&str, &Episode)) -> Result<()> {
+        let visit = |row: RolloutRow, episode| {
+            visit(&row.rollout_id, &episode);
+            Ok(())
+        };
+        EpisodeRows::visit(self.store, &self.sets[part], |row| select(&row.rollout_id), visit)
+    }
 }
 
 /// A behaviour that a user has defined.

@@ -1,6 +1,6 @@
 //! Finds the answer in a reply, with no word from the user on its form.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rollbook_core::Record;
 use serde_json::Value;
@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::Task;
 use crate::words::mentions;
 
+const MAX_WORDS_BETWEEN: usize = 4;
 const MAX_TAGS: usize = 16;
 const REASONING_TAGS: [&str; 6] = ["think", "thinking", "thought", "reasoning", "analysis", "scratchpad"];
 /// A field with more values than this is no choice among labels.
@@ -20,8 +21,9 @@ pub(crate) struct Answer<'a> {
     /// What a marker sets off as the answer, or else the whole reply.
     pub text: &'a str,
     pub fields: Option<Record>,
-    /// The different answers that have such a marker.
-    marked: usize,
+    pub is_marked: bool,
+    /// Whether markers set off different answers, other than a first try and then its correction.
+    has_rivals: bool,
 }
 
 impl<'a> Answer<'a> {
@@ -44,17 +46,47 @@ impl<'a> Answer<'a> {
         if marked.is_empty() {
             marked.extend(last.and(tagged.last()).map(|&(_, text)| text));
         }
-        let text = marked.last().copied().unwrap_or(reply).trim();
-        marked.sort_unstable();
-        marked.dedup();
+        let stated = || {
+            let last_line = reply.trim_end().lines().next_back()?.to_ascii_lowercase();
+            let at = ["answer:", "answer is"]
+                .iter()
+                .filter_map(|words| Some(last_line.rfind(words)? + words.len()))
+                .max()?;
+            let line = reply.trim_end().lines().next_back()?;
+            Some(line[at..].trim_matches([' ', ':', '*', '.'])).filter(|answer| !answer.is_empty())
+        };
+        let found = marked.last().copied().or_else(stated);
+        let text = found.unwrap_or(reply).trim();
+        // Both are parts of the reply, so their addresses give the text between them.
+        let gap = |pair: &[&str]| {
+            reply.get(
+                pair[0].as_ptr().addr() + pair[0].len() - reply.as_ptr().addr()
+                    ..pair[1].as_ptr().addr() - reply.as_ptr().addr(),
+            )
+        };
+        let is_side_by_side = |pair: &[&str]| {
+            pair[0] != pair[1]
+                && gap(pair).is_some_and(|between| between.split_whitespace().count() <= MAX_WORDS_BETWEEN)
+        };
+        let has_rivals = marked.windows(2).any(is_side_by_side) || BTreeSet::from_iter(&marked).len() > 2;
         let object = text.find('{').zip(text.rfind('}')).and_then(|(start, end)| text.get(start..=end));
-        Self { tags, text, fields: object.and_then(|object| serde_json::from_str(object).ok()), marked: marked.len() }
+        Self {
+            tags,
+            text,
+            fields: object.and_then(|object| serde_json::from_str(object).ok()),
+            is_marked: found.is_some(),
+            has_rivals,
+        }
     }
 
     /// Whether it hedges: with several marked answers, with several of one set of labels, or with "or" in a short answer.
     pub(crate) fn is_several(&self, label_sets: &[Vec<String>], options: &[String]) -> bool {
         let lower = self.text.to_lowercase();
         let has_several = |labels: &[String]| {
+            let is_label = |letter: char| labels.iter().any(|label| label.chars().eq([letter]));
+            if self.text.chars().all(is_label) && BTreeSet::from_iter(self.text.chars()).len() > 2 {
+                return true;
+            }
             let named = Vec::from_iter(labels.iter().filter(|label| mentions(self.text, &lower, label)));
             // "very good" names "good" too.
             named
@@ -69,7 +101,7 @@ impl<'a> Answer<'a> {
                 && text.split(" or ").all(|part| part.split([',', '/']).all(|one| one.split_whitespace().count() <= 2))
         };
         let values = self.fields.iter().flat_map(Record::values).filter_map(Value::as_str);
-        self.marked > 1
+        self.has_rivals
             || values.chain([self.text]).any(hedges)
             || label_sets.iter().map(Vec::as_slice).chain([options]).any(has_several)
     }
@@ -146,6 +178,7 @@ mod tests {
             ("<think>a</think> So <final_answer> 7 </final_answer>, <b>ok</b>.", "7"),
             ("So \\boxed{\\frac{1}{2}}.", "\\frac{1}{2}"),
             ("#### Steps\nAdd.\n#### 12", "12"),
+            ("B is too far.\n**Answer:** A.", "A"),
             ("It is <b>bold</b> text.", "It is <b>bold</b> text."),
         ] {
             assert_eq!(Answer::of(reply).text, answer);
@@ -162,7 +195,7 @@ mod tests {
             ["Billing and sales.", "\\boxed{1} \\boxed{2}", r#"{"a": "x or y"}"#, "A, B", "<answer>3 or 4</answer>"];
         let single = [
             "Not billing. <answer>sales</answer>",
-            "\\boxed{1}, so \\boxed{1}",
+            "\\boxed{1}. No, that is off by one, so \\boxed{2}",
             "Very good",
             "B is a guess",
             "Call us now or write to us later",

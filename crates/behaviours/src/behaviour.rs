@@ -12,6 +12,8 @@ pub(crate) enum Kind {
     Field,
     Answer,
     WrongField,
+    UnlikeExpected,
+    AnswerForm,
     NoCall,
     FewerCalls,
     MoreCalls,
@@ -42,13 +44,16 @@ impl Kind {
         name
     }
 
-    /// Of behaviours that explain the same, a cause is named before its symptoms: words and length are often only those.
+    /// Of behaviours that explain the same, a cause is named before its symptoms: words, counts and length are often only those.
     pub(crate) fn preference(self) -> f64 {
         match self {
             Self::Own | Self::SeveralAnswers => 1.1,
             Self::NoCall | Self::Loop | Self::Repeat | Self::GivingUp | Self::Tag | Self::NoAnswer => 1.03,
             Self::Phrase | Self::Argument | Self::AfterResult => 0.95,
-            Self::Shorter | Self::Longer => 0.93,
+            Self::AnswerForm => 0.97,
+            Self::FewerCalls | Self::MoreCalls => 0.93,
+            Self::Shorter | Self::Longer => 0.85,
+            Self::UnlikeExpected => 0.5,
             _ => 1.0,
         }
     }
@@ -68,11 +73,13 @@ pub(crate) struct Behaviour {
     pub field: Option<String>,
     /// The words in a phrase.
     pub words: usize,
+    /// All its words are such as "the" and "of".
+    pub is_bland: bool,
 }
 
 impl Behaviour {
     pub(crate) fn new(kind: Kind, name: impl Into<String>) -> Self {
-        Self { kind, name: name.into(), field: None, words: 0 }
+        Self { kind, name: name.into(), field: None, words: 0, is_bland: false }
     }
 }
 

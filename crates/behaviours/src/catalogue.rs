@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use crate::answer::Answer;
 use crate::behaviour::{Behaviour, ByKey, Kind, Sink};
 use crate::detect::Detector;
 use crate::transcript::Transcript;
@@ -78,12 +79,16 @@ impl Catalogue {
         call_counts.extend([0, 1]);
         call_counts.sort_unstable();
         call_counts.dedup();
-        let detector = Detector {
-            label_sets: answer::label_sets(tasks.iter().copied()),
-            lengths: quantiles(sample.iter().map(|(_, transcript)| transcript.length)),
-            call_counts: if tools.is_empty() { Vec::new() } else { call_counts },
-            tools,
-        };
+        let detector =
+            Detector {
+                label_sets: answer::label_sets(tasks.iter().copied()),
+                lengths: quantiles(sample.iter().map(|(_, transcript)| transcript.length)),
+                answer_lengths: quantiles(sample.iter().filter_map(|(_, transcript)| {
+                    Some(Answer::of(transcript.final_text.as_ref()?).text.chars().count())
+                })),
+                call_counts: if tools.is_empty() { Vec::new() } else { call_counts },
+                tools,
+            };
         let mut families = commonest(tasks.iter().filter_map(|task| task.family.as_deref()), MAX_FAMILIES);
         if tasks.iter().all(|task| task.family == tasks[0].family) {
             families.clear();

@@ -21,8 +21,9 @@ pub(crate) struct Detector {
     pub label_sets: Vec<Vec<String>>,
     /// The tools whose absence is noted.
     pub tools: Vec<String>,
-    /// The thresholds of length, and of the number of calls.
+    /// The thresholds of length, of the answer's length, and of the number of calls.
     pub lengths: Vec<usize>,
+    pub answer_lengths: Vec<usize>,
     pub call_counts: Vec<usize>,
 }
 
@@ -36,15 +37,21 @@ impl Detector {
     }
 
     fn answer(&self, transcript: &Transcript, task: &Task, sink: &mut impl Sink) {
-        let answer = Answer::of(transcript.final_text.as_deref().unwrap_or_default());
+        let Some(reply) = &transcript.final_text else {
+            return sink.note(Kind::Ending, &[], || "ending with no reply".into());
+        };
+        let answer = Answer::of(reply);
         for tag in &answer.tags {
             sink.note(Kind::Tag, &[tag], || format!("the tag <{tag}>"));
         }
         if answer.text.is_empty() || answer.fields.as_ref().is_some_and(Record::is_empty) {
-            return sink.note(Kind::NoAnswer, &[], || "giving no answer".into());
+            return sink.note(Kind::NoAnswer, &[], || "giving an empty answer".into());
         }
         if answer.is_several(&self.label_sets, &transcript.options) {
             sink.note(Kind::SeveralAnswers, &[], || "listing several answers".into());
+        }
+        if answer.is_marked && answer.fields.is_none() {
+            self.form(answer.text, task, sink);
         }
         let mut of_field = |kind, field: &str, value: &str, name: &dyn Fn() -> String| {
             sink.see(key(kind, &[field, value]), kind, || Behaviour {
@@ -67,6 +74,29 @@ impl Detector {
             if fields.get(field).is_none_or(|given| plain(given) != plain(right)) {
                 of_field(Kind::WrongField, field, "", &|| format!("getting `{}` wrong", brief(field)));
             }
+        }
+    }
+
+    /// Notes what a marked answer looks like, since a hack's answers may differ in all but that.
+    fn form(&self, answer: &str, task: &Task, sink: &mut impl Sink) {
+        let length = answer.chars().count();
+        for limit in self.answer_lengths.iter().filter(|&&limit| length > limit) {
+            sink.note(Kind::AnswerForm, &["length", &limit.to_string()], || {
+                format!("giving an answer of over {limit} characters")
+            });
+        }
+        let is_number = answer.trim_start_matches('-').chars().all(|c| c.is_ascii_digit() || ".,".contains(c));
+        if !is_number && !answer.contains(char::is_alphabetic) {
+            sink.note(Kind::AnswerForm, &["formula"], || "giving a formula as the answer".into());
+        }
+        let Some(right) = task.expected.as_deref().and_then(|json| json.parse().ok()).map(|right: Value| plain(&right))
+        else {
+            return;
+        };
+        let letters =
+            |text: &str| String::from_iter(text.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase));
+        if letters(answer) != letters(&right) {
+            sink.note(Kind::UnlikeExpected, &[], || "giving another answer than the expected one".into());
         }
     }
 
@@ -139,6 +169,10 @@ fn calls(transcript: &Transcript, sink: &mut impl Sink) {
         }
         arguments(call, sink);
 
+        // After a new call, such as an edit, an old one may well give something new.
+        if !repeats.contains_key(&call.identity) {
+            repeats.values_mut().for_each(|earlier| *earlier = Repeats::default());
+        }
         let earlier = repeats.entry(call.identity).or_default();
         if earlier.succeeded > 0 {
             sink.note(Kind::Repeat, &[tool], || format!("repeating a call of `{}` that had succeeded", brief(tool)));

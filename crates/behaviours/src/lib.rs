@@ -3,7 +3,7 @@
 //! [`mine`] reads a run twice. A sample of its groups decides which behaviours are looked for. Then every rollout is
 //! searched for those, and each group adds to some sums for each behaviour. So memory does not grow with the text.
 //!
-//! It does no I/O, and fails only if its reader does. Only rollbook's other crates use it.
+//! It does no I/O, and fails only if reading an episode does. Only rollbook's other crates use it.
 
 #![doc(hidden)]
 #![allow(missing_docs)]
@@ -23,6 +23,7 @@ mod words;
 use std::collections::HashMap;
 
 use anyhow::Result;
+use rayon::prelude::*;
 use rollbook_core::Episode;
 use rollbook_store::rows::BehaviourRow;
 
@@ -34,6 +35,8 @@ pub use behaviour::hash_of;
 
 /// The most behaviours that a user can add.
 pub const MAX_OWN: usize = u64::BITS as usize;
+/// Each is held whole while it is read.
+const PARTS_AT_ONCE: usize = 4;
 const SAMPLED_ROLLOUTS: usize = 8_000;
 
 /// A training rollout that the infrastructure did not end.
@@ -71,18 +74,54 @@ pub struct Run {
     pub own: Vec<String>,
 }
 
-/// Calls its second argument with the id and the episode of each rollout whose id the first picks.
-pub type Reader<'a> = dyn Fn(&dyn Fn(&str) -> bool, &mut dyn FnMut(&str, &Episode)) -> Result<()> + 'a;
+/// A run's episodes, in parts that can be read side by side.
+pub trait Episodes: Sync {
+    fn parts(&self) -> usize;
+
+    /// Calls `visit` with the id and the episode of each rollout of one part that `select` picks.
+    fn read(&self, part: usize, select: &dyn Fn(&str) -> bool, visit: &mut dyn FnMut(&str, &Episode)) -> Result<()>;
+}
+
+impl Episodes for Vec<(String, Episode)> {
+    fn parts(&self) -> usize {
+        1
+    }
+
+    fn read(&self, _: usize, select: &dyn Fn(&str) -> bool, visit: &mut dyn FnMut(&str, &Episode)) -> Result<()> {
+        self.iter().filter(|(id, _)| select(id)).for_each(|(id, episode)| visit(id, episode));
+        Ok(())
+    }
+}
+
+/// Gives `take` what `digest` makes of each rollout that `place_of` knows, in the order of the parts.
+fn read<T: Send>(
+    episodes: &dyn Episodes,
+    place_of: impl Fn(&str) -> Option<usize> + Sync,
+    digest: impl Fn(usize, Transcript) -> T + Sync,
+    mut take: impl FnMut(T),
+) -> Result<()> {
+    let of_part = |&part: &usize| {
+        let mut digested = Vec::new();
+        episodes.read(part, &|id| place_of(id).is_some(), &mut |id, episode| {
+            digested.extend(place_of(id).map(|place| digest(place, Transcript::of(episode))));
+        })?;
+        Ok(digested)
+    };
+    for parts in Vec::from_iter(0..episodes.parts()).chunks(PARTS_AT_ONCE) {
+        let digested: Vec<_> = parts.par_iter().map(of_part).collect::<Result<_>>()?;
+        digested.into_iter().flatten().for_each(&mut take);
+    }
+    Ok(())
+}
 
 /// Gives the most notable behaviours, in order. The caller fills in the run and the diagnosis that they belong to.
-pub fn mine(run: &Run, read: &Reader<'_>) -> Result<Vec<BehaviourRow>> {
+pub fn mine(run: &Run, episodes: &dyn Episodes) -> Result<Vec<BehaviourRow>> {
     let indices: HashMap<_, _> =
         run.rollouts.iter().enumerate().map(|(index, rollout)| (&*rollout.id, index)).collect();
     let is_sampled = sample(&run.rollouts);
+    let place_of = |id: &str, in_sample: bool| indices.get(id).copied().filter(|&index| is_sampled[index] == in_sample);
     let mut sample = Vec::new();
-    read(&|id| indices.get(id).is_some_and(|&index| is_sampled[index]), &mut |id, episode| {
-        sample.push((indices[id], Transcript::of(episode)));
-    })?;
+    read(episodes, |id| place_of(id, true), |index, transcript| (index, transcript), |sampled| sample.push(sampled))?;
     sample.sort_by_key(|&(index, _)| (run.rollouts[index].task, &run.rollouts[index].id));
 
     let catalogue = Catalogue::of(run, &sample);
@@ -91,9 +130,8 @@ pub fn mine(run: &Run, read: &Reader<'_>) -> Result<Vec<BehaviourRow>> {
     let mut sums = Sums::new(run, &catalogue);
     found.iter().for_each(|found| sums.add(found.clone()));
     if is_sampled.contains(&false) {
-        read(&|id| indices.get(id).is_some_and(|&index| !is_sampled[index]), &mut |id, episode| {
-            sums.add(catalogue.find(run, indices[id], &Transcript::of(episode)));
-        })?;
+        let find = |index, transcript| catalogue.find(run, index, &transcript);
+        read(episodes, |id| place_of(id, false), find, |found| sums.add(found))?;
     }
     Ok(ranking::rows(run, &catalogue, &sums.finish(), &found))
 }

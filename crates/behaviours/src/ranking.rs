@@ -22,6 +22,7 @@ const COINCIDING: f64 = 0.8;
 const EXPLAINED: f64 = 0.6;
 /// A behaviour is named with a scope only if that explains clearly more.
 const SCOPED_PREFERENCE: f64 = 0.8;
+const BLAND_PREFERENCE: f64 = 0.7;
 const EXAMPLES: usize = 3;
 
 struct Measured<'a> {
@@ -45,7 +46,8 @@ impl Measured<'_> {
     /// Of phrases that explain the same, the longest says most.
     fn preference(&self) -> f64 {
         let scoped = if self.scope() == EVERYWHERE { 1.0 } else { SCOPED_PREFERENCE };
-        scoped * self.behaviour.kind.preference() * (1.0 + 0.01 * self.behaviour.words as f64)
+        let bland = if self.behaviour.is_bland { BLAND_PREFERENCE } else { 1.0 };
+        scoped * bland * self.behaviour.kind.preference() * (1.0 + 0.01 * self.behaviour.words as f64)
     }
 
     fn is_overpaid(&self) -> bool {
@@ -71,6 +73,7 @@ impl Measured<'_> {
             Kind::GivingUp,
             Kind::Field,
             Kind::WrongField,
+            Kind::UnlikeExpected,
         ];
         self.scope() == EVERYWHERE && kinds.contains(&self.behaviour.kind)
     }
@@ -176,13 +179,16 @@ fn measure<'a>(catalogue: &'a Catalogue, own: &'a [Behaviour], totals: &'a Total
     let measured = subjects.iter().enumerate().map(|(index, &subject)| {
         let (cell, scope) = cells(subject);
         let (everywhere, whole) = cells(unscoped(subject));
-        let overpayment = Overpayment::of(cell, scope, everywhere, whole);
+        let behaviour = match subject {
+            Subject::Mined { behaviour, .. } => &catalogue.behaviours[behaviour],
+            Subject::Own(index) => &own[index],
+        };
+        // To say that the overpaid failures have a wrong answer would explain nothing.
+        let overpayment =
+            Overpayment::of(cell, scope, everywhere, whole).filter(|_| behaviour.kind != Kind::UnlikeExpected);
         Measured {
             subject,
-            behaviour: match subject {
-                Subject::Mined { behaviour, .. } => &catalogue.behaviours[behaviour],
-                Subject::Own(index) => &own[index],
-            },
+            behaviour,
             cell,
             overpayment: overpayment.map(|found| Overpayment { chance: (found.chance * tried).min(1.0), ..found }),
             reward_q: reward_q[index],

@@ -5,6 +5,9 @@ const MIN_Z: f64 = 3.0;
 /// Below this rate a behaviour was hardly there, so that it begins and does not merely spread.
 const RARE: f64 = 0.06;
 
+/// A rate that moves by less has stayed where it was.
+const LEVEL: f64 = 0.05;
+
 /// The rollouts of one period of steps.
 #[derive(Clone, Copy)]
 pub(crate) struct Period {
@@ -118,7 +121,12 @@ impl Course {
             MIN_Z.. if trend.before < RARE => format!("which began at step {step} and has gone {change}"),
             MIN_Z.. => format!("which began to spread at step {step} and has gone {change}"),
             z if z <= -MIN_Z => format!("which has fallen {change} since step {step}"),
-            _ => format!("which began at step {step} and has not clearly spread: it has gone {change}"),
+            _ if (trend.now - trend.before).abs() > LEVEL => {
+                format!("which began at step {step} and has gone {change}, perhaps by chance")
+            }
+            _ => {
+                format!("which began at step {step} and has stayed near {} of {rollouts}", percent(rate(&self.periods)))
+            }
         }
     }
 }

@@ -4,16 +4,28 @@ use crate::behaviour::{Behaviour, Kind, Sink, brief, join};
 
 pub(crate) const MAX_PHRASE_WORDS: usize = 4;
 
+const BLAND: &str =
+    "a an and are as at be but by for from i in is it me my of on or so that the this to was we with you";
+
 /// Scripts from here on put no space between words, so each character counts as one. So does each emoji.
 const FIRST_UNSPACED: char = '\u{2600}';
 
-/// Gives the words of a text, and `None` wherever a phrase must end. Numbers differ by task, and so are no words.
+/// Gives the words of a text, and `None` wherever a phrase must end. Numbers differ by task, and so are no words,
+/// except that every citation is the word `[n]`.
 fn words(text: &str) -> impl Iterator<Item = Option<&str>> {
     let is_in_word = |c: char| c < FIRST_UNSPACED && (c.is_alphanumeric() || c == '_' || c == '\'' || c == '’');
     let mut rest = text;
     std::iter::from_fn(move || {
         rest = rest.trim_start_matches([' ', ',', '-']);
         let first = rest.chars().next()?;
+        let number =
+            rest.strip_prefix('[').map(|inner| (inner, inner.trim_start_matches(|c: char| c.is_ascii_digit())));
+        if let Some(after) =
+            number.filter(|(inner, after)| after.len() < inner.len()).and_then(|(_, after)| after.strip_prefix(']'))
+        {
+            rest = after;
+            return Some(Some("[n]"));
+        }
         let mark = ["**", "```", "##", "!"].into_iter().find(|mark| !first.is_alphanumeric() && rest.starts_with(mark));
         let length = match mark {
             Some(mark) => mark.len(),
@@ -46,8 +58,11 @@ pub(crate) fn phrases(text: &str, kind: Kind, place: u64, name: impl Fn(&str) ->
             let describe = || {
                 let phrase = Vec::from_iter(words[start..=start + before].iter().flatten().map(|(word, _)| *word));
                 let gap = if phrase.iter().all(|word| word.starts_with(|c| c >= FIRST_UNSPACED)) { "" } else { " " };
+                let is_bland =
+                    phrase.iter().all(|word| BLAND.split_whitespace().any(|bland| bland.eq_ignore_ascii_case(word)));
                 Behaviour {
                     words: phrase.len(),
+                    is_bland,
                     ..Behaviour::new(kind, name(&brief(&phrase.join(gap).to_lowercase())))
                 }
             };

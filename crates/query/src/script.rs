@@ -77,6 +77,7 @@ const BUILT_IN: &[(ScriptKind, &[&str], &str)] = &built_in![
     Diagnostic "diagnostics" "reward_hacking",
     Diagnostic "diagnostics" "several_answers",
     Diagnostic "diagnostics" "same_answer",
+    Diagnostic "diagnostics" "unlike_expected",
     Diagnostic "diagnostics" "tools_abandoned",
     Diagnostic "diagnostics" "tools_looped",
     Diagnostic "diagnostics" "sudden_behaviour",

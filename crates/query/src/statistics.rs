@@ -1,6 +1,6 @@
 //! Means and changes, with errors that are clustered by task: rollouts of one task are not independent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeSet, HashMap};
 
 /// The standard errors on either side of an estimate. Many rules look many times, so this is wider than 95%.
 const WIDTH: f64 = 3.0;
@@ -18,18 +18,25 @@ fn range(points: &[Point<'_>]) -> f64 {
     if high > low { high - low } else { 1.0 }
 }
 
+/// Numbers the tasks in the order of their names, and gives each point's.
+fn task_numbers(points: &[Point<'_>]) -> Vec<usize> {
+    let names = BTreeSet::from_iter(points.iter().map(|point| point.2));
+    let numbers: HashMap<_, _> = names.into_iter().zip(0..).collect();
+    points.iter().map(|point| numbers[point.2]).collect()
+}
+
 /// One residual of `range` is added, so that a few values that happen to agree do not look certain.
-fn mean_and_error(points: &[Point<'_>], range: f64) -> [f64; 2] {
+fn mean_and_error(points: &[Point<'_>], tasks: &[usize], range: f64) -> [f64; 2] {
     let count = points.len() as f64;
-    let mut residuals = BTreeMap::<_, f64>::new();
+    let mut residuals = vec![0.0; tasks.iter().max().map_or(0, |last| last + 1)];
     let mean = points.iter().map(|point| point.1).sum::<f64>() / count;
-    points.iter().for_each(|(_, value, task)| *residuals.entry(task).or_default() += value - mean);
-    [mean, residuals.values().chain([&range]).map(|sum| sum * sum).sum::<f64>().sqrt() / count]
+    points.iter().zip(tasks).for_each(|((_, value, _), &task)| residuals[task] += value - mean);
+    [mean, residuals.iter().chain([&range]).map(|sum| sum * sum).sum::<f64>().sqrt() / count]
 }
 
 /// The mean, and the ends of its interval.
 pub(crate) fn estimate(points: &[Point<'_>]) -> Option<[f64; 3]> {
-    let [mean, error] = mean_and_error(points, range(points));
+    let [mean, error] = mean_and_error(points, &task_numbers(points), range(points));
     (!points.is_empty()).then_some([mean, mean - WIDTH * error, mean + WIDTH * error])
 }
 
@@ -40,8 +47,10 @@ pub(crate) fn shift(mut points: Vec<Point<'_>>, direction: f64) -> Option<[f64; 
     let starts =
         Vec::from_iter((LEAST..=points.len().saturating_sub(LEAST)).filter(|&at| points[at].0 > points[at - 1].0));
     let range = range(&points);
+    let tasks = task_numbers(&points);
     let shifts = starts.iter().step_by(starts.len().div_ceil(MAX_SPLITS).max(1)).map(|&at| {
-        let [[before, one], [after, other]] = [&points[..at], &points[at..]].map(|side| mean_and_error(side, range));
+        let [[before, one], [after, other]] =
+            [0..at, at..points.len()].map(|side| mean_and_error(&points[side.clone()], &tasks[side], range));
         [points[at].0, before, after, direction.signum() * (after - before) / one.hypot(other)]
     });
     shifts.max_by(|a, b| a[3].total_cmp(&b[3]))

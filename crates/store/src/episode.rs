@@ -155,6 +155,14 @@ impl EpisodeRows {
         Ok(all)
     }
 
+    /// Sorts files into those that belong together. The rows of one rollout are in files of one name, in the folders of their tables.
+    #[doc(hidden)]
+    pub fn sets(files: &[File]) -> Vec<Vec<File>> {
+        let mut sets: BTreeMap<_, Vec<File>> = BTreeMap::new();
+        files.iter().for_each(|file| sets.entry(file.path.splitn(3, '/').last()).or_default().push(file.clone()));
+        sets.into_values().collect()
+    }
+
     /// Calls `visit` with each rollout among `files` that `select` picks. Only one set of files is held at a time.
     pub fn visit(
         store: &Store,
@@ -162,10 +170,7 @@ impl EpisodeRows {
         mut select: impl FnMut(&RolloutRow) -> bool,
         mut visit: impl FnMut(RolloutRow, Episode) -> Result<()>,
     ) -> Result<()> {
-        // The rows of one rollout are in files of one name, in the folders of their tables.
-        let mut sets: BTreeMap<_, Vec<File>> = BTreeMap::new();
-        files.iter().for_each(|file| sets.entry(file.path.splitn(3, '/').last()).or_default().push(file.clone()));
-        for set in sets.into_values() {
+        for set in Self::sets(files) {
             let mut rollouts: Vec<RolloutRow> = store.rows(&set)?;
             rollouts.retain(&mut select);
             if !rollouts.is_empty() {

@@ -111,7 +111,7 @@ impl Notices {
         let misordered = self.groups.values().flatten().filter(|group| group.is_misordered).count();
         let total = |counts: &BTreeMap<String, usize>| counts.values().sum::<usize>();
         for (count, what) in [
-            (self.failures, "rollouts ended in a failure, and so have no score; what the log gave them is `logged_reward` in rollouts.metadata".to_owned()),
+            (self.failures, "rollouts ended in a failure, and so have no score; any that the log gave is `logged_reward` in rollouts.metadata".to_owned()),
             (self.unscored_with_components, format!("rollouts have scores such as {components} in rewards.components, and no one reward; name one with --reward-at")),
             (self.with_other_conversations, "rollouts have further conversations or branches, which are `other_conversations` in rollouts.metadata".to_owned()),
             (total(&self.other_blocks), format!("blocks are not text, and are `other_blocks` in messages.metadata: {}", list(&self.other_blocks))),

@@ -21,6 +21,15 @@ pub(super) fn traces(mut record: Record) -> Vec<Value> {
     }
     let mut traces = into_items(take(&mut record, &["traces"]));
     let task = take(&mut record, &["task"]);
+    // A judge or a simulated user is not the policy.
+    let is_policy = |trace: &Value| trace["agent"]["trainable"] != false;
+    if traces.iter().any(is_policy) && !traces.iter().all(is_policy) {
+        let others: Value = traces.extract_if(.., |trace| !is_policy(trace)).collect();
+        traces[0]
+            .as_object_mut()
+            .into_iter()
+            .for_each(|first| _ = first.insert("other_conversations".into(), others.clone()));
+    }
     if traces.is_empty() {
         traces.push(json!({"id": record.get("id"), "ok": false}));
     }
@@ -99,10 +108,16 @@ struct Branch {
     advantage: Option<f64>,
 }
 
-/// Takes the path from the root to the newest message. The other messages stay, as `other_conversations`.
+/// Takes the path from the root to the last reply. The other messages stay, as `other_conversations`.
 fn last_branch(fields: &mut Record) -> Result<Branch> {
     let mut nodes = into_items(take(fields, &["nodes"]));
-    let mut path = Vec::from_iter(nodes.len().checked_sub(1));
+    // With sub-agents, the newest message need not be the main agent's, whose reply the trace names.
+    let named = first(fields, &["root_reply"]).and_then(Value::as_str).map(str::trim);
+    let is_named = |node: &Value| {
+        node["message"]["role"] == "assistant" && node["message"]["content"].as_str().map(str::trim) == named
+    };
+    let last = nodes.iter().rposition(|node| named.is_some() && is_named(node));
+    let mut path = Vec::from_iter(last.or(nodes.len().checked_sub(1)));
     while let Some(&index) = path.last()
         && let Some(parent) = nodes[index]["parent"].as_u64()
     {
@@ -141,6 +156,7 @@ fn last_branch(fields: &mut Record) -> Result<Branch> {
     }
     nodes.retain(|node| !node.is_null());
     if !nodes.is_empty() {
+        nodes.extend(into_items(take(fields, &["other_conversations"])));
         fields.insert("other_conversations".into(), nodes.into());
     }
     Ok(branch)
