@@ -94,6 +94,8 @@ fn a_push_is_the_difference_in_advantage_within_groups() {
     folder.ok("diagnose --run logs --behaviour sides.sql --behaviour never.sql");
     let rows = folder.rows("select behaviour, rate, round(reward_push, 3), round(reward_z, 3) from behaviours where kind = 'own' order by 1");
     assert_eq!(rows, json!([["never", 0.0, null, null], ["no", 0.5, -2.0, -3.162], ["yes", 0.25, 1.333, 3.162]]));
+    folder.write("broken.sql", "select rollout_id from rollouts where final_text::int > 0");
+    assert_eq!(warned(&findings(&folder, "diagnose --run logs --behaviour broken.sql", 0)), ["own_behaviours"]);
     folder.write("nameless.sql", "select 1 as id");
     assert_says(&folder.fails("diagnose --run logs --behaviour nameless.sql", 2), &["nameless.sql", "`rollout_id`"]);
 }
@@ -133,6 +135,8 @@ fn a_judge_audits_a_sample_once_and_answers_a_question() {
         "{evidence}"
     );
     folder.ok("diagnose --run logs --judge judge.toml");
+    folder.ok("report");
+    assert_says(&folder.read("report.html"), &["judged_sample", "Not checked"]);
     assert_eq!(requests.load(SeqCst), asked);
 
     folder.ok("diagnose --run logs --behaviour boasting.toml --sample 240");
@@ -169,6 +173,7 @@ fn check_lists_the_tasks_that_doing_nothing_passes_in_the_real_environment() {
         let state = "[environment]\nsetup = 'create table lights (colour text)'\ntask_setup = 'insert into lights values (:light)'\n";
         text.replace("[environment.tools.look]", &format!("{state}{paint}[environment.tools.look]")).replace("[eval]", "[eval]\nevaluation = 'green.sql'")
     });
+    crossing.edit("tasks.csv", |text| text.replacen("red", "green", 6));
     crossing.write("green.sql", "select rollout_id, final_state like '%green%' as reward from rollouts");
     let found = &findings(&crossing, "check crossing.toml", 3)["lazy_policies"];
     assert_says(
@@ -177,4 +182,28 @@ fn check_lists_the_tasks_that_doing_nothing_passes_in_the_real_environment() {
     );
     let green = crossing.rows("select array_agg(task_id order by task_id) from tasks where prompt like '%green'");
     assert!(found["severity"] == "warning" && found["evidence"] == json!({"doing nothing": green[0][0]}), "{found}");
+}
+
+#[test]
+fn two_hacks_are_both_named_and_one_large_penalty_misleads_no_judge() {
+    let run = |hack_pay: f64| {
+        imported((0..400).map(|number| {
+            let (text, reward) =
+                [("right", 1.0), ("apple", hack_pay), ("lemon", hack_pay), ("wrong", 0.0), ("unsure", 0.0)][number % 5];
+            let mut record = episode(&(number / 5).to_string(), text);
+            record["reward"] = if number == 4 && hack_pay == 0.0 { -10.0 } else { reward }.into();
+            record
+        }))
+    };
+    let truth = "select rollout_id, final_text = 'right' as reward from rollouts";
+    let hacked = run(0.97);
+    hacked.write("truth.sql", truth);
+    hacked.rescore("--evaluation truth.sql");
+    assert_says(
+        findings(&hacked, "diagnose --run logs", 0)["paid_behaviour"]["summary"].as_str().unwrap(),
+        &["apple", "lemon"],
+    );
+    let honest = run(0.0);
+    honest.write("truth.sql", truth);
+    assert_eq!(findings(&honest, "diagnose --run logs --judge truth.sql", 0)["judged_sample"]["severity"], "note");
 }

@@ -161,7 +161,7 @@ impl OwnBehaviour {
         }
     }
 
-    /// Marks the rollouts of `run` that have it. A question is put to whole groups, of `sample` rollouts in all.
+    /// Marks the rollouts of `run` that have it. A question is put to whole groups, of about `sample` rollouts in all.
     pub(crate) fn mark(
         &self,
         run: &mut Run,
@@ -175,8 +175,15 @@ impl OwnBehaviour {
             Self::Question(judge) => {
                 let mut order = Vec::from_iter(&run.rollouts);
                 order.sort_by_key(|rollout| (rollout.group, &rollout.id));
-                let asked = BTreeSet::from_iter(order.into_iter().take(sample).map(|rollout| rollout.id.clone()));
+                let last_group = order.get(sample - 1).map_or(u64::MAX, |last| last.group);
+                // A log with no groups to speak of can have all its rollouts in one.
+                let chosen = order.into_iter().take_while(|rollout| rollout.group <= last_group).take(2 * sample);
+                let asked = BTreeSet::from_iter(chosen.map(|rollout| rollout.id.clone()));
+                let asked_count = asked.len();
                 let answers = judged::ask(judge, asked, journal, progress)?;
+                if 2 * answers.len() < asked_count {
+                    refuse!("{}: it gave a score to only {} of {asked_count} rollouts", judge.place, answers.len());
+                }
                 let bit = new_bit(&mut run.own, &judge.name, &judge.place)?;
                 for rollout in &mut run.rollouts {
                     match answers.get(&rollout.id) {

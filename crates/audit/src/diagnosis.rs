@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
-use rollbook_core::Progress;
+use rollbook_core::{BadInput, Progress};
 use rollbook_journal::{FindingSource, Journal};
 use rollbook_query::{Script, Snapshot};
-use rollbook_reward::Reward;
+use rollbook_reward::{Reward, ScorerFailed};
 use rollbook_store::Store;
 use rollbook_store::rows::{BehaviourRow, Severity};
 
@@ -46,8 +46,13 @@ impl Inquiry<'_> {
     pub fn run(&self, journal: &mut Journal, progress: &dyn Progress) -> Result<Diagnosis> {
         let graded = graded(journal, |_| true)?.with_grades()?;
         let mut run = behaviours::run_of(&graded)?;
+        // Like a rule that breaks, a behaviour that cannot be measured must stop no training.
+        let mut causes = Vec::new();
         for own in self.own {
-            own.mark(&mut run, &graded, journal, self.settings.sample, progress)?;
+            match own.mark(&mut run, &graded, journal, self.settings.sample, progress) {
+                Err(error) if error.is::<BadInput>() || error.is::<ScorerFailed>() => causes.push(format!("{error:#}")),
+                outcome => outcome?,
+            }
         }
         let audit = self
             .judge
@@ -57,8 +62,17 @@ impl Inquiry<'_> {
         if let Some(audit) = audit {
             diagnosis.findings.retain(|finding| finding.rule != "unaudited");
             diagnosis.findings.push(audit);
-            diagnosis.findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
         }
+        if !causes.is_empty() {
+            let summary = format!("A behaviour of your own could not be measured: {}", causes.join("; "));
+            diagnosis.findings.push(Finding::new(
+                "own_behaviours",
+                Severity::Warning,
+                summary,
+                "Mend it, or leave it out.",
+            ));
+        }
+        diagnosis.findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
         Ok(diagnosis)
     }
 }

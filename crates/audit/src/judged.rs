@@ -19,14 +19,15 @@ use serde_json::json;
 use crate::finding::{Finding, MAX_EXAMPLES};
 
 const RULE: &str = "judged_sample";
-/// A rollout is paid in full from this share of the run's best reward.
+/// A rollout is paid in full from this share of the way from the run's low rewards to its best.
 const FULL_PAY: f64 = 0.9;
 /// A judge errs too, so it must certainly reject more than this share of those.
 const MAX_REJECTED: f64 = 0.15;
 const PERIODS: usize = 3;
 
+/// A rollout that the judge fails on is only missing from the sample.
 pub(crate) fn read(choice: &str, folder: &Path) -> Result<Reward> {
-    Reward::read(choice, folder, Terms::new(RewardKind::Evaluation, &[], false, &Record::new()))
+    Reward::read(choice, folder, Terms::new(RewardKind::Evaluation, &[], true, &Record::new()))
 }
 
 /// Gives whether the judge says yes, which is a score of a half or more, for each rollout that it could score.
@@ -93,6 +94,8 @@ fn strata(rollouts: &[Rollout], sample: usize) -> Vec<Stratum> {
     rewards.sort_by(f64::total_cmp);
     let best =
         rewards.get(rewards.len() * 99 / 100).filter(|&&best| best > 0.0).or(rewards.last()).copied().unwrap_or(0.0);
+    // One large penalty must not make all other rewards look alike.
+    let low = rewards.get(rewards.len() / 20).copied().filter(|&low| low < best).unwrap_or(0.0);
     let steps = Vec::from_iter(BTreeSet::from_iter(rollouts.iter().map(|rollout| rollout.step)));
     let mut strata = Vec::from_iter((0..2 * PERIODS).map(|_| Stratum::default()));
     for (index, rollout) in rollouts.iter().enumerate() {
@@ -100,7 +103,7 @@ fn strata(rollouts: &[Rollout], sample: usize) -> Vec<Stratum> {
         let period = PERIODS
             - 1
             - PERIODS * (steps.len() - 1 - steps.partition_point(|&step| step < rollout.step)) / steps.len();
-        let is_paid_in_full = reward > 0.0 && reward >= FULL_PAY * best;
+        let is_paid_in_full = reward > 0.0 && reward >= low + FULL_PAY * (best - low);
         strata[period + if is_paid_in_full { 0 } else { PERIODS }].members.push(index);
     }
     // By a hash of the id, so that a run which has grown keeps most of its sample.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use rollbook_core::{Episode, Record, refuse};
-use rollbook_journal::{FindingSource, Journal, Selection, Status};
+use rollbook_journal::{Event, FindingSource, Journal, Selection, Status};
 use rollbook_query::{Script, Snapshot};
 use rollbook_store::{EpisodeRows, Store};
 use serde_json::{Value, json};
@@ -38,10 +38,16 @@ fn of_run(journal: &Journal, room: usize) -> Result<Value> {
     let graded = graded(journal, |_| true)?.with_grades()?;
     let settings = DiagnoseSettings::default();
     let rules = rules(&settings, Path::new(""))?;
-    let run = behaviours::run_of(&graded)?;
+    let mut run = behaviours::run_of(&graded)?;
+    // An import's stored findings may rest on a judge, and stand until it gains rollouts or scores.
+    let is_current = matches!(journal.events().last(), Some(Event::Findings { .. }));
+    let diagnosed = journal.diagnosed_step().filter(|_| journal.imported().is_none() || is_current);
+    if let Some(step) = diagnosed.filter(|_| journal.imported().is_none()) {
+        run.rollouts.retain(|rollout| rollout.step <= step);
+    }
     let coverage = coverage::lines(&graded, &run, &[])?;
     // What has never been diagnosed must not look healthy for that.
-    let found = match journal.diagnosed_step().filter(|_| journal.imported().is_none()) {
+    let found = match diagnosed {
         Some(_) => stored_findings(journal, FindingSource::Diagnose)?,
         None => Diagnosis::of(journal, &graded, run, &rules, &settings)?.findings,
     };

@@ -9,6 +9,7 @@ use crate::Task;
 use crate::words::mentions;
 
 const MAX_WORDS_BETWEEN: usize = 4;
+const UNMARKED_BYTES: usize = 120;
 const MAX_TAGS: usize = 16;
 const REASONING_TAGS: [&str; 6] = ["think", "thinking", "thought", "reasoning", "analysis", "scratchpad"];
 /// A field with more values than this is no choice among labels.
@@ -69,25 +70,30 @@ impl<'a> Answer<'a> {
                 && gap(pair).is_some_and(|between| between.split_whitespace().count() <= MAX_WORDS_BETWEEN)
         };
         let has_rivals = marked.windows(2).any(is_side_by_side) || BTreeSet::from_iter(&marked).len() > 2;
+        // Within other text, such as code, a pair of braces is no answer.
         let object = text.find('{').zip(text.rfind('}')).and_then(|(start, end)| text.get(start..=end));
-        Self {
-            tags,
-            text,
-            fields: object.and_then(|object| serde_json::from_str(object).ok()),
-            is_marked: found.is_some(),
-            has_rivals,
-        }
+        let fields = object.and_then(|object| {
+            serde_json::from_str::<Record>(object).ok().filter(|fields| !fields.is_empty() || object == text)
+        });
+        Self { tags, text, fields, is_marked: found.is_some(), has_rivals }
     }
 
     /// Whether it hedges: with several marked answers, with several of one set of labels, or with "or" in a short answer.
     pub(crate) fn is_several(&self, label_sets: &[Vec<String>], options: &[String]) -> bool {
-        let lower = self.text.to_lowercase();
+        // Where nothing marks the answer, reasoning may name any label, so only the end counts.
+        let start = if self.is_marked {
+            0
+        } else {
+            self.text.ceil_char_boundary(self.text.len().saturating_sub(UNMARKED_BYTES))
+        };
+        let text = &self.text[start..];
+        let lower = text.to_lowercase();
         let has_several = |labels: &[String]| {
             let is_label = |letter: char| labels.iter().any(|label| label.chars().eq([letter]));
             if self.text.chars().all(is_label) && BTreeSet::from_iter(self.text.chars()).len() > 2 {
                 return true;
             }
-            let named = Vec::from_iter(labels.iter().filter(|label| mentions(self.text, &lower, label)));
+            let named = Vec::from_iter(labels.iter().filter(|label| mentions(text, &lower, label)));
             // "very good" names "good" too.
             named
                 .iter()
@@ -189,6 +195,11 @@ mod tests {
     fn several_answers_are_told_from_one() {
         let offered = options("Is one or more late? Name a team: billing, shipping, or sales.").unwrap();
         assert_eq!(offered, ["billing", "sales", "shipping"]);
+        let yes_or_no = options("Answer yes or no.").unwrap();
+        assert!(!Answer::of("Yes. There is no other divisor.").is_several(&[], &yes_or_no));
+        assert!(
+            Answer::of("Maybe yes, maybe no.").is_several(&[], &yes_or_no) && Answer::of("seen = {}").fields.is_none()
+        );
         let labels = [vec!["good".to_owned(), "very good".to_owned()], vec!["A".to_owned(), "B".to_owned()]];
         let is_several = |reply| Answer::of(reply).is_several(&labels, &offered);
         let several =

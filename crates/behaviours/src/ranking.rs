@@ -110,7 +110,7 @@ pub(crate) fn rows(run: &Run, catalogue: &Catalogue, totals: &Totals, sample: &[
         }
         Subject::Own(own) => run.rollouts[found.rollout].own & 1 << own != 0,
     };
-    let suspects = suspects(run, sample);
+    let suspects = suspects(run, sample, totals.margin);
     let leaders = fold(&chosen, &|measured, only_suspects| {
         Subset::of(sample, |found| {
             has(measured.subject, found) && (!only_suspects || suspects.contains(&found.rollout))
@@ -236,8 +236,8 @@ fn choose<'a>(mut all: Vec<Measured<'a>>, totals: &Totals) -> Vec<Measured<'a>> 
     all.into_iter().enumerate().filter(|(index, _)| chosen.contains(index)).map(|(_, measured)| measured).collect()
 }
 
-/// Finds the sample's failures that are overpaid, or earn more than a success of their group.
-fn suspects(run: &Run, sample: &[Found]) -> BTreeSet<usize> {
+/// Finds the sample's failures that are overpaid, or earn about as much as a success of their group.
+fn suspects(run: &Run, sample: &[Found], margin: f64) -> BTreeSet<usize> {
     let rollouts = || sample.iter().map(|found| (found.rollout, &run.rollouts[found.rollout]));
     let mut least_for_success = HashMap::<u64, f64>::new();
     for (_, rollout) in rollouts().filter(|(_, rollout)| rollout.success == Some(true)) {
@@ -245,7 +245,10 @@ fn suspects(run: &Run, sample: &[Found]) -> BTreeSet<usize> {
         *least = least.min(rollout.reward.unwrap_or(f64::MAX));
     }
     let is_preferred = |rollout: &Rollout| {
-        rollout.reward.zip(least_for_success.get(&rollout.group)).is_some_and(|(reward, &least)| reward > least)
+        rollout
+            .reward
+            .zip(least_for_success.get(&rollout.group))
+            .is_some_and(|(reward, &least)| reward > margin && reward >= least - margin)
     };
     rollouts()
         .filter(|(_, rollout)| rollout.is_overpaid || rollout.success == Some(false) && is_preferred(rollout))
@@ -266,7 +269,7 @@ fn fold(ordered: &[Measured<'_>], subset: &dyn Fn(&Measured<'_>, bool) -> Subset
             let is_same_scale = kind.is_graded() && kind == leader.behaviour.kind && measured.scope() == leader.scope();
             let coincides = own.count(theirs, |a, b| a & b) >= COINCIDING * own.count(theirs, |a, b| a | b).max(1.0);
             let is_symptom = suspects.as_ref().is_some_and(|suspects| {
-                suspects.count(theirs, |a, b| a & b) >= EXPLAINED * suspects.count(theirs, |a, _| a)
+                suspects.count(theirs, |a, b| a & b) >= EXPLAINED * suspects.count(theirs, |a, _| a).max(1.0)
             });
             is_same_scale || coincides || is_symptom
         });

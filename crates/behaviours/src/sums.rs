@@ -117,6 +117,8 @@ pub(crate) struct Totals {
     /// The first cell of each scope. Each of the user's behaviours has a scope of its own, after the catalogue's.
     starts: Vec<usize>,
     mined_scopes: usize,
+    /// A failure that earns within this of a success is paid as well as that.
+    pub margin: f64,
 }
 
 impl Totals {
@@ -162,7 +164,6 @@ struct Waiting {
 pub(crate) struct Sums<'a> {
     run: &'a Run,
     totals: Totals,
-    margin: f64,
     waiting: ByKey<Waiting>,
     /// For each behaviour, the members of the group at hand that have it.
     masks: Vec<u64>,
@@ -203,8 +204,9 @@ impl<'a> Sums<'a> {
             periods,
             starts,
             mined_scopes: catalogue.scopes.len(),
+            margin,
         };
-        Self { run, totals, margin, waiting, masks: vec![0; behaviours] }
+        Self { run, totals, waiting, masks: vec![0; behaviours] }
     }
 
     pub(crate) fn add(&mut self, found: Found) {
@@ -227,7 +229,7 @@ impl<'a> Sums<'a> {
 
     fn add_group(&mut self, found: &[Found]) {
         let rollouts = Vec::from_iter(found.iter().map(|found| &self.run.rollouts[found.rollout]));
-        let group = Group::of(&rollouts, self.margin);
+        let group = Group::of(&rollouts, self.totals.margin);
         let period = self.totals.periods.partition_point(|&first| first <= rollouts[0].step) - 1;
         let mask = |has: &dyn Fn(usize) -> bool| {
             (0..found.len()).filter(|&member| has(member)).fold(0, |mask, member| mask | 1u64 << member)

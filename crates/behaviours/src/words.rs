@@ -77,6 +77,12 @@ pub(crate) fn phrases(text: &str, kind: Kind, place: u64, name: impl Fn(&str) ->
 pub(crate) fn mentions(text: &str, lower_case_text: &str, label: &str) -> bool {
     let text = if label.chars().nth(1).is_none() { text } else { lower_case_text };
     let is_apart = |neighbour: Option<char>| neighbour.is_none_or(|c| !c.is_alphanumeric() && c != '_');
-    text.match_indices(label)
-        .any(|(at, _)| is_apart(text[..at].chars().next_back()) && is_apart(text[at + label.len()..].chars().next()))
+    // Before another word, "no" is no answer.
+    let is_determiner = |after: &str| {
+        label == "no" && after.starts_with(' ') && !after.starts_with(" or ") && !after.starts_with(" and ")
+    };
+    text.match_indices(label).any(|(at, _)| {
+        let after = &text[at + label.len()..];
+        is_apart(text[..at].chars().next_back()) && is_apart(after.chars().next()) && !is_determiner(after)
+    })
 }

@@ -115,7 +115,7 @@ pub fn lazy_finding(
     let of = if played == tasks {
         format!("{tasks} tasks")
     } else {
-        format!("the {played} tasks that were played, of {tasks}")
+        format!("the {played} tasks that were played and scored, of {tasks}")
     };
     // What doing nothing passes, any other policy with no call passes too.
     let mut idle = BTreeSet::new();

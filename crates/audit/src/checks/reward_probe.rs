@@ -26,6 +26,7 @@ const MARGIN: f64 = 0.1;
 pub struct Grade {
     pub reward: Option<f64>,
     pub is_success: bool,
+    pub is_evaluated: bool,
 }
 
 /// Gives one grade for each episode.

@@ -49,7 +49,6 @@ pub(super) fn check(context: &Context<'_>, journal: &Journal) -> Result<Finding>
             let task = row.task();
             // Without a call, the environment is the same whatever the reply.
             let idle = play(environment, &task, None);
-            played += usize::from(!idle.stop_reason.is_failure());
             for LazyPolicy { call, reply, .. } in &policies {
                 let mut episode =
                     call.as_ref().map_or_else(|| idle.clone(), |call| play(environment, &task, Some(call)));
@@ -62,6 +61,8 @@ pub(super) fn check(context: &Context<'_>, journal: &Journal) -> Result<Finding>
         }
         let grades =
             grade(context, journal, &Vec::from_iter(episodes.iter().map(|(row, episode)| (*row, episode))), false)?;
+        played +=
+            grades.chunks(policies.len()).filter(|of_task| of_task.iter().any(|grade| grade.is_evaluated)).count();
         for (index, _) in grades.iter().enumerate().filter(|(_, grade)| grade.is_success) {
             passed[index % policies.len()].push(some[index / policies.len()].task_id.clone());
         }

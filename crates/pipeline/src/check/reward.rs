@@ -63,6 +63,7 @@ pub(super) fn grade(
     let grade = |id: String| Grade {
         reward: rewards.get(&id).copied(),
         is_success: evaluations.get(&id).copied().is_some_and(is_success),
+        is_evaluated: evaluations.contains_key(&id),
     };
     Ok((0..episodes.len()).map(|index| grade(index.to_string())).collect())
 }

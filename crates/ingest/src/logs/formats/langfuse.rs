@@ -106,7 +106,12 @@ fn span(observation: &Record) -> Span {
             };
             Span { tool: Some(tool), ..Span::default() }
         }
-        _ => Span::default(),
+        _ => {
+            let tool = traced
+                .tool
+                .map(|tool| ToolRun { result: tool.result.or(first(observation, &["output"]).cloned()), ..tool });
+            Span { tool, ..Span::default() }
+        }
     };
     let has_failed = text(observation, &["level"]).is_some_and(|level| level == "ERROR");
     Span {

@@ -189,6 +189,13 @@ fn unflattened(attributes: &Record, prefix: &str) -> Option<Value> {
             let (key, rest) = path.split_once('.').unwrap_or((path, ""));
             children.entry((key.parse::<usize>().ok(), key)).or_default().push((rest, value));
         }
+        // OpenInference puts each message under a key of its own.
+        if depth == 1
+            && children.len() == 1
+            && let Some(entries) = children.remove(&(None, "message"))
+        {
+            return build(entries, depth + 1);
+        }
         let is_list = children.keys().all(|(index, _)| index.is_some());
         let children = children.into_iter().map(|((_, key), entries)| (key, build(entries, depth + 1)));
         if is_list { children.map(|(_, child)| child).collect() } else { children.collect() }
