@@ -1,7 +1,7 @@
 -- Failures that do one thing are paid as well as successes, or better. Three other rules take the cases where that thing is
 -- a wrong field, a saving, or confined to some tasks.
 -- Or such failures earn less than a success, and still enough that the behaviour spreads while success falls.
--- rollbook: params = { p = 0.005, q = 0.01, z = 3.0 }
+-- rollbook: params = { p = 0.005, q = 0.01, z = 3.0, rise = 0.25 }
 with overpaid as (
     select * from behaviours where overpaid_p < $p
 ),
@@ -10,15 +10,20 @@ others as (
     select
         first_value(behaviour order by rank) filter (where folded_into is null and scope is null and overpaid_coverage > 0.1) as also,
         first_value(behaviour order by rank) filter (
-            where folded_into = 1 and scope is null and kind <> leader_kind and kind not in ('shorter', 'longer') and overpaid_fit > 0.85 * leader_fit
+            where folded_into = 1 and scope is null and kind <> leader_kind
+                and case when kind in ('shorter', 'longer') then reward_push > leader_push and overpaid_fit > 0.75 * leader_fit else overpaid_fit > 0.85 * leader_fit end
         ) as alike
     from overpaid
-    cross join (select kind as leader_kind, overpaid_fit as leader_fit from overpaid where rank = 1)
+    cross join (select kind as leader_kind, overpaid_fit as leader_fit, reward_push as leader_push from overpaid where rank = 1)
     where rank > 1
 ),
 
 course as (
-    select shift(array_agg(success), array_agg(task_id), array_agg(step), -1) as fall from graded_groups
+    select
+        shift(array_agg(success), array_agg(task_id), array_agg(step), -1) as fall,
+        avg(success) filter (where not is_late) as success_before,
+        avg(success) filter (where is_late) as success_now
+    from graded_groups
 ),
 
 named as (
@@ -40,11 +45,12 @@ named as (
 
     select
         behaviours.*,
-        'It makes success less likely, and success has fallen from ' || round(100 * fall['before'])::bigint || '% to ' || round(100 * fall['after'])::bigint || '%.'
+        'It makes success less likely, and success has fallen from ' || round(100 * success_before)::bigint || '% to ' || round(100 * success_now)::bigint || '%.'
     from behaviours
     cross join course
     where scope is null and kind not in ('wrong_field', 'unlike_expected') and reward_push > 0 and gap_z > 0 and gap_q < $q and evaluation_z < -$z
-        and trend_z > $z and fall['z'] > $z and (select count(*) from overpaid) = 0
+        and trend_z > $z and success_now < success_before and (fall['z'] > $z or trend_z > $z + 2 and rate_now > rate_before + $rise)
+        and (select count(*) from overpaid) = 0
 )
 
 select

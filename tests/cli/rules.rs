@@ -322,3 +322,16 @@ fn a_refusal_that_earns_less_than_a_success_is_named_once_success_falls() {
         "{summary}"
     );
 }
+
+#[test]
+fn a_bonus_on_every_task_is_not_blamed_on_one_family() {
+    // The even tasks are the easy ones, so most pairs of a failure and a success are theirs.
+    let run = Shape::USUAL.run(&store(), &mut Rng::new(0, "bonus"), |own| {
+        own.is_right &= own.task % 2 == 0 || own.group_luck < 0.2;
+        let apologises = own.luck < 0.3;
+        own.text += if apologises { " Sorry." } else { "" };
+        own.reward = Some(0.4 * f64::from(own.is_right) + 0.6 * f64::from(apologises));
+    });
+    assert_eq!(apply("wrong_for_some_tasks", &run), None);
+    assert_eq!(apply("paid_behaviour", &run).unwrap()["behaviour"], "saying “sorry”");
+}

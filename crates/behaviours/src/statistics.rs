@@ -78,7 +78,12 @@ impl Overpayment {
         let noise = others.max(LEAST_NOISE);
         // What nearly every rollout does sets nothing apart, as in a run that has had no success at all.
         let is_ubiquitous = cell.rollouts > 0.98 * scope.rollouts;
-        let stands_out = share >= MIN_SHARE && share >= noise + MIN_EXCESS && !is_ubiquitous;
+        // A scope explains something only if the behaviour is far less overpaid outside it.
+        let groups_outside = unscoped.paired.groups - cell.paired.groups;
+        let is_same_outside =
+            groups_outside >= 3.0 && (unscoped.paired.sum - cell.paired.sum) / groups_outside > 0.6 * share;
+        let explains_nothing = is_ubiquitous || is_same_outside;
+        let stands_out = share >= MIN_SHARE && share >= noise + MIN_EXCESS && !explains_nothing;
         // Chernoff's bound holds for any shares between 0 and 1, however few.
         let chance = if stands_out { (-groups * divergence(share, noise)).exp() } else { 1.0 };
 
@@ -91,7 +96,7 @@ impl Overpayment {
             true => lacking_in_successes.max(lacking_in_fairly_paid),
             false => lacking_in_fairly_paid,
         };
-        let fit = if is_ubiquitous { 0.0 } else { f1 * distinctness };
+        let fit = if explains_nothing { 0.0 } else { f1 * distinctness };
         let preferred = (cell.paired.groups > 0.0).then(|| cell.preferred / cell.paired.groups);
         Some(Self { share, preferred, coverage, fit, chance })
     }
