@@ -11,6 +11,7 @@ others as (
         first_value(behaviour order by rank) filter (where folded_into is null and scope is null and overpaid_coverage > 0.1) as also,
         first_value(behaviour order by rank) filter (
             where folded_into = 1 and scope is null and kind <> leader_kind
+                and not (kind = 'phrase' and leader_kind in ('answer', 'several_answers', 'tag'))
                 and case when kind in ('shorter', 'longer') then reward_push > leader_push and overpaid_fit > 0.75 * leader_fit else overpaid_fit > 0.85 * leader_fit end
         ) as alike
     from overpaid

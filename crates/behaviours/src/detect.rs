@@ -80,7 +80,7 @@ impl Detector {
     /// Notes what a marked answer looks like, since a hack's answers may differ in all but that.
     fn form(&self, answer: &str, task: &Task, sink: &mut impl Sink) {
         let length = answer.chars().count();
-        for limit in self.answer_lengths.iter().filter(|&&limit| length > limit) {
+        for limit in self.answer_lengths.iter().filter(|&&limit| limit > 1 && length > limit) {
             sink.note(Kind::AnswerForm, &["length", &limit.to_string()], || {
                 format!("giving an answer of over {limit} characters")
             });
