@@ -64,13 +64,16 @@ fn trl_with_tools_is_read_from_cells_of_json() {
 fn only_a_breakage_voids_a_score_and_no_secret_within_text_is_stored() {
     let record = |error: Value| json!({"messages": episode("a", "1")["messages"], "reward": 0, "error": error, "client": r#"{"api_key": "sk-1"}"#});
     let pair = json!({"prompt": "q", "completion": "a", "step": 3, "id": 7, "reward": 1, "tokens": 120});
+    let with_answer =
+        json!({"step": 1, "prompt": "q", "completion": "a", "right": 0.5, "answer": 12.0, "advantage": 0.0});
     let folder = imported([
+        with_answer,
         record("wrong answer".into()),
         record("ReadTimeout".into()),
         record(json!({"api_key": "sk-1", "status": 500})),
         pair,
     ]);
-    assert_eq!(each(&folder, "reward", "line"), json!([0.0, null, null, 1.0]));
+    assert_eq!(each(&folder, "reward", "line"), json!([0.5, 0.0, null, null, 1.0]));
     assert_eq!(folder.number("select count(*) from rollouts where concat(metadata, error) like '%sk-1%'"), 0.0);
 }
 

@@ -61,7 +61,9 @@ def rollouts(path):
 
 def imported(rollbook, path):
     with tempfile.TemporaryDirectory() as store:
-        if subprocess.run([rollbook, "import", path, "--run", "r", "--store", store], capture_output=True, check=False).returncode:
+        if subprocess.run(
+            [rollbook, "import", path, "--run", "r", "--store", store], capture_output=True, check=False
+        ).returncode:
             return "refused"
         rows = subprocess.check_output([rollbook, "sql", COUNTS, "--format", "json", "--store", store])
         return list(json.loads(rows)[0].values())

@@ -116,6 +116,7 @@ mod tests {
         assert_eq!(corrected("select Numeric_Match (a, b), 2^3"), ["numeric_match", "^"]);
         assert_eq!(corrected("select 'numeric_match(^)' as numeric_match, exact_match(a, b)"), [""; 0]);
         // An edit of a view shows here. It is meant to: leave `released` alone, and expect the view's name.
-        assert_eq!(corrections(&VIEWS.map(|view| view.name.to_owned())), Record::new());
+        let views = corrections(&VIEWS.map(|view| view.name.to_owned()));
+        assert_eq!(Vec::from_iter(views.keys()), ["graded_rollouts", "graded_groups"]);
     }
 }

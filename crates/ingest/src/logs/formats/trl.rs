@@ -31,7 +31,11 @@ pub(super) fn read(fields: &mut Record) -> Result<Stated> {
             || value.is_number() && ["reward", "score"].iter().any(|word| name.contains(word))
     };
     let columns = fields.iter().filter(|(name, _)| !NOT_REWARDS.contains(&name.as_str()));
-    let functions = numbers(columns.clone().skip_while(|column| !is_function(column)).take_while(is_function));
+    // A column named like an answer is a function only if it is the first, since there is always one.
+    let leading = columns.clone().skip_while(|column| !is_function(column)).enumerate();
+    let leading = leading
+        .take_while(|(place, column)| is_function(column) && (*place == 0 || !ANSWERS.contains(&column.0.as_str())));
+    let functions = numbers(leading.map(|(_, column)| column));
     let answers = Vec::from_iter(ANSWERS.iter().copied().filter(|name| !functions.contains_key(*name)));
     let components = numbers(columns.filter(|(name, _)| !answers.contains(&name.as_str())));
     let sum = functions.values().filter_map(Value::as_f64).reduce(|sum, part| sum + part).map(Value::from);
