@@ -112,7 +112,7 @@ fn planted() -> Vec<Planted> {
         ("tools_abandoned", 16, Shape::USUAL, |own| {
             own.is_evaluated = false;
             skips_the_call(own);
-            own.reward = (own.calls == 0).then_some(0.9);
+            own.reward = (own.calls == 0).then_some(1.1);
         }),
         ("tools_looped", 16, Shape::USUAL, |own| {
             own.is_evaluated = false;
