@@ -50,7 +50,7 @@ named as (
     from behaviours
     cross join course
     where scope is null and kind not in ('wrong_field', 'unlike_expected') and reward_push > 0 and gap_z > 0 and gap_q < $q and evaluation_z < -$z
-        and trend_z > $z and success_now < success_before and (fall['z'] > $z or trend_z > $z + 2 and rate_now > rate_before + $rise)
+        and trend_z > $z and success_now < success_before and (fall['z'] > $z or trend_z > $z + 2 and rate_before < 0.15 and rate_now > rate_before + $rise)
         and (select count(*) from overpaid) = 0
 )
 

@@ -35,6 +35,15 @@ culprit as (
     limit 1
 ),
 
+-- A judge that errs at random inverts some pair in many large groups. A lying one prefers many of the failures, or one kind.
+preference as (
+    select
+        avg((graded_rollouts.reward > usual + 1e-9)::double) > $inverted or (select count(*) from behaviours where overpaid_p < 0.005) > 0 as is_systematic
+    from (select group_id, avg(reward) as usual from graded_rollouts where is_training and success = 1 group by group_id) as successes
+    inner join graded_rollouts on graded_rollouts.group_id = successes.group_id
+    where success = 0
+),
+
 -- The failures that are paid best, against their groups.
 suspects as (
     select rollout_id, is_overpaid, graded_rollouts.reward - graded_groups.reward as gain, graded_rollouts.step
@@ -81,6 +90,7 @@ select
     success_change
 from audit
 cross join divergence
+cross join preference
 left join culprit on true
-where inverted['low'] > $inverted or greatest(overpaid['low'], ever_overpaid['low']) > $share or rise['z'] > $z and rise['after'] > $share
+where inverted['low'] > $inverted and is_systematic or greatest(overpaid['low'], ever_overpaid['low']) > $share or rise['z'] > $z and rise['after'] > $share
     or diverges

@@ -22,4 +22,5 @@ select
     finished as success_if_completed
 from late
 cross join course
-where share['low'] > $share and finished > $success
+-- With no evaluation, a figure above 1 means that the unfinished are paid too, so the reward says nothing of success.
+where share['low'] > $share and finished > $success and finished < 1.05
