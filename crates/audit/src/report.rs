@@ -36,8 +36,6 @@ pub fn report(store: &Store, runs: Vec<String>) -> Result<String> {
 
 fn of_run(journal: &Journal, room: usize) -> Result<Value> {
     let graded = graded(journal, |_| true)?.with_grades()?;
-    let settings = DiagnoseSettings::default();
-    let rules = rules(&settings, Path::new(""))?;
     let mut run = behaviours::run_of(&graded)?;
     // An import's stored findings may rest on a judge, and stand until it gains rollouts or scores.
     let is_current = matches!(journal.events().last(), Some(Event::Findings { .. }));
@@ -45,11 +43,14 @@ fn of_run(journal: &Journal, room: usize) -> Result<Value> {
     if let Some(step) = diagnosed.filter(|_| journal.imported().is_none()) {
         run.rollouts.retain(|rollout| rollout.step <= step);
     }
-    let coverage = coverage::lines(&graded, &run, &[])?;
     // What has never been diagnosed must not look healthy for that.
-    let found = match diagnosed {
-        Some(_) => stored_findings(journal, FindingSource::Diagnose)?,
-        None => Diagnosis::of(journal, &graded, run, &rules, &settings)?.findings,
+    let (found, coverage) = match diagnosed {
+        Some(_) => (stored_findings(journal, FindingSource::Diagnose)?, coverage::lines(&graded, &run, &[])?),
+        None => {
+            let settings = DiagnoseSettings::default();
+            let diagnosis = Diagnosis::of(journal, &graded, run, &rules(&settings, Path::new(""))?, &settings)?;
+            (diagnosis.findings, diagnosis.coverage)
+        }
     };
     let mut findings = gate_findings(journal)?;
     findings.extend(found.into_iter().filter(|finding| !journal.open_gates().contains_key(&*finding.rule)));

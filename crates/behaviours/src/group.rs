@@ -16,6 +16,10 @@ pub(crate) fn members(mut mask: u64) -> impl Iterator<Item = usize> {
     })
 }
 
+pub(crate) fn mask_of(members: impl Iterator<Item = usize>) -> u64 {
+    members.fold(0, |mask, member| mask | 1 << member)
+}
+
 pub(crate) fn count(mask: u64) -> f64 {
     mask.count_ones().into()
 }
@@ -44,9 +48,8 @@ pub(crate) struct Group {
 impl Group {
     /// A failure that earns within `margin` of a success is paid as well as that.
     pub(crate) fn of(rollouts: &[&Rollout], margin: f64) -> Self {
-        let mask = |has: &dyn Fn(&Rollout) -> bool| {
-            (0..rollouts.len()).filter(|&member| has(rollouts[member])).fold(0, |mask, member| mask | 1 << member)
-        };
+        let mask =
+            |has: &dyn Fn(&Rollout) -> bool| mask_of((0..rollouts.len()).filter(|&member| has(rollouts[member])));
         let scored = mask(&|rollout| rollout.reward.is_some());
         let successes = scored & mask(&|rollout| rollout.success == Some(true));
         let failures = scored & mask(&|rollout| rollout.success == Some(false));
@@ -60,9 +63,7 @@ impl Group {
         let member = |member: usize| {
             let of_successes = |holds: &dyn Fn(f64) -> bool| {
                 let rivals = if failures & 1 << member != 0 { successes } else { 0 };
-                members(rivals)
-                    .filter(|&rival| holds(pay[member] - pay[rival]))
-                    .fold(0, |mask, rival| mask | 1 << rival)
+                mask_of(members(rivals).filter(|&rival| holds(pay[member] - pay[rival])))
             };
             let (margin, tie) = if logged.is_some() { (LOGGED_TIE, LOGGED_TIE) } else { (margin + TIE, TIE) };
             let beats = of_successes(&|lead| lead > tie);

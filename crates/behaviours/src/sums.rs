@@ -3,7 +3,7 @@
 use crate::Run;
 use crate::behaviour::ByKey;
 use crate::catalogue::{Catalogue, EVERYWHERE, Found, MAX_SCOPED};
-use crate::group::{self, Group, Member, count, members};
+use crate::group::{self, Group, Member, count, mask_of, members};
 
 /// Longer runs have their steps put together in this many periods.
 const MAX_PERIODS: usize = 200;
@@ -231,9 +231,7 @@ impl<'a> Sums<'a> {
         let rollouts = Vec::from_iter(found.iter().map(|found| &self.run.rollouts[found.rollout]));
         let group = Group::of(&rollouts, self.totals.margin);
         let period = self.totals.periods.partition_point(|&first| first <= rollouts[0].step) - 1;
-        let mask = |has: &dyn Fn(usize) -> bool| {
-            (0..found.len()).filter(|&member| has(member)).fold(0, |mask, member| mask | 1u64 << member)
-        };
+        let mask = |has: &dyn Fn(usize) -> bool| mask_of((0..found.len()).filter(|&member| has(member)));
 
         let mut present = Vec::new();
         for (member, found) in found.iter().enumerate() {
