@@ -69,10 +69,15 @@ pub struct Effort {
 
 impl Effort {
     /// Adds the sampling of `episodes`.
-    pub fn add_sampling(&mut self, time: Duration, computed_tokens: usize, episodes: &[Episode]) {
+    pub fn add_sampling<'a>(
+        &mut self,
+        time: Duration,
+        computed_tokens: usize,
+        episodes: impl Iterator<Item = &'a Episode>,
+    ) {
         self.seconds += time.as_secs_f64();
         self.computed_tokens += computed_tokens;
-        for turn in episodes.iter().flat_map(|episode| &episode.turns) {
+        for turn in episodes.flat_map(|episode| &episode.turns) {
             self.rollout_tokens += turn.context_ids.len() + turn.sampled_ids.len();
             self.sampled_tokens += turn.sampled_ids.len();
         }

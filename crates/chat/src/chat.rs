@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result};
 use rollbook_core::{BlameInput, Message, Record, Role, ToolSpec, Turn, refuse};
 use serde_json::{Value, json};
 
+use crate::harmony;
 use crate::reply::Reply;
 use crate::sources::Sources;
 use crate::template::Template;
@@ -58,6 +59,7 @@ impl Chat {
 
         // A chat model's turn often ends on a token other than the `eos_token_id` of its base model.
         let mut stop_ids = vec![closer_id];
+        stop_ids.extend(vocabulary.id(harmony::CALL).filter(|_| syntax == Syntax::Harmony));
         stop_ids.extend(token("eos_token").and_then(|token| vocabulary.id(token)));
         for file in ["generation_config.json", "config.json"] {
             let ids = read_json(&folder.join(file))?["eos_token_id"].take();
@@ -92,16 +94,23 @@ impl Chat {
         tool_prompt(if self.syntax == Syntax::Prompted { &self.tools } else { &[] })
     }
 
-    /// For a template that knows no tools: one that takes them as others do, and writes what [`Self::render`] writes.
+    /// For a template that knows no tools, or writes no calls: one that takes them as others do, and writes what [`Self::render`] writes.
     pub fn template_with_tool_prompt(&self) -> Result<Option<String>> {
+        if self.syntax == Syntax::GraniteList && !self.tools.is_empty() {
+            return Ok(Some(self.template.sources.with_listed_calls()));
+        }
         Ok(self.tool_prompt()?.map(|_| self.template.sources.with_tool_prompt()))
     }
 
     /// The conversation as the template writes it. `prompt` appends the opening of an assistant's turn.
     pub fn render(&self, messages: &[Message], prompt: bool) -> Result<String> {
-        let (mut messages, mut tools) = self.syntax.write(messages, &self.tools)?;
-        messages.iter_mut().chain(tools.iter_mut().flatten()).for_each(|value| self.vocabulary.quote(value));
+        let (messages, tools) = self.syntax.write(messages, &self.tools, &self.vocabulary)?;
         self.template.render(messages, tools, prompt)
+    }
+
+    /// The token that ends `message`, while it is the last.
+    fn closer_of(&self, message: &Message) -> &str {
+        if self.syntax == Syntax::Harmony && !message.tool_calls.is_empty() { harmony::CALL } else { &self.closer }
     }
 
     /// The tokens of rendered text, with none added.
@@ -138,9 +147,10 @@ impl Chat {
         let whole = self.render(messages, true)?;
         if let Some(last) = last {
             let answered = self.render(&messages[..=last], false)?;
-            let end = answered.rfind(&self.closer).context("the template did not close an assistant's message")?;
+            let closer = self.closer_of(&messages[last]);
+            let end = answered.rfind(closer).context("the template did not close an assistant's message")?;
             let keeps_prompt = whole.starts_with(&self.render(&messages[..last], true)?);
-            if keeps_prompt && whole.starts_with(&answered[..end + self.closer.len()]) {
+            if keeps_prompt && whole.starts_with(&answered[..end + closer.len()]) {
                 // Encoded with the closer, since tokenizers treat the start of a text specially.
                 return Ok(Context { continues: true, ids: self.encode(&whole[end..])?.split_off(1) });
             }
@@ -162,7 +172,7 @@ impl Chat {
     /// Parses the text of one turn.
     pub fn parse(&self, text: &str) -> Reply {
         let opening = if self.opens_reasoning { "<think>" } else { "" };
-        Reply::parse(&format!("{opening}{text}"), (!self.tools.is_empty()).then_some(self.syntax))
+        Reply::parse(&format!("{opening}{text}"), self.syntax, &self.tools)
     }
 
     /// The turns that a policy would have sampled to write the assistant's part of `messages`.
@@ -170,15 +180,10 @@ impl Chat {
         let mut turns: Vec<Turn> = Vec::new();
         for index in (0..messages.len()).filter(|&index| messages[index].role == Role::Assistant) {
             let context = self.context(&messages[..index])?;
-            let prompt = self.render(&messages[..index], true)?;
-            let answered = self.render(&messages[..=index], false)?;
-            let Some((text, _)) = answered.strip_prefix(&prompt).and_then(|rest| rest.rsplit_once(&self.closer)) else {
-                refuse!("the template writes message {index} in a way that does not continue its own prompt");
-            };
             let mut turn = Turn {
                 parent_turn: turns.len().checked_sub(1).filter(|_| context.continues),
                 context_ids: context.ids,
-                sampled_ids: self.encode(&format!("{0}{text}{0}", self.closer))?.split_off(1),
+                sampled_ids: self.written_by_policy(messages, index)?,
                 ..Turn::default()
             };
             if !messages[index].is_imitated() {
@@ -187,6 +192,28 @@ impl Chat {
             turns.push(turn);
         }
         Ok(turns)
+    }
+
+    /// The tokens of the assistant's message at `index`, after its prompt.
+    fn written_by_policy(&self, messages: &[Message], index: usize) -> Result<Vec<u32>> {
+        let message = &messages[index];
+        let is_harmony = self.syntax == Syntax::Harmony;
+        if is_harmony && message.tool_calls.len() > 1 {
+            refuse!(
+                "message {index} makes {} calls, and this model's turn ends at its first; give each a message",
+                message.tool_calls.len()
+            );
+        }
+        // An answer would make harmony's template drop the reasoning of the calls before it.
+        let alone = [Message::new(Role::User, "?"), message.clone()];
+        let shown = if is_harmony { &alone } else { &messages[..=index] };
+        let prompt = self.render(&shown[..shown.len() - 1], true)?;
+        let answered = self.render(shown, false)?;
+        let closer = self.closer_of(message);
+        let Some((text, _)) = answered.strip_prefix(&prompt).and_then(|rest| rest.rsplit_once(closer)) else {
+            refuse!("the template writes message {index} in a way that does not continue its own prompt");
+        };
+        Ok(self.encode(&format!("{closer}{text}{closer}"))?.split_off(1))
     }
 }
 

@@ -8,6 +8,8 @@
 //! no error: the [`Reply`] has it as [`Malformed`].
 
 mod chat;
+mod function_tags;
+mod harmony;
 mod python_json;
 mod reply;
 mod sources;

@@ -1,11 +1,12 @@
 //! Reads reasoning, text and tool calls out of what a model wrote.
 
-use rollbook_core::{Message, Role, ToolCall};
+use rollbook_core::{Message, Record, Role, ToolCall, ToolSpec};
 use serde_json::Value;
 
-use crate::tools::{CALL_CLOSE, CALL_OPEN, Syntax};
+use crate::tools::{CALL_CLOSE, CALL_OPEN, LIST_OPEN, Syntax};
+use crate::{function_tags, harmony};
 
-const NOT_AN_OBJECT: &str = "the arguments must be a JSON object";
+pub(crate) const NOT_AN_OBJECT: &str = "the arguments must be a JSON object";
 
 /// One turn of the policy, parsed.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,15 +26,36 @@ pub struct Malformed {
     pub cause: String,
 }
 
-impl Reply {
-    /// With no `syntax` there are no tools, and nothing is taken for a call.
-    pub(crate) fn parse(text: &str, syntax: Option<Syntax>) -> Self {
+pub(crate) type Calls = Vec<Result<ToolCall, Malformed>>;
+
+/// What a turn's text comes apart into.
+pub(crate) struct Parts {
+    pub reasoning: Option<String>,
+    pub content: String,
+    pub calls: Calls,
+}
+
+impl Parts {
+    fn after_reasoning(text: &str, read: impl FnOnce(&str) -> (String, Calls)) -> Self {
         let (reasoning, text) = split_reasoning(text);
-        let (content, calls) = match syntax {
-            Some(Syntax::Hermes | Syntax::Prompted) => hermes(text),
-            Some(Syntax::Granite) => granite(text),
-            Some(Syntax::LlamaJson) => llama_json(text),
-            None => (text.to_owned(), Vec::new()),
+        let (content, calls) = read(text);
+        Self { reasoning, content, calls }
+    }
+}
+
+impl Reply {
+    /// With no `tools`, nothing is taken for a call.
+    pub(crate) fn parse(text: &str, syntax: Syntax, tools: &[ToolSpec]) -> Self {
+        let Parts { reasoning, content, calls } = match syntax {
+            Syntax::Harmony => harmony::read(text, !tools.is_empty()),
+            _ if tools.is_empty() => Parts::after_reasoning(text, |text| (text.to_owned(), Vec::new())),
+            Syntax::Hermes | Syntax::Prompted => Parts::after_reasoning(text, hermes),
+            Syntax::Granite => Parts::after_reasoning(text, granite),
+            Syntax::GraniteList => Parts::after_reasoning(text, granite_list),
+            Syntax::LlamaJson => Parts::after_reasoning(text, llama_json),
+            Syntax::FunctionTags => {
+                Parts::after_reasoning(&end_reasoning_at_call(text), |text| function_tags::read(text, tools))
+            }
         };
         let tool_calls = calls.iter().flatten().cloned().collect();
         let message = Message { reasoning, tool_calls, ..Message::new(Role::Assistant, content.trim()) };
@@ -48,7 +70,15 @@ fn split_reasoning(text: &str) -> (Option<String>, &str) {
     (Some(reasoning.trim().to_owned()), rest)
 }
 
-type Calls = Vec<Result<ToolCall, Malformed>>;
+/// Qwen3.5 may go from its reasoning straight to a call, and its server then takes the reasoning to be over.
+fn end_reasoning_at_call(text: &str) -> String {
+    match text.split_once(CALL_OPEN) {
+        Some((before, after)) if before.trim_start().starts_with("<think>") && !before.contains("</think>") => {
+            format!("{before}</think>{CALL_OPEN}{}", after.replacen("</think>", "", 1))
+        }
+        _ => text.to_owned(),
+    }
+}
 
 fn hermes(mut text: &str) -> (String, Calls) {
     let mut content = String::new();
@@ -108,6 +138,35 @@ fn granite(text: &str) -> (String, Calls) {
     (content, calls)
 }
 
+/// Either tag starts a list of calls, and nothing closes that. A call with no `arguments` has none.
+fn granite_list(mut text: &str) -> (String, Calls) {
+    let mut content = String::new();
+    let mut calls = Vec::new();
+    let tag_at = |text: &str, at: usize| [LIST_OPEN, CALL_OPEN].into_iter().find(|tag| text[at..].starts_with(tag));
+    while let Some((start, tag)) = text.match_indices('<').find_map(|(at, _)| Some((at, tag_at(text, at)?))) {
+        let body = &text[start + tag.len()..];
+        let mut lists = serde_json::Deserializer::from_str(body).into_iter::<Vec<Value>>();
+        let Some(Ok(list)) = lists.next() else {
+            calls.push(Err(Malformed {
+                text: body.to_owned(),
+                cause: format!("{tag} must be followed by a JSON list of calls"),
+            }));
+            break;
+        };
+        content += &text[..start];
+        for mut call in list {
+            if let Some(fields) = call.as_object_mut() {
+                fields.entry("arguments").or_insert(Record::new().into());
+            }
+            let call = read_call(&call.to_string());
+            content.extend(call.as_ref().err().map(|malformed| format!("{tag}[{}]", malformed.text)));
+            calls.push(call);
+        }
+        text = &body[lists.byte_offset()..];
+    }
+    (content + text, calls)
+}
+
 /// A message that is JSON with a `name` and `parameters` is a call; any other JSON is an answer.
 fn llama_json(text: &str) -> (String, Calls) {
     let tagged = text.trim().strip_prefix("<|python_tag|>");
@@ -136,9 +195,17 @@ fn read_call(json: &str) -> Result<ToolCall, Malformed> {
 mod tests {
     use super::*;
 
+    fn reply(text: &str, syntax: Syntax) -> Reply {
+        Reply::parse(
+            text,
+            syntax,
+            &[ToolSpec { name: "a".into(), description: String::new(), parameters: Value::Null }],
+        )
+    }
+
     /// The message's text, and each call's name or the cause of its fault.
     fn parse(text: &str, syntax: Syntax) -> (String, Vec<String>) {
-        let Reply { message, calls } = Reply::parse(text, Some(syntax));
+        let Reply { message, calls } = reply(text, syntax);
         (
             message.content,
             calls.into_iter().map(|call| call.map_or_else(|fault| fault.cause, |call| call.name)).collect(),
@@ -170,7 +237,7 @@ mod tests {
     #[test]
     fn only_granite_takes_arguments_as_json_text() {
         let text = r#"<tool_call>{"name": "a", "arguments": "{\"x\": 1}"}</tool_call>"#;
-        let call = Reply::parse(text, Some(Syntax::Granite)).calls.remove(0).unwrap();
+        let call = reply(text, Syntax::Granite).calls.remove(0).unwrap();
         assert_eq!(Value::from(call.arguments), serde_json::json!({"x": 1}));
         assert_eq!(parse(text, Syntax::Hermes).1, [NOT_AN_OBJECT]);
     }
@@ -199,6 +266,27 @@ mod tests {
             assert_eq!(parse(text, Syntax::Hermes), (String::new(), vec!["a".into()]));
         }
         assert_eq!(parse("Done. I removed </think>.", Syntax::Hermes).0, "Done. I removed </think>.");
+    }
+
+    #[test]
+    fn granite_3_lists_its_calls_after_either_tag() {
+        let list = r#" [{"name": "a", "arguments": {"x": "]"}}, {"name": "b"}]"#;
+        for tag in [LIST_OPEN, CALL_OPEN] {
+            assert_eq!(
+                parse(&format!("So{tag}{list}."), Syntax::GraniteList),
+                ("So.".into(), vec!["a".into(), "b".into()])
+            );
+        }
+        let (content, calls) = parse(r#"<|tool_call|>{"name": "a"}"#, Syntax::GraniteList);
+        assert!(content.ends_with('}') && calls[0].contains("a JSON list"), "{calls:?}");
+        assert!(parse(list, Syntax::GraniteList).1.is_empty());
+    }
+
+    #[test]
+    fn a_call_in_function_tags_ends_the_reasoning() {
+        let Reply { message, calls } =
+            reply("<think>Hm.\n<tool_call><function=a></function></tool_call>", Syntax::FunctionTags);
+        assert_eq!((message.reasoning.as_deref(), &*message.content, calls.len()), (Some("Hm."), "", 1));
     }
 
     #[test]

@@ -9,6 +9,9 @@ use serde_json::Value;
 /// Gives a conversation with tools the form of [`crate::tools::Syntax::Prompted`], for the template that follows it.
 const TOOL_PROMPT: &str = include_str!("tool_prompt.jinja");
 
+/// The same, for [`crate::tools::Syntax::GraniteList`].
+const LISTED_CALLS: &str = include_str!("listed_calls.jinja");
+
 /// The Jinja of a model's chat templates.
 #[derive(Clone)]
 pub(crate) struct Sources {
@@ -45,6 +48,11 @@ impl Sources {
     /// The default template, made to write the tool prompt itself.
     pub(crate) fn with_tool_prompt(&self) -> String {
         format!("{TOOL_PROMPT}{}", self.default)
+    }
+
+    /// The template for tools, made to write calls itself.
+    pub(crate) fn with_listed_calls(&self) -> String {
+        format!("{LISTED_CALLS}{}", self.tool_use.as_ref().unwrap_or(&self.default))
     }
 }
 

@@ -4,11 +4,14 @@ use anyhow::Result;
 use rollbook_core::{Message, Role, ToolSpec, refuse};
 use serde_json::{Value, json};
 
+use crate::harmony;
 use crate::python_json::dumps;
 use crate::template::Template;
+use crate::vocabulary::Vocabulary;
 
 pub(crate) const CALL_OPEN: &str = "<tool_call>";
 pub(crate) const CALL_CLOSE: &str = "</tool_call>";
+pub(crate) const LIST_OPEN: &str = "<|tool_call|>";
 
 /// The way that a model calls tools.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,6 +20,12 @@ pub(crate) enum Syntax {
     Hermes,
     /// The same, as vLLM's `granite4` parser reads it.
     Granite,
+    /// `<|tool_call|>[{"name": …, "arguments": …}]`, as in Granite 3. The template shows tools, and we write the calls.
+    GraniteList,
+    /// `<tool_call><function=f><parameter=p>…`, written by the template.
+    FunctionTags,
+    /// A message to `functions.f`, written by the template.
+    Harmony,
     /// A whole message of `{"name": …, "parameters": …}`, written by the template.
     LlamaJson,
     /// The template knows no tools, so we describe them and write Hermes calls as plain text.
@@ -44,19 +53,49 @@ impl Syntax {
             Ok(if text.contains("<|start_of_role|>") { Self::Granite } else { Self::Hermes })
         } else if dense.contains(r#"{"name":"probe_call","parameters":{"a":1}}"#) {
             Ok(Self::LlamaJson)
+        } else if dense.contains("<tool_call><function=probe_call><parameter=a>1</parameter></function></tool_call>") {
+            Ok(Self::FunctionTags)
+        } else if text.contains("functions.probe_call") && text.contains(harmony::CALL) {
+            Ok(Self::Harmony)
+        } else if text.contains("<|start_of_role|>") && !text.contains("probe_call") {
+            Ok(Self::GraniteList)
         } else {
-            refuse!("the template writes tool calls in neither the Hermes nor the Llama JSON syntax")
+            refuse!(
+                "the template writes tool calls in neither the Hermes nor the Llama JSON syntax, nor as `<function=…>` or in harmony"
+            )
         }
     }
 
-    /// The `messages` and `tools` to give the template.
-    pub(crate) fn write(self, messages: &[Message], tools: &[ToolSpec]) -> Result<(Vec<Value>, Option<Vec<Value>>)> {
+    /// The `messages` and `tools` to give the template. Whatever they quote of `vocabulary`'s special tokens stays text.
+    pub(crate) fn write(
+        self,
+        messages: &[Message],
+        tools: &[ToolSpec],
+        vocabulary: &Vocabulary,
+    ) -> Result<(Vec<Value>, Option<Vec<Value>>)> {
         let has_calls = messages.iter().any(|message| !message.tool_calls.is_empty());
-        if self == Self::Prompted && (has_calls || !tools.is_empty()) {
-            return Ok((prompted(messages, tools)?.iter().map(native).collect(), None));
+        let mut written = match self {
+            Self::Prompted if has_calls || !tools.is_empty() => prompted(messages, tools)?.iter().map(native).collect(),
+            Self::Harmony => harmony::write(messages),
+            _ => messages.iter().map(native).collect(),
+        };
+        let mut offered =
+            (self != Self::Prompted && !tools.is_empty()).then(|| Vec::from_iter(tools.iter().map(function)));
+        written.iter_mut().chain(offered.iter_mut().flatten()).for_each(|value| vocabulary.quote(value));
+        if self == Self::GraniteList {
+            written.iter_mut().try_for_each(list_calls)?;
         }
-        Ok((messages.iter().map(native).collect(), (!tools.is_empty()).then(|| tools.iter().map(function).collect())))
+        Ok((written, offered))
     }
+}
+
+/// Writes a message's calls after its text.
+fn list_calls(message: &mut Value) -> Result<()> {
+    if let Some(calls) = message["tool_calls"].as_array() {
+        let list = dumps(&Vec::from_iter(calls.iter().map(|call| &call["function"])), None)?;
+        message["content"] = format!("{}{LIST_OPEN}{list}", message["content"].as_str().unwrap_or_default()).into();
+    }
+    Ok(())
 }
 
 fn function(spec: &ToolSpec) -> Value {

@@ -16,6 +16,7 @@ mod policy;
 mod progress;
 mod random;
 mod rollout;
+mod routes;
 mod sampling;
 mod score;
 mod sections;
@@ -38,6 +39,8 @@ pub use policy::{Phase, staleness};
 pub use progress::Progress;
 pub use random::Rng;
 pub use rollout::{Call, CallStatus, Episode, Replay, StopReason, Turn};
+#[doc(hidden)]
+pub use routes::{Route, RoutedCompletion, RoutedEpisode};
 pub use sampling::{Completion, Finish, Request, Sampler, Sampling};
 pub use score::{Missing, Score};
 pub use sequence::{Sequence, Target};

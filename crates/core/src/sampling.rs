@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use crate::RoutedCompletion;
+
 /// How a token is drawn from the model's logits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {
@@ -71,4 +73,10 @@ pub trait Sampler {
 
     /// Answers every request, in order. One request's failure leaves the others alone.
     fn sample(&mut self, requests: &[Request<'_>]) -> Vec<anyhow::Result<Completion>>;
+
+    /// The same, with the experts that each token went to, past the first `known` tokens of each context.
+    #[doc(hidden)]
+    fn sample_routed(&mut self, requests: &[Request<'_>], _known: &[usize]) -> Vec<anyhow::Result<RoutedCompletion>> {
+        self.sample(requests).into_iter().map(|answer| Ok(answer?.into())).collect()
+    }
 }

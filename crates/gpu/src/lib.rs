@@ -14,12 +14,15 @@
 
 mod attention;
 mod buffer;
+mod delta;
 mod device;
 mod failure;
+mod gates;
 mod heads;
 mod logits;
 mod norms;
 mod product;
+mod quantised;
 mod reduce;
 mod rows;
 mod tiles;

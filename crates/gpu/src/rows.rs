@@ -145,7 +145,7 @@ pub(crate) fn add_weighted(table: &Buffer, places: &[usize], rows: &Buffer, weig
 }
 
 #[cube]
-fn sigmoid(value: f32) -> f32 {
+pub fn sigmoid(value: f32) -> f32 {
     1.0 / (1.0 + quick_exp(-value))
 }
 

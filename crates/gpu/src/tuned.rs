@@ -7,37 +7,79 @@ use burn::tensor::{DType, Transaction};
 use burn_cuda::{Cuda, CudaDevice};
 use rollbook_core::DeviceFailed;
 use rollbook_kernels::Heads;
-use rollbook_model::internal::{Distribution, Draw, Drawn, ReadRow, Scores, Shaping, draw_anywhere, read_rows};
-use rollbook_model::{Kernels, Precision, PrefixTree, RequiresGrad};
+use rollbook_kernels::internal::{Activation, DeltaHeads, DeltaInputs, Quantised};
+use rollbook_model::internal::{
+    Delta, Distribution, Draw, Drawn, ReadRow, Scores, Shaping, draw_anywhere, plan_unpadded, read_rows,
+};
+use rollbook_model::{Kernels, Portable, Precision, PrefixTree, RequiresGrad};
 
-use crate::attention::Plan;
+use crate::attention::{self, padded_size};
 use crate::buffer::{Buffer, Matrix, VECTOR};
+use crate::delta::{self, Scan, States};
 use crate::product::{self, Side};
-use crate::{heads, logits, norms, rows};
+use crate::quantised::Coded;
+use crate::{gates, heads, logits, norms, rows};
 
 /// CubeCL holds on to uploads until it is flushed, and counts their bytes in 32 bits.
-const FLUSH_BYTES: usize = 4 << 20;
+const FLUSH_BYTES: usize = 2 << 20;
 
 /// rollbook's own kernels for GPUs that have bf16.
 #[derive(Clone)]
 pub struct Tuned;
 
+/// A larger head would not fit in a warp's registers, so it attends in burn's operations.
+const MAX_HEAD_SIZE: usize = 128;
+
+type Fallback = Portable<Cuda>;
+
 impl Tuned {
-    /// A larger head would not fit in a warp's registers.
-    pub const MAX_HEAD_SIZE: usize = 128;
+    /// Whether these kernels can run a model that has such heads.
+    pub fn can_attend(heads: Heads) -> bool {
+        heads.size <= MAX_HEAD_SIZE || padded_size(heads.size) == heads.size
+    }
 }
 
-/// A matrix `[outputs, inputs]` in bf16.
+/// Which keys each query attends to.
+pub enum Plan {
+    Tiled(attention::Plan),
+    ForLargeHeads(<Fallback as Kernels>::Plan),
+}
+
+/// A matrix `[outputs, inputs]`.
 #[derive(Clone)]
 pub struct Frozen {
-    values: Buffer,
+    values: Values,
     shape: [usize; 2],
     /// Whether `values` has a row for each input.
     is_transposed: bool,
 }
 
-fn term<'a>(rows: &'a Buffer, matrix: &'a Frozen) -> [Side<'a>; 2] {
-    [Side { values: rows, is_transposed: false }, Side { values: &matrix.values, is_transposed: matrix.is_transposed }]
+#[derive(Clone)]
+enum Values {
+    Bf16(Buffer),
+    Coded(Coded),
+}
+
+impl Frozen {
+    fn in_bf16(&self) -> Buffer {
+        match &self.values {
+            Values::Bf16(values) => values.clone(),
+            Values::Coded(coded) => coded.widened(),
+        }
+    }
+}
+
+/// One launch, for one or two terms whose matrices are transposed alike.
+fn multiply(terms: &[(&Buffer, &Frozen)], onto: Option<&Buffer>, format: DType) -> Buffer {
+    let matrices = Vec::from_iter(terms.iter().map(|(_, matrix)| matrix.in_bf16()));
+    let sides = terms.iter().zip(&matrices).map(|((rows, matrix), values)| {
+        [Side { values: rows, is_transposed: false }, Side { values, is_transposed: matrix.is_transposed }]
+    });
+    product::compute(&Vec::from_iter(sides), onto, [terms[0].0.rows(), terms[0].1.shape[0]], format)
+}
+
+fn with_exact_queries([queries, keys, values]: &[Matrix; 3]) -> [Matrix; 3] {
+    [queries.clone().cast(DType::F32), keys.clone(), values.clone()]
 }
 
 fn buffers<const N: usize>(matrices: &[Matrix; N]) -> [Buffer; N] {
@@ -49,13 +91,17 @@ impl Kernels for Tuned {
     type Frozen = Frozen;
     type Operand = Buffer;
     type Plan = Plan;
+    type States = States;
 
     const JOINS: bool = true;
     const LOGIT_ROWS: usize = 1024;
     const SAMPLER_ROWS: usize = 4096;
 
     fn attention_bytes(heads: Heads, rows: usize) -> usize {
-        size_of::<f32>() * rows * heads.kv * heads.group * heads.size
+        match heads.size <= MAX_HEAD_SIZE {
+            true => size_of::<f32>() * rows * heads.kv * heads.group * heads.size,
+            false => Fallback::attention_bytes(heads, rows),
+        }
     }
 
     fn bucket(rows: usize) -> usize {
@@ -73,7 +119,11 @@ impl Kernels for Tuned {
         if is_large {
             values.client().flush().expect("an upload failed");
         }
-        Frozen { values, shape, is_transposed: false }
+        Frozen { values: Values::Bf16(values), shape, is_transposed: false }
+    }
+
+    fn load_quantised(matrix: &Quantised, _: Precision, device: &CudaDevice) -> Frozen {
+        Frozen { values: Values::Coded(Coded::upload(matrix, device)), shape: matrix.shape, is_transposed: false }
     }
 
     /// It waits once for them all.
@@ -90,7 +140,7 @@ impl Kernels for Tuned {
 
     fn select(matrix: &Frozen, rows: &[usize]) -> Matrix {
         assert!(!matrix.is_transposed, "rows are selected only from a matrix as it was loaded");
-        rows::gather(&matrix.values, matrix.shape[1], rows).into()
+        rows::gather(&matrix.in_bf16(), matrix.shape[1], rows).into()
     }
 
     fn gather(matrix: &Matrix, rows: &[usize]) -> Matrix {
@@ -114,17 +164,15 @@ impl Kernels for Tuned {
     }
 
     fn product(onto: Option<Matrix>, terms: &[(&Buffer, &Frozen)]) -> Matrix {
-        let shape = [terms[0].0.rows(), terms[0].1.shape[0]];
-        let terms = Vec::from_iter(terms.iter().map(|(rows, matrix)| term(rows, matrix)));
-        let alike = terms.chunk_by(|[_, one], [_, other]| one.is_transposed == other.is_transposed);
-        let sum = alike.flat_map(|terms| terms.chunks(2)).fold(onto.as_ref().map(Buffer::from), |sum, terms| {
-            Some(product::compute(terms, sum.as_ref(), shape, DType::F32))
-        });
+        let alike = terms.chunk_by(|(_, one), (_, other)| one.is_transposed == other.is_transposed);
+        let launches = alike.flat_map(|terms| terms.chunks(2));
+        let sum = launches
+            .fold(onto.as_ref().map(Buffer::from), |sum, terms| Some(multiply(terms, sum.as_ref(), DType::F32)));
         sum.expect("there is a term").into()
     }
 
     fn narrow_product(rows: &Buffer, matrix: &Frozen) -> Matrix {
-        product::compute(&[term(rows, matrix)], None, [rows.rows(), matrix.shape[0]], DType::BF16).into()
+        multiply(&[(rows, matrix)], None, DType::BF16).into()
     }
 
     fn add_outer(onto: Option<Matrix>, narrow: &Matrix, wide: &Buffer) -> Matrix {
@@ -180,16 +228,72 @@ impl Kernels for Tuned {
         table.into()
     }
 
-    fn plan_attention(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, device: &CudaDevice) -> Plan {
-        Plan::new(tree, nodes, heads, device)
+    fn plan_attention(
+        tree: &PrefixTree,
+        nodes: Range<usize>,
+        heads: Heads,
+        window: Option<usize>,
+        device: &CudaDevice,
+    ) -> Plan {
+        match heads.size <= MAX_HEAD_SIZE {
+            true => Plan::Tiled(attention::Plan::new(tree, nodes, heads, window, device)),
+            false => Plan::ForLargeHeads(plan_unpadded(tree, nodes, heads, window, device)),
+        }
     }
 
     fn attend(plan: &Plan, inputs: &[Matrix; 3]) -> [Matrix; 2] {
-        plan.forward(&buffers(inputs)).map(Matrix::from)
+        match plan {
+            Plan::Tiled(plan) => plan.forward(&buffers(inputs)).map(Matrix::from),
+            Plan::ForLargeHeads(plan) => Fallback::attend(plan, &with_exact_queries(inputs)),
+        }
     }
 
     fn attend_backward(plan: &Plan, gradient: &Matrix, inputs: &[Matrix; 3], attended: &[Matrix; 2]) -> [Matrix; 3] {
-        plan.backward(&gradient.into(), &buffers(inputs), &buffers(attended)).map(Matrix::from)
+        match plan {
+            Plan::Tiled(plan) => {
+                plan.backward(&gradient.into(), &buffers(inputs), &buffers(attended)).map(Matrix::from)
+            }
+            Plan::ForLargeHeads(plan) => {
+                Fallback::attend_backward(plan, gradient, &with_exact_queries(inputs), attended)
+            }
+        }
+    }
+
+    fn add_sinks(attended: [Matrix; 2], sinks: &Matrix, heads: Heads) -> [Matrix; 2] {
+        if heads.size > MAX_HEAD_SIZE {
+            return Fallback::add_sinks(attended, sinks, heads);
+        }
+        let [output, log_totals] = buffers(&attended);
+        let log_totals = gates::add_sinks(&output, &log_totals, &sinks.into(), heads.size);
+        [output.into(), log_totals.into()]
+    }
+
+    fn activate(gate_and_up: &Matrix, weights: &[f32], activation: Activation, _: Precision) -> Buffer {
+        gates::activate(&gate_and_up.into(), weights, activation)
+    }
+
+    fn activate_backward(
+        gradient: &Matrix,
+        gate_and_up: &Matrix,
+        weights: &[f32],
+        activation: Activation,
+        _: Precision,
+    ) -> (Buffer, Matrix) {
+        let [d_gate_and_up, d_weights] =
+            gates::activate_backward(&gradient.into(), &gate_and_up.into(), weights, activation);
+        (d_gate_and_up, d_weights.into())
+    }
+
+    fn scan_bytes(heads: DeltaHeads, rows: usize) -> usize {
+        delta::backward_bytes(heads, rows)
+    }
+
+    fn scan(delta: &Delta<'_, Self>, states: &mut States) -> Matrix {
+        Scan::new(delta).forward(states).into()
+    }
+
+    fn scan_backward(delta: &Delta<'_, Self>, gradient: &Matrix) -> DeltaInputs<Matrix> {
+        Scan::new(delta).backward(&gradient.into()).map(|rows| rows.clone().into())
     }
 
     fn score_rows(

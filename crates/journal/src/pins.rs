@@ -15,10 +15,14 @@ pub type Pins = BTreeMap<Pin, String>;
 pub enum Pin {
     #[serde(rename = "model.lora_alpha")]
     LoraAlpha,
+    #[serde(rename = "model.lora_experts")]
+    LoraExperts,
     #[serde(rename = "model.lora_rank")]
     LoraRank,
     #[serde(rename = "model.name or model.revision")]
     ModelSource,
+    #[serde(rename = "model.quantize")]
+    Quantize,
     #[serde(rename = "model.template_options")]
     TemplateOptions,
     #[serde(rename = "seed")]
@@ -42,11 +46,27 @@ pub enum Pin {
 }
 
 impl Pin {
+    /// Its value in a run that began with `pins`, which may be from before there was this one.
+    pub fn among(self, pins: &Pins) -> Option<&str> {
+        let earlier = match self {
+            Self::LoraExperts => Some("false"),
+            Self::Quantize => Some("none"),
+            _ => None,
+        };
+        pins.get(&self).map(String::as_str).or(earlier)
+    }
+
     /// Whether a run's policies are of no use under another value.
     pub(crate) fn voids_policies(self) -> bool {
         matches!(
             self,
-            Self::LoraAlpha | Self::LoraRank | Self::ModelSource | Self::ModelFiles | Self::FixedPolicy | Self::Start
+            Self::LoraAlpha
+                | Self::LoraExperts
+                | Self::LoraRank
+                | Self::ModelSource
+                | Self::ModelFiles
+                | Self::FixedPolicy
+                | Self::Start
         )
     }
 }
@@ -55,8 +75,10 @@ impl fmt::Display for Pin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::LoraAlpha => "model.lora_alpha",
+            Self::LoraExperts => "model.lora_experts",
             Self::LoraRank => "model.lora_rank",
             Self::ModelSource => "model.name or model.revision",
+            Self::Quantize => "model.quantize",
             Self::TemplateOptions => "model.template_options",
             Self::Seed => "seed",
             Self::TaskQuery => "tasks.query, or how its rows are read,",

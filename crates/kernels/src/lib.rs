@@ -7,10 +7,14 @@
 //! Nothing here returns an error. The caller must give slices of the sizes that it states.
 
 mod attention;
+mod coded_panels;
+mod delta;
 mod exponential;
+mod gates;
 mod outer;
 mod packed;
 mod product;
+mod quantised;
 mod rows;
 mod simd;
 mod tile;
@@ -22,3 +26,12 @@ pub use packed::{Packed, to_bf16};
 pub use product::{add_product, product};
 pub use rows::{normalise, normalise_backward, rotate, swiglu, swiglu_backward};
 pub use simd::instruction_set;
+
+/// What only rollbook's other crates need. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::delta::{DeltaHeads, DeltaInputs, DeltaRule, DeltaStates, Stretch};
+    pub use crate::gates::{Activation, add_sinks, gate, gate_backward};
+    pub use crate::quantised::{BLOCK, Code, Quantised};
+    pub use crate::rows::{add_rows, gather};
+}

@@ -2,8 +2,12 @@
 //!
 //! Both are made of words: an f32, or in its bits a pair of bf16 that are neighbours along the summed dimension.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
+use crate::coded_panels::CodedPanels;
+use crate::quantised::Quantised;
 use crate::rows::in_parts;
 use crate::simd::{LANES, prefetch_all, scratch, vectorised};
 
@@ -21,9 +25,34 @@ pub struct Packed {
     /// The lines in a panel.
     pub(crate) depth: usize,
     inputs: usize,
+    panels: Panels,
+}
+
+enum Panels {
+    Plain(Aligned),
+    Coded(CodedPanels),
+}
+
+/// Words that start at a cache line.
+#[derive(Default)]
+pub(crate) struct Aligned {
     words: Vec<f32>,
-    /// The first word that starts a cache line.
     start: usize,
+}
+
+impl Aligned {
+    /// Gives room for `count` words, whose values mean nothing.
+    fn room(&mut self, count: usize) -> &mut [f32] {
+        if self.words.len() < self.start + count {
+            self.words = scratch(count + LANES);
+            self.start = self.words.as_ptr().align_offset(4 * LANES);
+        }
+        &mut self.words[self.start..][..count]
+    }
+}
+
+fn panel_width(outputs: usize) -> usize {
+    outputs.next_power_of_two().clamp(LANES, PANEL)
 }
 
 #[inline(always)]
@@ -123,35 +152,60 @@ impl Packed {
         })
     }
 
+    /// The matrix stays in its few bits. `is_bf16` is the precision of the products with it.
+    #[doc(hidden)]
+    pub fn quantised(matrix: &Quantised, is_bf16: bool) -> Self {
+        let [outputs, inputs] = matrix.shape;
+        let width = panel_width(outputs);
+        let panels = Panels::Coded(CodedPanels::new(matrix, width));
+        Self { outputs, is_bf16, width, depth: words_in(inputs, is_bf16), inputs, panels }
+    }
+
     /// `fill` is given a panel's first output, its width, and its words.
     fn from_panels(
         [outputs, inputs]: [usize; 2],
         is_bf16: bool,
         fill: impl Fn(usize, usize, &mut [f32]) + Sync,
     ) -> Self {
-        let width = outputs.next_power_of_two().clamp(LANES, PANEL);
+        let width = panel_width(outputs);
         let depth = words_in(inputs, is_bf16);
-        let mut words = scratch(outputs.next_multiple_of(width) * depth + LANES);
-        let start = words.as_ptr().align_offset(4 * LANES);
-        let panels = words[start..][..outputs.next_multiple_of(width) * depth].par_chunks_mut(width * depth);
+        let mut words = Aligned::default();
+        let panels = words.room(outputs.next_multiple_of(width) * depth).par_chunks_mut(width * depth);
         panels.enumerate().for_each(|(index, panel)| {
             if (index + 1) * width > outputs {
                 panel.fill(0.0);
             }
             fill(index * width, width, panel);
         });
-        Self { outputs, is_bf16, width, depth, inputs, words, start }
+        Self { outputs, is_bf16, width, depth, inputs, panels: Panels::Plain(words) }
     }
 
-    pub(crate) fn panel(&self, index: usize) -> &[f32] {
-        &self.words[self.start + index * self.width * self.depth..][..self.width * self.depth]
+    pub(crate) fn is_quantised(&self) -> bool {
+        matches!(self.panels, Panels::Coded(_))
+    }
+
+    /// Some lines of a panel, from an even one on. Those of a quantised matrix are widened into `buffer`.
+    pub(crate) fn lines<'a>(&'a self, panel: usize, lines: Range<usize>, buffer: &'a mut Aligned) -> &'a [f32] {
+        let count = lines.len() * self.width;
+        match &self.panels {
+            Panels::Plain(Aligned { words, start }) => {
+                &words[start + (panel * self.depth + lines.start) * self.width..][..count]
+            }
+            Panels::Coded(coded) => {
+                let words = buffer.room(count);
+                coded.widen(panel, lines.start, self.is_bf16, words);
+                words
+            }
+        }
     }
 
     /// Its rows for `outputs`, one after another.
     pub fn select(&self, outputs: &[usize]) -> Vec<f32> {
         let mut rows = scratch(outputs.len() * self.inputs);
         in_parts(&mut rows, self.inputs, |row, values| {
-            let words = self.panel(outputs[row] / self.width)[outputs[row] % self.width..].iter().step_by(self.width);
+            let mut buffer = Aligned::default();
+            let panel = self.lines(outputs[row] / self.width, 0..self.depth, &mut buffer);
+            let words = panel[outputs[row] % self.width..].iter().step_by(self.width);
             for (values, &word) in values.chunks_mut(1 + usize::from(self.is_bf16)).zip(words) {
                 for (index, value) in values.iter_mut().enumerate() {
                     *value = if self.is_bf16 { half(word, index == 1) } else { word };
@@ -165,16 +219,17 @@ impl Packed {
     pub fn transposed(&self) -> Self {
         Self::from_panels([self.inputs, self.outputs], self.is_bf16, |first, width, panel| {
             let per_word = 1 + usize::from(self.is_bf16);
-            let block = |index: usize| {
-                let rest = &self.panel(index)[first / per_word * self.width..];
-                &rest[..rest.len().min(width / per_word * self.width)]
-            };
+            let own_lines = first / per_word..self.depth.min((first + width) / per_word);
+            let mut buffers = [Aligned::default(), Aligned::default()];
             for (index, lines) in panel.chunks_mut(width * self.width / per_word).enumerate() {
-                let next = if (index + 1) * self.width < self.outputs { block(index + 1) } else { &[] };
+                let [buffer, spare] = &mut buffers;
+                let block = self.lines(index, own_lines.clone(), buffer);
+                let has_next = (index + 1) * self.width < self.outputs && !self.is_quantised();
+                let next = if has_next { self.lines(index + 1, own_lines.clone(), spare) } else { &[] };
                 let mut ahead = next.chunks(width);
                 for (at, line) in lines.chunks_exact_mut(width).enumerate() {
                     prefetch_all(ahead.next().unwrap_or_default());
-                    let sources = block(index).chunks_exact(self.width);
+                    let sources = block.chunks_exact(self.width);
                     if self.is_bf16 {
                         for (words, source) in line.as_chunks_mut().0.iter_mut().zip(sources) {
                             let [a, b] = source.as_chunks().0[at];

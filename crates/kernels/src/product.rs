@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use rayon::prelude::*;
 
-use crate::packed::{Packed, widen};
+use crate::packed::{Aligned, Packed, widen};
 use crate::simd::{Isa, LANES, prefetch, scratch};
 use crate::tile::{Lines, Sums, form, multiply};
 
@@ -79,11 +79,15 @@ fn share_out(sums: &mut [f32], terms: &[(&[f32], &Packed)], is_fresh: bool) {
     };
     // Left to itself, rayon hands out runs of tasks, and one core waits for the end of the last run.
     tasks.into_par_iter().with_max_len(1).for_each(|(first_row, first_panel, mut rows): (_, _, Vec<&mut [f32]>)| {
+        let mut buffer = Aligned::default();
         for first_line in (0..terms.iter().map(|term| term.1.depth).max().unwrap_or(0)).step_by(LINES_AT_ONCE) {
             for column in (0..rows[0].len()).step_by(width) {
                 for (index, (_, matrix)) in terms.iter().enumerate().filter(|(_, term)| first_line < term.1.depth) {
                     let sums = Window { rows: &mut rows, column, is_fresh: is_fresh && index == 0 && first_line == 0 };
-                    add_panel(sums, &lefts[index], first_row, matrix, first_panel + column / width, first_line);
+                    let panel = first_panel + column / width;
+                    let lines =
+                        matrix.lines(panel, first_line..matrix.depth.min(first_line + LINES_AT_ONCE), &mut buffer);
+                    add_panel(sums, &lefts[index], first_row, matrix, lines, first_line);
                 }
             }
         }
@@ -134,13 +138,15 @@ fn add_panel<const WIDTH: usize>(
     left: &Left<'_>,
     first_row: usize,
     matrix: &Packed,
-    panel: usize,
+    lines: &[f32],
     first_line: usize,
 ) {
     let depth = matrix.depth;
     let columns = sums.rows[0].len() - sums.column;
-    let lines = &matrix.panel(panel).as_chunks::<WIDTH>().0[first_line..depth.min(first_line + LINES_AT_ONCE)];
-    let next = lines.as_ptr().wrapping_add(if columns > WIDTH { depth } else { lines.len() }).cast();
+    let lines = lines.as_chunks::<WIDTH>().0;
+    let ahead = if columns > WIDTH { depth } else { lines.len() };
+    // Lines that were just widened have nothing after them.
+    let next = lines.as_ptr().wrapping_add(if matrix.is_quantised() { 0 } else { ahead }).cast();
     let shape = [sums.rows.len(), WIDTH.min(columns), lines.len()];
     let right = Panel { lines, next, fetched: 0 };
     let values = &*left.values;

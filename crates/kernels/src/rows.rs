@@ -1,4 +1,4 @@
-//! The kernels that work on each row alone: norm, rotation and SwiGLU, forwards and backwards.
+//! The kernels that work on each row alone: norm, rotation and SwiGLU, forwards and backwards, and moving rows.
 
 use rayon::prelude::*;
 
@@ -25,7 +25,7 @@ pub(crate) fn in_parts(values: &mut [f32], width: usize, work: impl Fn(usize, &m
 }
 
 /// `N` matrices of words, whose rows `fill` writes as values. They are rounded while they are in the nearest cache.
-fn rows_of_words<const N: usize>(
+pub(crate) fn rows_of_words<const N: usize>(
     [rows, width]: [usize; 2],
     is_bf16: bool,
     fill: impl Fn(usize, usize, &mut [f32]) + Sync,
@@ -128,7 +128,7 @@ pub fn rotate(values: &mut [f32], width: usize, angles: &[f32], head_size: usize
 }
 
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
+pub(crate) fn sigmoid(x: f32) -> f32 {
     let small = exp(-x.abs());
     (if x >= 0.0 { 1.0 } else { small }) / (1.0 + small)
 }
@@ -162,4 +162,26 @@ pub fn swiglu_backward(gradient: &[f32], [gate, up]: [&[f32]; 2], width: usize, 
             }
         },
     )
+}
+
+/// The rows at `places`, one after another.
+pub fn gather(table: &[f32], width: usize, places: &[usize]) -> Vec<f32> {
+    let mut rows = scratch(places.len() * width);
+    in_parts(&mut rows, width, |row, values| values.copy_from_slice(&table[places[row] * width..][..width]));
+    rows
+}
+
+/// Adds each of `rows`, times its weight, to its place in `table`, in their order.
+pub fn add_rows(table: &mut [f32], places: &[usize], rows: &[f32], weights: &[f32]) {
+    let width = rows.len() / places.len();
+    vectorised(
+        #[inline(always)]
+        || {
+            for ((place, row), weight) in places.iter().zip(rows.chunks(width)).zip(weights) {
+                for (sum, value) in table[place * width..].iter_mut().zip(row) {
+                    *sum += value * weight;
+                }
+            }
+        },
+    );
 }

@@ -1,20 +1,47 @@
-//! Per-node tables that grow with the sampler's tree.
+//! What each layer keeps of the nodes that the sampler has computed.
+
+use std::ops::Range;
 
 use crate::kernels::{Kernels, Matrix};
 use crate::tensors::zeros;
 
+/// A layer that attends fills the first two, and a recurrent one the others.
+pub(crate) struct LayerCache<K: Kernels> {
+    pub keys: NodeTable<K>,
+    pub values: NodeTable<K>,
+    pub states: K::States,
+    /// For queries, keys and values, as a [`crate::scan::Scan`] lays them out.
+    pub tails: [Option<Matrix<K>>; 3],
+}
+
+impl<K: Kernels> Default for LayerCache<K> {
+    fn default() -> Self {
+        Self {
+            keys: NodeTable::new(),
+            values: NodeTable::new(),
+            states: K::States::default(),
+            tails: Default::default(),
+        }
+    }
+}
+
 /// One row per computed node, followed by spare rows.
-pub(crate) struct NodeTable<K: Kernels>(Option<Matrix<K>>);
+pub(crate) struct NodeTable<K: Kernels> {
+    rows: Option<Matrix<K>>,
+    nodes: usize,
+}
 
 impl<K: Kernels> NodeTable<K> {
     pub(crate) fn new() -> Self {
-        Self(None)
+        Self { rows: None, nodes: 0 }
     }
 
-    /// Writes the rows from `start` on, and returns the whole table. Drop that before the next call, or it is copied.
-    pub(crate) fn write(&mut self, start: usize, rows: Matrix<K>) -> Matrix<K> {
+    /// Writes the rows of `nodes` unless it has them, and returns the whole table. Drop that before the next call, or it is copied.
+    pub(crate) fn extend(&mut self, nodes: Range<usize>, rows: Matrix<K>) -> Matrix<K> {
         let [count, width] = rows.dims();
-        let table = match self.0.take() {
+        let start = nodes.start;
+        let table = match self.rows.take() {
+            Some(table) if start < self.nodes => table,
             None => rows,
             Some(table) if start + count <= table.dims()[0] => K::write_rows(table, start, rows),
             Some(table) => {
@@ -23,10 +50,11 @@ impl<K: Kernels> NodeTable<K> {
                 K::write_rows(K::write_rows(larger, 0, table), start, rows)
             }
         };
-        self.0.insert(table).clone()
+        self.nodes = self.nodes.max(nodes.end);
+        self.rows.insert(table).clone()
     }
 
     pub(crate) fn rows(&self) -> Option<Matrix<K>> {
-        self.0.clone()
+        self.rows.clone()
     }
 }

@@ -5,14 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 use rollbook_core::{BlameInput, refuse};
 use rollbook_kernels::Heads;
-use serde::Deserialize;
 use serde_json::Value;
 
+use crate::architecture::{AttentionExtras, Experts, FeedForward, LayerKind, Mixer, Recurrence};
+use crate::families::{Family, flag_or, positive_or, size, size_or};
 use crate::granite::{self, Scales};
+use crate::linears::Coverage;
 use crate::rope::Rope;
-
-/// Granite 4, whose dense models have this type too.
-const GRANITE_4: &str = "granitemoehybrid";
 
 /// The shape of a supported model.
 #[derive(Clone, Debug)]
@@ -21,42 +20,24 @@ pub struct Config {
     pub vocab_size: usize,
     /// The most tokens that the model can read.
     pub context_length: usize,
+    pub(crate) family: Family,
     pub(crate) hidden: usize,
-    pub(crate) mlp: usize,
-    pub(crate) layers: usize,
+    pub(crate) layers: Vec<LayerKind>,
     pub(crate) heads: usize,
     pub(crate) kv_heads: usize,
     pub(crate) head_size: usize,
+    pub(crate) attention: AttentionExtras,
     pub(crate) norm_eps: f32,
     pub(crate) tied_head: bool,
-    pub(crate) qkv_bias: bool,
-    pub(crate) output_bias: bool,
     pub(crate) mlp_bias: bool,
-    pub(crate) head_norms: bool,
-    /// Whether the gate and the up projection are saved, and so adapted, as one matrix.
-    pub(crate) joined_mlp: bool,
     pub(crate) rope: Rope,
     pub(crate) scales: Scales,
-}
-
-#[derive(Deserialize)]
-struct Saved {
-    vocab_size: usize,
-    max_position_embeddings: usize,
-    hidden_size: usize,
-    intermediate_size: usize,
-    shared_intermediate_size: Option<usize>,
-    num_hidden_layers: usize,
-    num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
-    rms_norm_eps: f32,
-    #[serde(default)]
-    tie_word_embeddings: bool,
-    #[serde(default)]
-    attention_bias: bool,
-    #[serde(default)]
-    mlp_bias: bool,
+    /// Whether the text model is one part of a model that also reads images.
+    pub(crate) is_multimodal: bool,
+    /// The bits that the layers' matrices are rounded to as they are read.
+    pub(crate) quantize: Option<usize>,
+    /// What a new adapter covers.
+    pub(crate) coverage: Coverage,
 }
 
 impl Config {
@@ -66,60 +47,75 @@ impl Config {
         parse().blame(path.display())
     }
 
-    pub(crate) fn parse(json: &Value) -> Result<Self> {
-        let family = json["model_type"].as_str().unwrap_or("unnamed");
-        if !["llama", "qwen2", "qwen3", "granite", GRANITE_4].contains(&family) {
-            refuse!("the architecture `{family}` is not supported; use a Llama, Qwen2, Qwen3 or dense Granite model");
-        }
-        if family == GRANITE_4 {
-            granite::check_dense(json)?;
-        }
-        if let Some(class) = json["architectures"][0].as_str().filter(|class| !class.ends_with("ForCausalLM")) {
+    pub(crate) fn parse(whole: &Value) -> Result<Self> {
+        let family = Family::of(whole)?;
+        let is_multimodal = family.is_qwen3_5() && whole["text_config"].is_object();
+        let json = if is_multimodal { &whole["text_config"] } else { whole };
+        let generates = |class: &str| {
+            class.ends_with("ForCausalLM") || family.is_qwen3_5() && class.ends_with("ForConditionalGeneration")
+        };
+        if let Some(class) = whole["architectures"][0].as_str().filter(|class| !generates(class)) {
             refuse!("`{class}` does not generate text; use a causal language model");
         }
-        if !json["quantization_config"].is_null() {
-            refuse!("quantised weights are not supported; use the model's bf16 or f32 release");
-        }
-        if json["use_sliding_window"] == true {
-            refuse!("sliding-window attention is not supported");
-        }
-        if let Some(activation) = json["hidden_act"].as_str().filter(|&name| name != "silu") {
-            refuse!("the activation `{activation}` is not supported");
-        }
-        let saved = Saved::deserialize(json)?;
-        let heads = saved.num_attention_heads;
-        let kv_heads = saved.num_key_value_heads.unwrap_or(heads);
-        let head_size = saved.head_dim.or(saved.hidden_size.checked_div(heads)).unwrap_or(0);
-        let mlp = match family {
-            GRANITE_4 => saved.shared_intermediate_size.unwrap_or(1024),
-            _ => saved.intermediate_size,
-        };
-        let sizes = [heads, head_size, saved.vocab_size, saved.hidden_size, mlp];
-        if sizes.contains(&0) || !heads.is_multiple_of(kv_heads) || !head_size.is_multiple_of(2) {
+        check_quantisation(family, &whole["quantization_config"])?;
+        check_quantisation(family, &json["quantization_config"])?;
+        check_settings(family, json)?;
+
+        let hidden = size(json, "hidden_size")?;
+        let heads = size(json, "num_attention_heads")?;
+        let kv_heads = size_or(json, "num_key_value_heads", heads)?;
+        let head_size = size_or(json, "head_dim", hidden / heads)?;
+        if head_size == 0 || !heads.is_multiple_of(kv_heads) || !head_size.is_multiple_of(2) {
             refuse!("{heads} heads of size {head_size} with {kv_heads} key-value heads is not a possible shape");
         }
-        let scales = if family.starts_with("granite") { Scales::of_granite(json, head_size)? } else { Scales::NONE };
-        let has_positions = family != GRANITE_4 || json["position_embedding_type"] == "rope";
-        let rope = if has_positions { Rope::from_config(json, head_size)? } else { Rope::none(head_size) };
+        let scales = if family.is_granite() { Scales::of_granite(json, head_size)? } else { Scales::NONE };
+        let has_positions = family != Family::Granite4 || json["position_embedding_type"] == "rope";
+        let usual_epsilon = if family == Family::GptOss { 1e-5 } else { 1e-6 };
         Ok(Self {
-            vocab_size: saved.vocab_size,
-            context_length: saved.max_position_embeddings,
-            hidden: saved.hidden_size,
-            mlp,
-            layers: saved.num_hidden_layers,
+            vocab_size: size(json, "vocab_size")?,
+            context_length: size(json, "max_position_embeddings")?,
+            family,
+            hidden,
+            layers: family.layers(json)?,
             heads,
             kv_heads,
             head_size,
-            norm_eps: saved.rms_norm_eps * scales.epsilon,
-            tied_head: saved.tie_word_embeddings,
-            qkv_bias: family == "qwen2" || saved.attention_bias,
-            output_bias: family != "qwen2" && saved.attention_bias,
-            mlp_bias: ["llama", "granite"].contains(&family) && saved.mlp_bias,
-            head_norms: family == "qwen3",
-            joined_mlp: family == GRANITE_4,
-            rope,
+            attention: family.attention(json)?,
+            norm_eps: positive_or(json, "rms_norm_eps", usual_epsilon)? as f32 * scales.epsilon,
+            tied_head: flag_or(json, "tie_word_embeddings", false)? || whole["tie_word_embeddings"] == true,
+            mlp_bias: matches!(family, Family::Llama | Family::Granite) && flag_or(json, "mlp_bias", false)?,
+            rope: if has_positions { Rope::from_config(family, json, head_size)? } else { Rope::none(head_size) },
             scales,
+            is_multimodal,
+            quantize: None,
+            coverage: Coverage::Linears,
         })
+    }
+
+    /// Has the layers' matrices rounded to 8 or 4 bits as they are read.
+    #[doc(hidden)]
+    pub fn quantize(&mut self, bits: Option<usize>) {
+        self.quantize = bits;
+    }
+
+    #[doc(hidden)]
+    pub fn quantized(&self) -> Option<usize> {
+        self.quantize
+    }
+
+    /// Has new adapters cover the experts too.
+    #[doc(hidden)]
+    pub fn adapt_experts(&mut self) -> Result<()> {
+        if !self.has_experts() {
+            refuse!("this model has no experts");
+        }
+        self.coverage = Coverage::LinearsAndExperts;
+        Ok(())
+    }
+
+    #[doc(hidden)]
+    pub fn has_experts(&self) -> bool {
+        self.experts().is_some()
     }
 
     #[doc(hidden)]
@@ -127,42 +123,55 @@ impl Config {
         Heads { kv: self.kv_heads, group: self.heads / self.kv_heads, size: self.head_size }
     }
 
-    /// The saved linear layers of one transformer layer, whose projections are in the order of [`Projection`].
-    pub(crate) fn linears(&self) -> Vec<LinearShape> {
-        let Self { hidden, mlp, .. } = *self;
-        let queries = self.heads * self.head_size;
-        let keys = self.kv_heads * self.head_size;
-        let linear = |name, outputs, inputs, has_bias| LinearShape { name, outputs, inputs, has_bias, projections: 1 };
-        let mut linears = vec![
-            linear("self_attn.q_proj", queries, hidden, self.qkv_bias),
-            linear("self_attn.k_proj", keys, hidden, self.qkv_bias),
-            linear("self_attn.v_proj", keys, hidden, self.qkv_bias),
-            linear("self_attn.o_proj", hidden, queries, self.output_bias),
-        ];
-        if self.joined_mlp {
-            linears.extend([
-                LinearShape { projections: 2, ..linear("shared_mlp.input_linear", 2 * mlp, hidden, false) },
-                linear("shared_mlp.output_linear", hidden, mlp, false),
-            ]);
-        } else {
-            linears.extend([
-                linear("mlp.gate_proj", mlp, hidden, self.mlp_bias),
-                linear("mlp.up_proj", mlp, hidden, self.mlp_bias),
-                linear("mlp.down_proj", hidden, mlp, self.mlp_bias),
-            ]);
-        }
-        linears
+    /// All layers that have experts have the same kind.
+    pub(crate) fn experts(&self) -> Option<Experts> {
+        self.layers.iter().find_map(|layer| match layer.feed_forward {
+            FeedForward::Experts(experts) => Some(experts),
+            FeedForward::Dense { .. } => None,
+        })
+    }
+
+    /// All recurrent layers have one shape.
+    pub(crate) fn recurrence(&self) -> Option<Recurrence> {
+        self.layers.iter().find_map(|layer| match layer.mixer {
+            Mixer::Recurrent(recurrence) => Some(recurrence),
+            Mixer::Attention { .. } => None,
+        })
     }
 }
 
-/// A linear layer as it is saved.
-pub(crate) struct LinearShape {
-    pub name: &'static str,
-    pub outputs: usize,
-    pub inputs: usize,
-    pub has_bias: bool,
-    /// How many projections it holds, each as an equal run of its outputs.
-    pub projections: usize,
+fn check_quantisation(family: Family, settings: &Value) -> Result<()> {
+    let method = settings["quant_method"].as_str().unwrap_or("unnamed");
+    if settings.is_null() || family == Family::GptOss && method == "mxfp4" {
+        return Ok(());
+    }
+    refuse!(
+        "weights that were quantised by `{method}` are not supported; use the model's bf16 or f32 release, \
+         with model.quantize if it is too large"
+    )
+}
+
+fn check_settings(family: Family, json: &Value) -> Result<()> {
+    if family == Family::Granite4 {
+        granite::check_dense(json)?;
+    }
+    if json["use_sliding_window"] == true {
+        refuse!("`use_sliding_window` is set, and sliding-window attention is supported only in GPT-OSS");
+    }
+    if let Some(activation) = json["hidden_act"].as_str().filter(|&name| name != "silu") {
+        refuse!("the activation `{activation}` is not supported");
+    }
+    if json["is_causal"] == false {
+        refuse!("`is_causal` is false; use a causal language model");
+    }
+    if json["per_layer_config"].as_object().is_some_and(|layers| !layers.is_empty()) {
+        refuse!("`per_layer_config` is not supported");
+    }
+    // transformers ignores this key, and would look for a gate that such a model does not have.
+    if family.is_qwen3_5() && json["attn_output_gate"] == false {
+        refuse!("`attn_output_gate` is false, which is not supported");
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -176,14 +185,41 @@ mod tests {
             "model_type": "qwen2", "vocab_size": 8, "max_position_embeddings": 8, "hidden_size": 8,
             "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "rms_norm_eps": 1e-6,
         });
-        assert!(Config::parse(&good).unwrap().qkv_bias);
+        assert!(Config::parse(&good).unwrap().attention.qkv_bias);
         for (key, value, cause) in [
-            ("model_type", json!("qwen3_moe"), "`qwen3_moe` is not supported"),
+            ("model_type", json!("qwen3_next"), "`qwen3_next` is not supported"),
             ("architectures", json!(["Qwen2ForSequenceClassification"]), "does not generate text"),
             ("quantization_config", json!({"bits": 4}), "quantised"),
             ("use_sliding_window", json!(true), "sliding-window"),
-            ("rope_scaling", json!({"type": "yarn", "factor": 4.0}), "`yarn`"),
-            ("num_key_value_heads", json!(0), "not a possible shape"),
+            ("rope_scaling", json!({"type": "dynamic", "factor": 4.0}), "`dynamic`"),
+            ("quantization_config", json!({"quant_method": "mxfp4"}), "`mxfp4`"),
+            ("num_hidden_layers", json!(1u64 << 40), "from 1 to 1024"),
+            ("num_key_value_heads", json!(3), "not a possible shape"),
+        ] {
+            let mut config = good.clone();
+            config[key] = value;
+            let error = Config::parse(&config).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn kinds_of_layers_and_routing_that_are_not_implemented_are_refused_by_name() {
+        let good = json!({
+            "model_type": "gpt_oss", "vocab_size": 8, "max_position_embeddings": 8, "hidden_size": 8,
+            "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+        });
+        let layers = Config::parse(&good).unwrap().layers;
+        assert!(matches!(layers[0].mixer, Mixer::Attention { window: Some(128) }));
+        assert!(matches!(layers[1].mixer, Mixer::Attention { window: None }));
+        for (key, value, cause) in [
+            ("layer_types", json!(["chunked_attention", "full_attention"]), "`chunked_attention`"),
+            ("layer_types", json!(["full_attention"]), "what layer 1 is"),
+            ("num_experts_per_tok", json!(5), "from 1 to 4"),
+            ("quantization_config", json!({"quant_method": "bitsandbytes"}), "`bitsandbytes`"),
+            ("partial_rotary_factor", json!(0.5), "`partial_rotary_factor`"),
+            ("swiglu_limit", json!(null), "`swiglu_limit`"),
         ] {
             let mut config = good.clone();
             config[key] = value;
@@ -195,11 +231,11 @@ mod tests {
     #[test]
     fn granite_4_is_read_only_if_it_is_dense() {
         let dense = json!({
-            "model_type": GRANITE_4, "vocab_size": 8, "max_position_embeddings": 8, "hidden_size": 8,
+            "model_type": "granitemoehybrid", "vocab_size": 8, "max_position_embeddings": 8, "hidden_size": 8,
             "intermediate_size": 8, "shared_intermediate_size": 6, "num_hidden_layers": 2, "num_attention_heads": 2,
             "rms_norm_eps": 1e-6, "layer_types": ["attention", "full_attention"], "num_local_experts": 0,
         });
-        assert_eq!(Config::parse(&dense).unwrap().mlp, 6);
+        assert!(matches!(Config::parse(&dense).unwrap().layers[0].feed_forward, FeedForward::Dense { width: 6 }));
         for (key, value, cause) in [
             ("layer_types", json!(["attention", "mamba"]), "Mamba"),
             ("layer_types", json!(null), "Mamba"),

@@ -12,7 +12,7 @@ use serde::Deserialize;
 use crate::config::Config;
 use crate::hub::{Hub, OnDownload, Snapshot};
 use crate::precision::Precision;
-use crate::shards::{EMBEDDING, Shards, has_own_head};
+use crate::shards::{EMBEDDING, Shards};
 
 pub(crate) const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
@@ -90,7 +90,8 @@ impl ModelFiles {
 
     /// Gives bf16 if the weights were saved so, and otherwise f32: the least that changes none of them.
     pub fn saved_precision(&self) -> Result<Precision> {
-        let format = Shards::new(&self.shards)?.open(&[EMBEDDING], |files| Ok(files[0].tensor(EMBEDDING)?.dtype()))?;
+        let shards = Shards::new(&self.shards)?;
+        let format = shards.place(&shards.in_trunk(EMBEDDING))?.info.dtype;
         Ok(if format == Dtype::BF16 { Precision::Bf16 } else { Precision::F32 })
     }
 
@@ -123,7 +124,8 @@ impl ModelFiles {
             }
         }
         // As in transformers, the weights win over a configuration that ties the two.
-        config.tied_head = config.tied_head && !has_own_head(&shards).blame(folder.display())?;
+        let has_own_head = || Shards::new(&shards)?.has_own_head();
+        config.tied_head = config.tied_head && !has_own_head().blame(folder.display())?;
         Ok(Self { folder: folder.to_owned(), config, shards, revision })
     }
 }

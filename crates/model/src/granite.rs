@@ -56,7 +56,7 @@ pub(crate) fn check_dense(json: &Value) -> Result<()> {
         refuse!("Granite's Mamba layers are not supported; use a model with no `-h-` in its name");
     }
     if json["num_local_experts"] != 0 {
-        refuse!("Granite's mixtures of experts are not supported; use a dense model");
+        refuse!("Granite 4's mixtures of experts are not supported; use a dense one, or one of Granite 3");
     }
     Ok(())
 }

@@ -1,74 +1,116 @@
-//! One transformer layer, forwards and backwards.
-//!
-//! A name that starts with `d_` is the gradient of the loss with respect to what follows it.
+//! One transformer layer, forwards and backwards: a mixer and then a feed-forward part, each behind a norm and added to its input.
 
+use anyhow::Result;
+
+use crate::architecture::{Experts, FeedForward};
+use crate::attention::{Attended, Attention};
+use crate::cache::LayerCache;
+use crate::config::Config;
+use crate::experts::{Mixed, Mixture};
 use crate::kernels::{Kernels, Matrix, Shaping};
-use crate::projections::Group::{self, Down, GateAndUp, Heads, Output};
+use crate::nodes::Nodes;
+use crate::projections::Group::{Down, GateAndUp, MixerInput, MixerOutput};
 use crate::projections::Grouped;
-use crate::weights::LayerWeights;
-
-/// The LoRA factors of one product. `b` includes the adapter's scale.
-pub(crate) struct Factors<K: Kernels> {
-    pub a: K::Frozen,
-    pub b: K::Frozen,
-}
+use crate::projector::{FactorGradients, Lows, Projectors};
+use crate::recurrent::{Recurrent, Scanned};
+use crate::routing::Routing;
+use crate::weights::{AttentionWeights, LayerWeights, MixerWeights, RecurrentWeights};
 
 /// A layer, with all that one pass through it needs.
 pub(crate) struct Layer<'a, K: Kernels> {
+    pub config: &'a Config,
+    pub index: usize,
     pub weights: &'a LayerWeights<K>,
-    pub factors: &'a Grouped<Factors<K>>,
-    pub shaping: Shaping<'a, K>,
+    pub projectors: Projectors<'a, K>,
+    pub nodes: &'a Nodes<K>,
 }
 
 /// What the backward pass needs beside the layer's input. It computes again what is cheap.
 pub(crate) struct Activations<K: Kernels> {
-    /// `x Aᵀ` of each product.
-    lows: Grouped<Matrix<K>>,
-    before_shaping: Vec<Matrix<K>>,
-    qkv: [Matrix<K>; 3],
-    attended: [Matrix<K>; 2],
-    /// Between attention and the MLP.
+    input_lows: Lows<K>,
+    mixer: MixerActivations<K>,
+    output_lows: Lows<K>,
+    /// Between the mixer and the feed-forward part.
     middle: Matrix<K>,
-    gate_and_up: Vec<Matrix<K>>,
+    feed_forward: FeedForwardActivations<K>,
 }
 
-/// The gradients of each product's A, and of its scaled B transposed. Before the first pass there are none.
-pub(crate) type FactorGradients<K> = Grouped<[Matrix<K>; 2]>;
+enum MixerActivations<K: Kernels> {
+    Attention(Attended<K>),
+    Recurrent(Scanned<K>),
+}
+
+enum FeedForwardActivations<K: Kernels> {
+    Dense(DenseActivations<K>),
+    Experts(Experts, Mixed<K>),
+}
+
+struct DenseActivations<K: Kernels> {
+    input_lows: Lows<K>,
+    gate_and_up: Vec<Matrix<K>>,
+    output_lows: Lows<K>,
+}
+
+impl<K: Kernels> Activations<K> {
+    pub(crate) fn routing(&self) -> Option<&Routing> {
+        match &self.feed_forward {
+            FeedForwardActivations::Experts(_, mixed) => Some(&mixed.routing),
+            FeedForwardActivations::Dense(_) => None,
+        }
+    }
+}
 
 impl<K: Kernels> Layer<'_, K> {
-    /// The output. `attend` is the only part that differs in sampling, where earlier nodes' keys come from a cache.
+    /// Gives the output. Only sampling has a `cache`.
     pub(crate) fn forward(
         &self,
         input: &Matrix<K>,
-        attend: impl FnOnce(&[Matrix<K>; 3]) -> [Matrix<K>; 2],
-    ) -> (Matrix<K>, Activations<K>) {
-        let (mut activations, gated) = self.before_down(input, attend);
-        let output = self.project(Down, &gated, Some(&activations.middle), &mut activations.lows).remove(0);
-        (output, activations)
+        cache: Option<&mut LayerCache<K>>,
+    ) -> Result<(Matrix<K>, Activations<K>)> {
+        let (output, activations) = self.compute(input, cache, true)?;
+        Ok((output.expect("it was wanted"), activations))
     }
 
-    /// What [`Self::forward`] gave beside the output, without the product that only the output needs.
-    pub(crate) fn recompute(&self, input: &Matrix<K>, plan: &K::Plan) -> Activations<K> {
-        let (mut activations, gated) = self.before_down(input, |qkv| K::attend(plan, qkv));
-        activations.lows[Down as usize] = vec![K::narrow_product(&gated, &self.factors[Down as usize][0].a)];
-        activations
+    /// What [`Self::forward`] gave beside the output, without the products that only the output needs.
+    pub(crate) fn recompute(&self, input: &Matrix<K>) -> Result<Activations<K>> {
+        Ok(self.compute(input, None, false)?.1)
     }
 
-    fn before_down(
+    fn compute(
         &self,
         input: &Matrix<K>,
-        attend: impl FnOnce(&[Matrix<K>; 3]) -> [Matrix<K>; 2],
-    ) -> (Activations<K>, K::Operand) {
-        let Shaping { epsilon, precision, .. } = self.shaping;
-        let mut lows = Grouped::default();
-        let normed = K::normalised_operand(input, &self.weights.attention_norm, epsilon, precision);
-        let (qkv, before_shaping) = K::shape_heads(self.project(Heads, &normed, None, &mut lows), &self.shaping);
-        let attended = attend(&qkv);
-        let middle = self.project(Output, &K::operand(&attended[0], precision), Some(input), &mut lows).remove(0);
-        let normed = K::normalised_operand(&middle, &self.weights.mlp_norm, epsilon, precision);
-        let gate_and_up = self.project(GateAndUp, &normed, None, &mut lows);
-        let gated = K::swiglu(&gate_and_up, precision);
-        (Activations { lows, before_shaping, qkv, attended, middle, gate_and_up }, gated)
+        cache: Option<&mut LayerCache<K>>,
+        is_output_wanted: bool,
+    ) -> Result<(Option<Matrix<K>>, Activations<K>)> {
+        let (projected, input_lows) =
+            self.projectors.of(MixerInput).forward(&self.normed(input, &self.weights.mixer_norm), None);
+        let mixer = match &self.weights.mixer {
+            MixerWeights::Attention(weights) => {
+                MixerActivations::Attention(self.attention(weights).forward(projected, cache))
+            }
+            MixerWeights::Recurrent(weights) => {
+                MixerActivations::Recurrent(self.recurrent(weights).forward(projected, cache))
+            }
+        };
+        let (mut outputs, output_lows) =
+            self.projectors.of(MixerOutput).forward(&self.mixer_output(&mixer), Some(input));
+        let middle = outputs.remove(0);
+        let (output, feed_forward) = match self.config.layers[self.index].feed_forward {
+            FeedForward::Dense { .. } => {
+                let (output, dense) = self.dense(&middle, is_output_wanted);
+                (output, FeedForwardActivations::Dense(dense))
+            }
+            FeedForward::Experts(experts) => {
+                let own = self.index * experts.active..(self.index + 1) * experts.active;
+                let replayed = |row: usize| {
+                    self.nodes.routes.get(row).and_then(|route| route.get(own.clone())).unwrap_or_default()
+                };
+                let normed = K::normalise(&middle, &self.weights.mlp_norm, self.config.norm_eps);
+                let (added, mixed) = self.mixture(experts).forward(&normed, replayed, is_output_wanted)?;
+                (added.map(|added| added + middle.clone()), FeedForwardActivations::Experts(experts, mixed))
+            }
+        };
+        Ok((output, Activations { input_lows, mixer, output_lows, middle, feed_forward }))
     }
 
     /// Returns the gradient of the input, and adds those of the factors to `sums`.
@@ -76,76 +118,107 @@ impl<K: Kernels> Layer<'_, K> {
         &self,
         d_output: Matrix<K>,
         input: &Matrix<K>,
-        Activations { lows, before_shaping, qkv, attended, middle, gate_and_up }: Activations<K>,
-        plan: &K::Plan,
-        sums: &mut FactorGradients<K>,
-    ) -> Matrix<K> {
-        let LayerWeights { attention_norm, mlp_norm, .. } = self.weights;
-        let Shaping { epsilon, precision, .. } = self.shaping;
-        let operand = |rows: &Matrix<K>| K::operand(rows, precision);
-        let mut project_backward = |group: Group, x, d_outputs| {
-            self.project_backward(group, x, d_outputs, &lows[group as usize], &mut sums[group as usize])
+        Activations { input_lows, mixer, output_lows, middle, feed_forward }: Activations<K>,
+        sums: &mut Grouped<FactorGradients<K>>,
+    ) -> Result<Matrix<K>> {
+        let LayerWeights { mixer_norm, mlp_norm, .. } = self.weights;
+        let epsilon = self.config.norm_eps;
+        let d_normed = match feed_forward {
+            FeedForwardActivations::Dense(dense) => self.dense_backward(&d_output, &middle, dense, sums),
+            FeedForwardActivations::Experts(experts, mixed) => {
+                self.mixture(experts).backward(&d_output, &K::normalise(&middle, mlp_norm, epsilon), mixed, sums)?
+            }
         };
-
-        let d_gated = project_backward(Down, K::swiglu(&gate_and_up, precision), vec![operand(&d_output)]);
-        let d_gate_and_up = K::swiglu_input_gradients(&d_gated, &gate_and_up, precision);
-        drop((d_gated, gate_and_up));
-        let normed = K::normalised_operand(&middle, mlp_norm, epsilon, precision);
-        let d_normed = project_backward(GateAndUp, normed, d_gate_and_up);
         let d_middle = K::normalise_backward(d_normed, &middle, mlp_norm, epsilon, Some(&d_output));
 
-        let d_attended = project_backward(Output, operand(&attended[0]), vec![operand(&d_middle)]);
-        let d_qkv = K::attend_backward(plan, &d_attended, &qkv, &attended);
-        let d_projected = K::shape_heads_backward(d_qkv, &before_shaping, &self.shaping);
-        let normed = K::normalised_operand(input, attention_norm, epsilon, precision);
-        let d_normed = project_backward(Heads, normed, d_projected);
-        K::normalise_backward(d_normed, input, attention_norm, epsilon, Some(&d_middle))
+        let d_mixed = self.projectors.of(MixerOutput).backward(
+            || self.mixer_output(&mixer),
+            &[K::operand(&d_middle, self.projectors.precision)],
+            &output_lows,
+            &mut sums[MixerOutput as usize],
+        );
+        let d_projected = match (&self.weights.mixer, mixer) {
+            (MixerWeights::Attention(weights), MixerActivations::Attention(own)) => {
+                self.attention(weights).backward(d_mixed, own)
+            }
+            (MixerWeights::Recurrent(weights), MixerActivations::Recurrent(own)) => {
+                self.recurrent(weights).backward(d_mixed, own)
+            }
+            _ => unreachable!("the activations are this layer's"),
+        };
+        let normed = || self.normed(input, mixer_norm);
+        let d_normed =
+            self.projectors.of(MixerInput).backward(normed, &d_projected, &input_lows, &mut sums[MixerInput as usize]);
+        Ok(K::normalise_backward(d_normed, input, mixer_norm, epsilon, Some(&d_middle)))
     }
 
-    /// `onto + x Wᵀ + bias + (x Aᵀ) Bᵀ` for each of the group's products. It puts `x Aᵀ` in `lows`.
-    fn project(
-        &self,
-        group: Group,
-        x: &K::Operand,
-        onto: Option<&Matrix<K>>,
-        lows: &mut Grouped<Matrix<K>>,
-    ) -> Vec<Matrix<K>> {
-        let products = self.weights.linears[group as usize].iter().zip(&self.factors[group as usize]);
-        let results = K::map(products.collect(), |(linear, Factors { a, b })| {
-            let low = K::narrow_product(x, a);
-            let terms = [(x, &linear.weight), (&K::operand(&low, self.shaping.precision), b)];
-            let output = K::product(onto.cloned(), &terms);
-            (linear.bias.iter().fold(output, |output, bias| output + bias.clone()), low)
-        });
-        let outputs;
-        (outputs, lows[group as usize]) = results.into_iter().unzip();
-        outputs
+    fn normed(&self, rows: &Matrix<K>, norm: &Matrix<K>) -> K::Operand {
+        K::normalised_operand(rows, norm, self.config.norm_eps, self.projectors.precision)
     }
 
-    /// From the gradients of the outputs of a group's products, that of the input which they share.
-    fn project_backward(
-        &self,
-        group: Group,
-        x: K::Operand,
-        d_outputs: Vec<K::Operand>,
-        lows: &[Matrix<K>],
-        sums: &mut Vec<[Matrix<K>; 2]>,
-    ) -> Matrix<K> {
-        let mut so_far = std::mem::take(sums).into_iter();
-        let products =
-            (0..d_outputs.len()).map(|index| (index, so_far.next().map_or([None, None], |sums| sums.map(Some))));
-        let parts = K::map(products.collect(), |(index, [d_a, d_b])| {
-            let Factors { a, b } = &self.factors[group as usize][index];
-            let d_low = K::narrow_product(&d_outputs[index], &K::transposed(b));
-            let gradients = [K::add_outer(d_a, &d_low, &x), K::add_outer(d_b, &lows[index], &d_outputs[index])];
-            let transposed = [&self.weights.linears[group as usize][index].weight, a].map(K::transposed);
-            (gradients, K::operand(&d_low, self.shaping.precision), transposed)
-        });
-        let mut terms = Vec::new();
-        for (d_output, (gradients, d_low, [weight, a])) in d_outputs.iter().zip(&parts) {
-            sums.push(gradients.clone());
-            terms.extend([(d_output, weight), (d_low, a)]);
+    fn attention<'a>(&'a self, weights: &'a AttentionWeights<K>) -> Attention<'a, K> {
+        Attention {
+            shaping: Shaping {
+                heads: self.config.attention_heads(),
+                norms: weights.head_norms.as_ref(),
+                angles: &self.nodes.angles,
+                epsilon: self.config.norm_eps,
+                precision: self.projectors.precision,
+            },
+            plan: self.nodes.plan(weights.window),
+            nodes: self.nodes.range.clone(),
+            sinks: weights.sinks.as_ref(),
+            has_output_gate: self.config.attention.output_gate,
         }
-        K::product(None, &terms)
+    }
+
+    fn recurrent<'a>(&'a self, weights: &'a RecurrentWeights<K>) -> Recurrent<'a, K> {
+        let scan = self.nodes.scan.as_ref().expect("a model with recurrent layers is given a scan");
+        Recurrent { weights, scan, epsilon: self.config.norm_eps, precision: self.projectors.precision }
+    }
+
+    fn mixer_output(&self, activations: &MixerActivations<K>) -> K::Operand {
+        match (&self.weights.mixer, activations) {
+            (MixerWeights::Attention(weights), MixerActivations::Attention(own)) => self.attention(weights).output(own),
+            (MixerWeights::Recurrent(weights), MixerActivations::Recurrent(own)) => self.recurrent(weights).output(own),
+            _ => unreachable!("the activations are this layer's"),
+        }
+    }
+
+    fn mixture(&self, experts: Experts) -> Mixture<'_, K> {
+        let biases = self.weights.expert_biases.as_ref();
+        Mixture { experts, projectors: &self.projectors, biases, rows: self.nodes.range.len() }
+    }
+
+    fn dense(&self, middle: &Matrix<K>, is_output_wanted: bool) -> (Option<Matrix<K>>, DenseActivations<K>) {
+        let (gate_and_up, input_lows) =
+            self.projectors.of(GateAndUp).forward(&self.normed(middle, &self.weights.mlp_norm), None);
+        let gated = K::swiglu(&gate_and_up, self.projectors.precision);
+        let down = self.projectors.of(Down);
+        let (mut outputs, output_lows) =
+            if is_output_wanted { down.forward(&gated, Some(middle)) } else { (Vec::new(), down.lows(&gated)) };
+        (outputs.pop(), DenseActivations { input_lows, gate_and_up, output_lows })
+    }
+
+    /// The gradient of the normalised `middle`.
+    fn dense_backward(
+        &self,
+        d_output: &Matrix<K>,
+        middle: &Matrix<K>,
+        DenseActivations { input_lows, gate_and_up, output_lows }: DenseActivations<K>,
+        sums: &mut Grouped<FactorGradients<K>>,
+    ) -> Matrix<K> {
+        let precision = self.projectors.precision;
+        let gated = || K::swiglu(&gate_and_up, precision);
+        let d_gated = self.projectors.of(Down).backward(
+            gated,
+            &[K::operand(d_output, precision)],
+            &output_lows,
+            &mut sums[Down as usize],
+        );
+        let d_gate_and_up = K::swiglu_input_gradients(&d_gated, &gate_and_up, precision);
+        drop((d_gated, gate_and_up));
+        let normed = || self.normed(middle, &self.weights.mlp_norm);
+        self.projectors.of(GateAndUp).backward(normed, &d_gate_and_up, &input_lows, &mut sums[GateAndUp as usize])
     }
 }

@@ -1,4 +1,4 @@
-//! Llama, Qwen2, Qwen3 and Granite in burn, with LoRA, computed over a prefix tree of tokens.
+//! Llama, Qwen, Granite and GPT-OSS in burn, with LoRA, computed over a prefix tree of tokens.
 //!
 //! A [`PrefixTree`] holds each distinct prefix once. [`Model::logprobs`] runs the transformer over
 //! one for training, and [`TreeSampler`] grows one, with a KV cache, for sampling. Both are written in
@@ -9,29 +9,41 @@
 //! the file. Tokens outside the vocabulary or the context are errors too, and never reach a kernel.
 
 mod adapter;
+mod architecture;
+mod attention;
 mod base;
 mod cache;
+mod computed;
 mod config;
 mod distribution;
 mod download;
 mod draw;
+mod experts;
 mod factors;
+mod families;
 mod files;
 mod granite;
 mod head;
 mod hub;
 mod kernels;
 mod layer;
+mod linears;
 mod memory;
 mod merge;
+mod nodes;
 mod outside;
 mod policy;
 mod precision;
 mod preorder;
 mod projections;
+mod projector;
 mod random;
+mod recurrent;
 mod rope;
+mod routing;
 mod sampler;
+mod saved_linear;
+mod scan;
 mod scored;
 mod shards;
 mod tensors;
@@ -60,8 +72,9 @@ pub use tree::PrefixTree;
 pub mod internal {
     pub use crate::distribution::Distribution;
     pub use crate::draw::{Draw, Drawn};
-    pub use crate::kernels::{Scores, Shaping, draw_anywhere};
+    pub use crate::kernels::{Delta, Scores, Shaping, draw_anywhere, plan_unpadded};
     pub use crate::policy::{Policy, Sums};
     pub use crate::preorder::{Key, Preorder};
+    pub use crate::routing::RouteCounts;
     pub use crate::tensors::{ReadRow, read_rows};
 }

@@ -1,19 +1,20 @@
-//! Takes on a PEFT adapter that was made elsewhere.
+//! Takes on a PEFT adapter that was made elsewhere, and names one of ours as another program wants it.
 
 use anyhow::{Context, Result, bail};
 use rollbook_core::{fingerprint, sha256};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
-use crate::adapter::{Adapter, AdapterFiles, Lora};
+use crate::adapter::{Adapter, AdapterFiles, LAYERS, Lora};
 use crate::config::Config;
 use crate::hub::is_commit;
 use crate::kernels::Cpu;
+use crate::linears::Coverage;
 use crate::tensors;
 
 /// Settings that do not change what a trained adapter computes, or that are read elsewhere. PEFT keeps gaining
 /// variants of LoRA, so any other must be unset.
-const HARMLESS: [&str; 25] = [
+const HARMLESS: [&str; 26] = [
     "auto_mapping",
     "base_model_name_or_path",
     "corda_config",
@@ -36,10 +37,13 @@ const HARMLESS: [&str; 25] = [
     "revision",
     "runtime_config",
     "target_modules",
+    "target_parameters",
     "task_type",
     "unsloth_fixed",
     "use_rslora",
 ];
+/// What [`LAYERS`] is where the model was loaded with its part for images.
+const MULTIMODAL_LAYERS: &str = "base_model.model.model.language_model.layers.";
 /// Others, such as PiSSA, change the base model's weights, and the adapter only fits the changed ones.
 const PLAIN_INITIALISATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
@@ -56,12 +60,19 @@ impl AdapterFiles {
         check_base(&settings, base_model, revision)?;
         let lora = Lora::from_peft(&settings)?;
         let device = Default::default();
-        let mut adapter = Adapter::<Cpu>::new(config, lora, seed, &device);
-        let shapes = lora.shapes(config);
+        let mut config = config.clone();
+        if Coverage::from_peft(&settings) == Coverage::LinearsAndExperts {
+            config.coverage = Coverage::LinearsAndExperts;
+        }
+        let mut adapter = Adapter::<Cpu>::new(&config, lora, seed, &device);
         let file = SafeTensors::deserialize(&self.weights).context("adapter_model.safetensors")?;
+        let mut shapes = lora.shapes(&config);
+        if file.names().iter().any(|name| name.starts_with(MULTIMODAL_LAYERS)) {
+            shapes.iter_mut().for_each(|(name, _)| *name = name.replace(LAYERS, MULTIMODAL_LAYERS));
+        }
         if let Some(name) = file.names().into_iter().filter(|name| shapes.iter().all(|(known, _)| known != name)).min()
         {
-            bail!("the tensor `{name}` is no LoRA matrix of this model's attention or MLP layers");
+            bail!("the tensor `{name}` is no LoRA matrix of this model's attention, MLP layers or experts");
         }
         if file.is_empty() {
             bail!("adapter_model.safetensors has no tensors");
@@ -73,7 +84,19 @@ impl AdapterFiles {
                 }
             }
         }
-        adapter.to_peft(config, base_model, revision)
+        adapter.to_peft(&config, base_model, revision)
+    }
+
+    /// The adapter as a server must have it. A server loads a model with its part for images, if it has one, and
+    /// would pass over names that lack that.
+    #[doc(hidden)]
+    pub fn for_server(self, config: &Config) -> Result<Self> {
+        if !config.is_multimodal {
+            return Ok(self);
+        }
+        let file = SafeTensors::deserialize(&self.weights).context("adapter_model.safetensors")?;
+        let renamed = file.iter().map(|(name, tensor)| (name.replace(LAYERS, MULTIMODAL_LAYERS), tensor));
+        Ok(Self { weights: safetensors::serialize(renamed, None)?, config: self.config })
     }
 }
 
@@ -84,6 +107,12 @@ fn check(settings: &Value) -> Result<()> {
     let start = settings["init_lora_weights"].as_str().map(str::to_lowercase);
     if let Some(start) = start.filter(|start| !PLAIN_INITIALISATIONS.contains(&start.as_str())) {
         bail!("it was initialised by `{start}`, which changes the base model; convert it to plain LoRA with PEFT");
+    }
+    // PEFT names the two by their order, so one alone would be taken for the other.
+    let parameters = settings["target_parameters"].as_array().map_or(&[][..], Vec::as_slice);
+    let is_named = |end: &str| parameters.iter().filter_map(Value::as_str).any(|name| name.ends_with(end));
+    if !(parameters.is_empty() || parameters.len() == 2 && is_named("gate_up_proj") && is_named("down_proj")) {
+        bail!("its `target_parameters` must be the experts' `gate_up_proj` and `down_proj` of every layer, or nothing");
     }
     let unset = [json!(null), json!(false), json!([]), json!({}), json!("none")];
     let mut set = settings.as_object().into_iter().flatten().filter(|(_, value)| !unset.contains(value));

@@ -6,7 +6,8 @@ use crate::tree::PrefixTree;
 
 /// Some nodes and their ancestors, each followed by its descendants.
 ///
-/// A query sees a key exactly when its place is from the key's own up to the key's `end`.
+/// A query sees a key exactly when its place is from the key's own up to the key's `end`, and if there is a window,
+/// it is less than that much deeper.
 pub struct Preorder {
     /// Indexed by place.
     pub keys: Vec<Key>,
@@ -19,13 +20,15 @@ pub struct Preorder {
 pub struct Key {
     /// Its number in the tree.
     pub node: usize,
-    /// The place after its last descendant.
+    /// The place after its last descendant, or with a window, after the last query that sees it.
     pub end: usize,
+    /// Its position in its sequences.
+    pub depth: usize,
 }
 
 impl Preorder {
     /// Its time grows with the tree, and not with the pairs that see each other.
-    pub fn of(tree: &PrefixTree, queries: Range<usize>) -> Self {
+    pub fn of(tree: &PrefixTree, queries: Range<usize>, window: Option<usize>) -> Self {
         // A parent's number is below its children's, so one sweep each way does.
         let mut sizes = vec![0; queries.end];
         for node in (0..queries.end).rev() {
@@ -41,10 +44,27 @@ impl Preorder {
             let next = tree.parent(node).map_or(&mut next_root, |parent| &mut next_child[parent]);
             let place = *next;
             *next += size;
-            keys[place] = Key { node, end: place + size };
+            keys[place] = Key { node, end: place + size, depth: tree.depth(node) };
             next_child[node] = place + 1;
         }
-        Self { queries: (0..keys.len()).filter(|&place| queries.contains(&keys[place].node)).collect(), keys }
+        let queries = Vec::from_iter((0..keys.len()).filter(|&place| queries.contains(&keys[place].node)));
+        if let Some(window) = window {
+            end_with_windows(&mut keys, &queries, window);
+        }
+        Self { keys, queries }
+    }
+}
+
+/// Lets the kernels skip the keys that have left every window.
+fn end_with_windows(keys: &mut [Key], queries: &[usize], window: usize) {
+    let mut lineage = Vec::new();
+    for place in 0..keys.len() {
+        keys[place].end = 0;
+        lineage.truncate(keys[place].depth);
+        lineage.push(place);
+        if queries.binary_search(&place).is_ok() {
+            lineage.iter().rev().take(window).for_each(|&seen| keys[seen].end = place + 1);
+        }
     }
 }
 
@@ -63,13 +83,20 @@ mod tests {
             }
             let first = rng.below(tree.size());
             let last = first + rng.below(tree.size() - first);
-            let Preorder { keys, queries } = Preorder::of(&tree, first..last + 1);
+            let Preorder { keys, queries } = Preorder::of(&tree, first..last + 1, None);
             assert_eq!(queries.len(), last + 1 - first);
             for &query in &queries {
                 let seen = keys[..=query].iter().rev().filter(|key| query < key.end).map(|key| key.node);
                 assert!(seen.eq(std::iter::successors(Some(keys[query].node), |&node| tree.parent(node))));
             }
             assert!((0..keys.len()).all(|place| queries.iter().any(|query| (place..keys[place].end).contains(query))));
+
+            let Preorder { keys, queries } = Preorder::of(&tree, first..last + 1, Some(5));
+            for &query in &queries {
+                let seen =
+                    keys[..=query].iter().rev().filter(|key| query < key.end && keys[query].depth < key.depth + 5);
+                assert!(seen.map(|key| key.node).eq(tree.lineage(keys[query].node).take(5)));
+            }
         }
     }
 }

@@ -3,15 +3,15 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rollbook_core::{Completion, Finish, Request, Rng, Sampler};
+use rollbook_core::{Completion, Finish, Request, Rng, RoutedCompletion, Sampler};
 
 use crate::adapter::Adapter;
 use crate::base::Model;
-use crate::cache::NodeTable;
+use crate::computed::Computed;
 use crate::draw::{Draw, Drawn};
-use crate::kernels::{Kernels, padded};
+use crate::kernels::{Kernels, for_each_request, padded};
+use crate::memory::SNAPSHOTS_PER_TURN;
 use crate::policy::Policy;
-use crate::transformer::Pass;
 use crate::tree::PrefixTree;
 
 /// Computes each distinct prefix once: across requests, across turns, and for requests that have so
@@ -19,40 +19,26 @@ use crate::tree::PrefixTree;
 /// and it keeps every node that the model's budget has room for.
 pub struct TreeSampler<K: Kernels> {
     policy: Policy<K>,
-    cache: Cache<K>,
+    cache: Computed<K>,
+    /// How many cached tokens take the memory of one snapshot of the recurrent layers.
+    snapshot_tokens: usize,
     computed_tokens: usize,
-}
-
-struct Cache<K: Kernels> {
-    tree: PrefixTree,
-    /// The nodes before this one are in the tables.
-    computed: usize,
-    /// Each layer's keys and values.
-    layers: Vec<[NodeTable<K>; 2]>,
-    hidden: NodeTable<K>,
 }
 
 /// A request that is being answered.
 struct Stream<'a> {
     index: usize,
     request: &'a Request<'a>,
+    /// The tokens at the start of its context whose routes are not asked for.
+    known_routes: usize,
     /// The node of its latest token.
     node: usize,
     rng: Rng,
     completion: Completion,
 }
 
-impl<K: Kernels> Cache<K> {
-    fn new(layers: usize) -> Self {
-        let layers = (0..layers).map(|_| [NodeTable::new(), NodeTable::new()]).collect();
-        Self { tree: PrefixTree::default(), computed: 0, layers, hidden: NodeTable::new() }
-    }
-
-    /// The most nodes that answering `request` can add.
-    fn needed(&self, request: &Request<'_>) -> usize {
-        self.tree.missing(request.context).saturating_add(request.max_tokens)
-    }
-}
+/// Each comes with the index of its request.
+type Answers = Vec<(usize, Result<RoutedCompletion>)>;
 
 impl<K: Kernels> TreeSampler<K> {
     /// A sampler for `model` under `adapter`, with an empty cache.
@@ -62,7 +48,9 @@ impl<K: Kernels> TreeSampler<K> {
 
     #[doc(hidden)]
     pub fn of(policy: Policy<K>) -> Self {
-        Self { cache: Cache::new(policy.model.config.layers), policy, computed_tokens: 0 }
+        let Model { config, precision, .. } = &policy.model;
+        let snapshot_tokens = config.snapshot_tokens::<K>(*precision);
+        Self { cache: Computed::new(config.layers.len()), policy, snapshot_tokens, computed_tokens: 0 }
     }
 
     /// The prefixes that it need not compute again.
@@ -71,7 +59,21 @@ impl<K: Kernels> TreeSampler<K> {
         &self.cache.tree
     }
 
-    fn open<'a>(&mut self, index: usize, request: &'a Request<'a>) -> Result<Stream<'a>> {
+    /// The most that a turn can add to the cache beside its context, in tokens.
+    fn growth(&self, request: &Request<'_>) -> usize {
+        request.max_tokens.saturating_add(SNAPSHOTS_PER_TURN * self.snapshot_tokens)
+    }
+
+    /// The same, with its context.
+    fn needed(&self, request: &Request<'_>) -> usize {
+        self.cache.tree.missing(request.context).saturating_add(self.growth(request))
+    }
+
+    fn empty_cache(&mut self) {
+        self.cache = Computed::new(self.policy.model.config.layers.len());
+    }
+
+    fn open<'a>(&mut self, index: usize, request: &'a Request<'a>, known_routes: usize) -> Result<Stream<'a>> {
         self.policy.model.check(request.context)?;
         let room = self.context_length() - request.context.len();
         ensure!(
@@ -79,24 +81,19 @@ impl<K: Kernels> TreeSampler<K> {
             "{} tokens were asked for, with room for {room}",
             request.max_tokens
         );
-        let node = self.cache.tree.insert(request.context).pop().context("the context is empty")?;
+        let node = self.cache.begin_turn(request.context).context("the context is empty")?;
         let kept_ids = (request.sampling.truncates() && request.sampling.temperature > 0.0).then(Vec::new);
         let completion = Completion { ids: Vec::new(), logprobs: Vec::new(), kept_ids, finish: Finish::Deadline };
-        Ok(Stream { index, request, node, rng: Rng::new(request.seed, "tokens"), completion })
+        Ok(Stream { index, request, known_routes, node, rng: Rng::new(request.seed, "tokens"), completion })
     }
 
-    /// Runs the next nodes that are not yet in the tables through the model.
-    fn compute(&mut self) {
-        let Cache { tree, computed, layers, hidden } = &mut self.cache;
-        let start = *computed;
-        let end = tree.size().min(*computed + K::SAMPLER_ROWS);
-        let pass = Pass::new(self.policy.clone(), tree, start..end);
-        hidden.write(
-            start,
-            pass.forward(|layer, [k, v]| [layers[layer][0].write(start, k), layers[layer][1].write(start, v)]),
-        );
-        *computed = end;
-        self.computed_tokens += end - start;
+    fn close(&mut self, stream: Stream<'_>) -> (usize, Result<RoutedCompletion>) {
+        let Stream { index, request, known_routes, node, completion, .. } = stream;
+        // A turn that ran out of time may stand at a node that is not computed.
+        let is_whole = completion.finish != Finish::Deadline;
+        let read = request.context.len() + completion.ids.len() - 1;
+        let routes = self.cache.end_turn(node, if is_whole { read.saturating_sub(known_routes) } else { 0 });
+        (index, Ok(RoutedCompletion { completion, routes }))
     }
 
     /// The next token of each stream. Those at one node share their logits.
@@ -111,22 +108,28 @@ impl<K: Kernels> TreeSampler<K> {
             uniform: stream.rng.uniform(),
         });
         let draws: Vec<_> = draws.collect();
-        match self.cache.hidden.rows() {
+        match self.cache.hidden() {
             Some(all) => K::draw(model.logits(&K::gather(&all, &padded::<K>(nodes))), &draws),
             None => draws.iter().map(|_| Err(anyhow!("nothing is computed"))).collect(),
         }
     }
 
-    fn finish(&mut self, mut streams: Vec<Stream<'_>>, answers: &mut Vec<(usize, Result<Completion>)>) {
+    fn finish(&mut self, mut streams: Vec<Stream<'_>>, answers: &mut Answers) {
         loop {
             let now = Instant::now();
             let late = streams.extract_if(.., |stream| stream.request.deadline <= now);
-            answers.extend(late.map(|stream| (stream.index, Ok(stream.completion))));
+            answers.extend(late.map(|stream| self.close(stream)));
             if streams.is_empty() {
                 return;
             }
-            if self.cache.computed < self.cache.tree.size() {
-                self.compute();
+            if !self.cache.is_whole() {
+                match self.cache.advance(&self.policy) {
+                    Ok(tokens) => self.computed_tokens += tokens,
+                    Err(error) => {
+                        answers.extend(streams.drain(..).map(|stream| (stream.index, Err(for_each_request(&error)))));
+                        self.empty_cache();
+                    }
+                }
                 continue;
             }
             let drawn = self.draw(&mut streams);
@@ -136,7 +139,7 @@ impl<K: Kernels> TreeSampler<K> {
                         stream.node = self.cache.tree.child(Some(stream.node), token);
                         streams.push(stream);
                     }
-                    Ok(None) => answers.push((stream.index, Ok(stream.completion))),
+                    Ok(None) => answers.push(self.close(stream)),
                     Err(error) => answers.push((stream.index, Err(error))),
                 }
             }
@@ -173,27 +176,32 @@ impl<K: Kernels> Sampler for TreeSampler<K> {
         self.computed_tokens
     }
 
-    /// Requests go in waves that fit the cache, which is emptied when those that are left might not.
     fn sample(&mut self, requests: &[Request<'_>]) -> Vec<Result<Completion>> {
+        let answers = self.sample_routed(requests, &vec![usize::MAX; requests.len()]);
+        answers.into_iter().map(|answer| Ok(answer?.completion)).collect()
+    }
+
+    /// Requests go in waves that fit the cache, which is emptied when those that are left might not.
+    fn sample_routed(&mut self, requests: &[Request<'_>], known: &[usize]) -> Vec<Result<RoutedCompletion>> {
         let capacity = self.policy.model.budget.cached_tokens;
         let mut next = 0;
         let mut answers = Vec::new();
         while next < requests.len() {
-            let needed = requests[next..].iter().map(|request| self.cache.needed(request));
-            if needed.fold(self.cache.tree.size(), usize::saturating_add) > capacity {
-                self.cache = Cache::new(self.cache.layers.len());
+            let needed = requests[next..].iter().map(|request| self.needed(request));
+            if needed.fold(self.cache.size(self.snapshot_tokens), usize::saturating_add) > capacity {
+                self.empty_cache();
             }
             let mut streams = Vec::new();
             let mut reserved = 0;
             while let Some(request) = requests.get(next) {
                 if !streams.is_empty()
-                    && self.cache.needed(request).saturating_add(self.cache.tree.size() + reserved) > capacity
+                    && self.needed(request).saturating_add(self.cache.size(self.snapshot_tokens) + reserved) > capacity
                 {
                     break;
                 }
-                match self.open(next, request) {
+                match self.open(next, request, known[next]) {
                     Ok(stream) => {
-                        reserved += request.max_tokens;
+                        reserved += self.growth(request);
                         streams.push(stream);
                     }
                     Err(error) => answers.push((next, Err(error))),

@@ -1,17 +1,21 @@
 //! The log-probabilities of the trained tokens of some sequences, and their gradient.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
-use rollbook_core::Sequence;
+use rollbook_core::{Route, Sequence};
 
 use crate::adapter::Adapter;
 use crate::base::Model;
+use crate::config::Config;
 use crate::distribution::{Distribution, RequiresGrad};
 use crate::head::Head;
 use crate::kernels::{Kernels, Matrix};
+use crate::nodes::Nodes;
 use crate::policy::{Policy, Sums};
+use crate::routing::RouteCounts;
+use crate::scan::{Scan, Snapshots};
 use crate::transformer::{Pass, Tape};
 use crate::tree::PrefixTree;
 
@@ -26,6 +30,8 @@ pub struct Scored<'a, K: Kernels> {
     pub entropies: Vec<f32>,
     /// The nodes that were computed.
     pub computed_tokens: usize,
+    #[doc(hidden)]
+    pub route_counts: RouteCounts,
     policy: Policy<K>,
     /// Each target's distribution, and its place among the tokens of that.
     places: Vec<[usize; 2]>,
@@ -41,26 +47,74 @@ impl<K: Kernels> Model<K> {
         sequences: &[Tempered<'a>],
         requires_grad: RequiresGrad,
     ) -> Result<Scored<'a, K>> {
-        self.under(adapter).logprobs(sequences, requires_grad)
+        self.under(adapter).logprobs(sequences, &[], requires_grad)
     }
 }
 
+/// A tree in which sequences share a node only if its token took the same route in each.
+#[derive(Default)]
+struct RoutedTree<'a> {
+    tree: PrefixTree,
+    /// A number for each distinct route, from 1.
+    variants: HashMap<&'a [u16], u32>,
+    /// Each node has one, which is empty if it is not known.
+    routes: Vec<Route>,
+}
+
+impl<'a> RoutedTree<'a> {
+    /// Gives the node of each token.
+    fn insert(&mut self, tokens: &[u32], routes: &'a [Route], config: &Config) -> Result<Vec<usize>> {
+        let mut nodes = Vec::new();
+        for (position, &token) in tokens.iter().enumerate() {
+            let route = routes.get(position).map_or(&[][..], Vec::as_slice);
+            let unused = self.variants.len() as u32 + 1;
+            let variant = if route.is_empty() { 0 } else { *self.variants.entry(route).or_insert(unused) };
+            let node = self.tree.variant_of_child(nodes.last().copied(), token, variant);
+            if node == self.routes.len() {
+                check_route(route, config)?;
+                self.routes.push(route.to_vec());
+            }
+            nodes.push(node);
+        }
+        Ok(nodes)
+    }
+}
+
+fn check_route(route: &[u16], config: &Config) -> Result<()> {
+    let Some(&largest) = route.iter().max() else { return Ok(()) };
+    let experts = config.experts().context("the sampler gave routes, and this model has no experts")?;
+    let layers = config.layers.len();
+    ensure!(
+        route.len() == layers * experts.active && usize::from(largest) < experts.count,
+        "the sampler's route for a token has {} experts, numbered up to {largest}, and this model takes {} of {} in each of {layers} layers",
+        route.len(),
+        experts.active,
+        experts.count
+    );
+    Ok(())
+}
+
 impl<K: Kernels> Policy<K> {
-    /// Does what [`Model::logprobs`] does.
-    pub fn logprobs<'a>(&self, sequences: &[Tempered<'a>], requires_grad: RequiresGrad) -> Result<Scored<'a, K>> {
-        let mut tree = PrefixTree::default();
+    /// Does what [`Model::logprobs`] does. `routes` has, for the first sequences, the routes that their first tokens are to take.
+    pub fn logprobs<'a>(
+        &self,
+        sequences: &[Tempered<'a>],
+        routes: &[&[Route]],
+        requires_grad: RequiresGrad,
+    ) -> Result<Scored<'a, K>> {
+        let config = &self.model.config;
+        let mut routed = RoutedTree::default();
         let mut numbers = HashMap::new();
         let mut distributions = Vec::new();
         let mut places = Vec::new();
-        for &(sequence, temperature) in sequences {
+        for (index, &(sequence, temperature)) in sequences.iter().enumerate() {
             self.model.check(&sequence.ids)?;
-            let nodes = tree.insert(sequence.inputs());
+            let nodes = routed.insert(sequence.inputs(), routes.get(index).copied().unwrap_or_default(), config)?;
             for target in &sequence.targets {
                 let token = sequence.ids[target.position];
                 let kept_ids = target.kept_ids.as_deref();
-                let is_possible = |kept: &[u32]| {
-                    kept.contains(&token) && kept.iter().all(|&id| (id as usize) < self.model.config.vocab_size)
-                };
+                let is_possible =
+                    |kept: &[u32]| kept.contains(&token) && kept.iter().all(|&id| (id as usize) < config.vocab_size);
                 ensure!(kept_ids.is_none_or(is_possible), "token {token} cannot have been drawn from its stored set");
                 let node = nodes[target.position - 1];
                 let number = *numbers.entry((node, temperature.to_bits(), kept_ids)).or_insert_with(|| {
@@ -80,18 +134,24 @@ impl<K: Kernels> Policy<K> {
         }
         ensure!(!places.is_empty(), "no token carries loss");
 
-        let pass = Pass::new(self.clone(), &tree, 0..tree.size());
-        let (hidden, tape) = if requires_grad == RequiresGrad::None {
-            (pass.forward(|_, keys_and_values| keys_and_values), None)
+        let RoutedTree { tree, routes, .. } = routed;
+        let scan = config.recurrence().map(|recurrence| {
+            let shape = [K::bucket(tree.size()), recurrence.lags];
+            Scan::new(&tree, 0..tree.size(), shape, &mut Snapshots::default(), &HashSet::new())
+        });
+        let pass = Pass { policy: self.clone(), nodes: Nodes::new(&self.model, &tree, 0..tree.size(), scan, routes) };
+        let (passed, tape) = if requires_grad == RequiresGrad::None {
+            (pass.forward(&mut [])?, None)
         } else {
-            let (hidden, tape) = pass.record();
-            (hidden, Some(tape))
+            let (passed, tape) = pass.record()?;
+            (passed, Some(tape))
         };
-        let head = Head::new(&self.model, hidden, distributions, requires_grad)?;
+        let head = Head::new(&self.model, passed.hidden, distributions, requires_grad)?;
         Ok(Scored {
             logprobs: places.iter().map(|&[number, place]| head.logprobs[number][place]).collect(),
             entropies: places.iter().map(|&[number, _]| head.entropies[number]).collect(),
             computed_tokens: tree.size(),
+            route_counts: passed.route_counts,
             policy: self.clone(),
             places,
             head,
@@ -119,7 +179,6 @@ impl<K: Kernels> Scored<'_, K> {
         let mut of_entropies = vec![0.0; of_tokens.len()];
         self.places.iter().zip(d_entropies).for_each(|(&[number, _], part)| of_entropies[number] += part);
         let tape = self.tape.context("nothing was kept for a backward pass")?;
-        tape.backward(self.head.backward(&self.policy.model, &of_tokens, &of_entropies), sums);
-        Ok(())
+        tape.backward(self.head.backward(&self.policy.model, &of_tokens, &of_entropies), sums)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use burn::prelude::*;
 use burn::tensor::DType;
 use half::slice::HalfFloatSliceExt;
@@ -28,6 +28,11 @@ pub(crate) fn column<B: Backend>(values: impl Iterator<Item = f32>, device: &B::
 
 pub(crate) fn rounded<B: Backend>(rows: Tensor<B, 2>, precision: Precision) -> Tensor<B, 2> {
     rows.cast(if precision == Precision::Bf16 { DType::BF16 } else { DType::F32 })
+}
+
+/// The values of a matrix that a kernel may have rounded, and made wider than `width`.
+pub(crate) fn widened<B: Backend>(rows: &Tensor<B, 2>, width: usize) -> Tensor<B, 2> {
+    rows.clone().cast(DType::F32).narrow(1, 0, width)
 }
 
 /// burn would pad the rows on a GPU, if it knew of them when it allocates.
@@ -79,17 +84,33 @@ pub(crate) fn read<B: Backend, const D: usize>(
     Ok(Tensor::from_data(TensorData::new(Saved::find(file, name, &shape)?.values(), shape), device))
 }
 
-/// A tensor in a file, in a format that can be widened to f32.
-pub(crate) struct Saved<'a>(TensorView<'a>);
+/// The bytes of a tensor in a file, in a format that can be widened to f32.
+pub(crate) struct Saved<Bytes> {
+    bytes: Bytes,
+    format: Dtype,
+}
 
-impl<'a> Saved<'a> {
-    pub(crate) fn find(file: &SafeTensors<'a>, name: &str, shape: &[usize]) -> Result<Self> {
+pub(crate) fn check_shape(name: &str, found: &[usize], shape: &[usize]) -> Result<()> {
+    ensure!(found == shape, "the tensor `{name}` has shape {found:?}, where {shape:?} is expected");
+    Ok(())
+}
+
+pub(crate) fn is_float(format: Dtype) -> bool {
+    matches!(format, Dtype::F32 | Dtype::BF16 | Dtype::F16)
+}
+
+impl<'a> Saved<&'a [u8]> {
+    fn find(file: &SafeTensors<'a>, name: &str, shape: &[usize]) -> Result<Self> {
         let view = file.tensor(name).ok().with_context(|| format!("the tensor `{name}` is missing"))?;
-        ensure!(view.shape() == shape, "the tensor `{name}` has shape {:?}, where {shape:?} is expected", view.shape());
-        match view.dtype() {
-            Dtype::F32 | Dtype::BF16 | Dtype::F16 => Ok(Self(view)),
-            other => bail!("the tensor `{name}` holds {other:?}; only F32, BF16 and F16 are supported"),
-        }
+        check_shape(name, view.shape(), shape)?;
+        Self::new(name, view.data(), view.dtype())
+    }
+}
+
+impl<Bytes: AsRef<[u8]>> Saved<Bytes> {
+    pub(crate) fn new(name: &str, bytes: Bytes, format: Dtype) -> Result<Self> {
+        ensure!(is_float(format), "the tensor `{name}` holds {format:?}; only F32, BF16 and F16 are supported");
+        Ok(Self { bytes, format })
     }
 
     /// Fills `values` with its elements from `start` on.
@@ -97,8 +118,8 @@ impl<'a> Saved<'a> {
         fn fill<const N: usize>(values: &mut [f32], saved: &[[u8; N]], widen: impl Fn([u8; N]) -> f32) {
             values.iter_mut().zip(saved).for_each(|(value, &bytes)| *value = widen(bytes));
         }
-        let data = self.0.data();
-        match self.0.dtype() {
+        let data = self.bytes.as_ref();
+        match self.format {
             Dtype::BF16 => fill(values, &data.as_chunks().0[start..], |bytes| bf16::from_le_bytes(bytes).to_f32()),
             Dtype::F16 => fill(values, &data.as_chunks().0[start..], |bytes| f16::from_le_bytes(bytes).to_f32()),
             _ => fill(values, &data.as_chunks().0[start..], f32::from_le_bytes),
@@ -106,7 +127,7 @@ impl<'a> Saved<'a> {
     }
 
     pub(crate) fn values(&self) -> Vec<f32> {
-        let mut values = vec![0.0; self.0.shape().iter().product()];
+        let mut values = vec![0.0; self.bytes.as_ref().len() * 8 / self.format.bitsize()];
         self.widen(0, &mut values);
         values
     }
@@ -126,17 +147,19 @@ pub fn from_safetensors<B: Backend>(
 
 /// Writes named matrices as an f32 safetensors file.
 pub fn to_safetensors<B: Backend>(tensors: impl IntoIterator<Item = (String, Tensor<B, 2>)>) -> Result<Vec<u8>> {
-    serialize(tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.dims().to_vec(), to_floats(tensor)?))))
+    let mut raw = Vec::new();
+    for (name, tensor) in tensors {
+        raw.push((name, tensor.dims(), to_bytes(to_floats(tensor)?)));
+    }
+    let views = raw.iter().map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F32, shape.to_vec(), bytes)?)));
+    Ok(safetensors::serialize(views.collect::<Result<Vec<_>>>()?, Some(pytorch_metadata()))?)
 }
 
-/// Each tensor is a name, a shape and its elements.
-pub(crate) fn serialize(tensors: impl Iterator<Item = Result<(String, Vec<usize>, Vec<f32>)>>) -> Result<Vec<u8>> {
-    let mut raw = Vec::new();
-    for tensor in tensors {
-        let (name, shape, values) = tensor?;
-        raw.push((name, shape, Vec::from_iter(values.into_iter().map(f32::to_le_bytes)).into_flattened()));
-    }
-    let views = raw.iter().map(|(name, shape, bytes)| Ok((name, TensorView::new(Dtype::F32, shape.clone(), bytes)?)));
-    let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    Ok(safetensors::serialize(views.collect::<Result<Vec<_>>>()?, Some(metadata))?)
+pub(crate) fn to_bytes(values: Vec<f32>) -> Vec<u8> {
+    Vec::from_iter(values.into_iter().map(f32::to_le_bytes)).into_flattened()
+}
+
+/// transformers looks for this in a safetensors file.
+pub(crate) fn pytorch_metadata() -> HashMap<String, String> {
+    HashMap::from([("format".to_owned(), "pt".to_owned())])
 }

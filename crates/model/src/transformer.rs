@@ -1,20 +1,30 @@
 //! The transformer's passes over the nodes of a prefix tree.
 
-use std::ops::Range;
+use anyhow::Result;
+use rollbook_core::Route;
 
 use crate::base::Model;
-use crate::kernels::{Kernels, Matrix, Shaping, padded};
+use crate::cache::LayerCache;
+use crate::kernels::{Kernels, Matrix};
 use crate::layer::{Activations, Layer};
+use crate::nodes::Nodes;
 use crate::policy::{Policy, Sums};
-use crate::tensors::matrix;
-use crate::tree::PrefixTree;
+use crate::projector::Projectors;
+use crate::routing::RouteCounts;
 
-/// Some nodes on their way through the model, followed by padding.
+/// Some nodes on their way through the model.
 pub(crate) struct Pass<K: Kernels> {
-    policy: Policy<K>,
-    tokens: Vec<usize>,
-    angles: Matrix<K>,
-    plan: K::Plan,
+    pub policy: Policy<K>,
+    pub nodes: Nodes<K>,
+}
+
+/// What came out of a pass.
+pub(crate) struct Passed<K: Kernels> {
+    /// The final hidden states.
+    pub hidden: Matrix<K>,
+    /// The route that each node took. They are empty if the model has no experts.
+    pub routes: Vec<Route>,
+    pub route_counts: RouteCounts,
 }
 
 /// What a pass left for the way back.
@@ -26,71 +36,68 @@ pub(crate) struct Tape<K: Kernels> {
 }
 
 impl<K: Kernels> Pass<K> {
-    pub(crate) fn new(policy: Policy<K>, tree: &PrefixTree, nodes: Range<usize>) -> Self {
-        let Model { config, device, .. } = &policy.model;
-        let positions = padded::<K>(tree.positions(nodes.clone()));
-        let angles = config.rope.angles(&positions, config.scales.rotation);
-        Self {
-            tokens: padded::<K>(tree.tokens(nodes.clone())),
-            angles: matrix(angles, [positions.len(), config.head_size], device),
-            plan: K::plan_attention(tree, nodes, config.attention_heads(), device),
-            policy,
-        }
-    }
-
     fn layer(&self, index: usize) -> Layer<'_, K> {
         let Policy { model, factors, .. } = &self.policy;
         let weights = &model.weights.layers[index];
-        let shaping = Shaping {
-            heads: model.config.attention_heads(),
-            norms: weights.head_norms.as_ref(),
-            angles: &self.angles,
-            epsilon: model.config.norm_eps,
-            precision: model.precision,
-        };
-        Layer { weights, factors: &factors[index], shaping }
+        let projectors = Projectors { linears: &weights.linears, factors: &factors[index], precision: model.precision };
+        Layer { config: &model.config, index, weights, projectors, nodes: &self.nodes }
     }
 
-    /// The final hidden states. `extend` takes a layer's index and the nodes' keys and values, and gives those
-    /// of all nodes.
-    pub(crate) fn forward(&self, mut extend: impl FnMut(usize, [Matrix<K>; 2]) -> [Matrix<K>; 2]) -> Matrix<K> {
+    /// Gives the last layer's output too. `keep` is given each layer's index, input and activations.
+    fn run(
+        &self,
+        caches: &mut [LayerCache<K>],
+        mut keep: impl FnMut(usize, Matrix<K>, Activations<K>),
+    ) -> Result<(Passed<K>, Matrix<K>)> {
         let Model { config, weights, .. } = &self.policy.model;
-        let mut hidden = self.policy.model.embed(&self.tokens);
-        for index in 0..config.layers {
-            (hidden, _) = self.layer(index).forward(&hidden, |[q, k, v]| {
-                let [k, v] = extend(index, [k.clone(), v.clone()]);
-                K::attend(&self.plan, &[q.clone(), k, v])
-            });
+        let mut hidden = self.policy.model.embed(&self.nodes.tokens);
+        let active = config.experts().map_or(0, |experts| experts.active);
+        let mut routes = vec![vec![0; config.layers.len() * active]; self.nodes.range.len()];
+        let mut route_counts = RouteCounts::default();
+        for index in 0..config.layers.len() {
+            let (output, activations) = self.layer(index).forward(&hidden, caches.get_mut(index))?;
+            if let Some(routing) = activations.routing() {
+                for (route, chosen) in routes.iter_mut().zip(routing.chosen.chunks(active)) {
+                    route[index * active..][..active].copy_from_slice(chosen);
+                }
+                route_counts += routing.counts;
+            }
+            keep(index, std::mem::replace(&mut hidden, output), activations);
         }
-        K::normalise(&hidden, &weights.norm, config.norm_eps)
+        Ok((Passed { hidden: K::normalise(&hidden, &weights.norm, config.norm_eps), routes, route_counts }, hidden))
     }
 
-    /// The final hidden states of a whole tree, and the means to differentiate them.
-    pub(crate) fn record(self) -> (Matrix<K>, Tape<K>) {
-        let Model { config, weights, budget, .. } = &self.policy.model;
-        let kept = budget.activations / (self.tokens.len() * config.activation_bytes(self.policy.lora.rank));
-        let mut hidden = self.policy.model.embed(&self.tokens);
+    /// In sampling, each layer has one of `caches`. A whole tree needs none.
+    pub(crate) fn forward(&self, caches: &mut [LayerCache<K>]) -> Result<Passed<K>> {
+        Ok(self.run(caches, |_, _, _| {})?.0)
+    }
+
+    /// Goes through a whole tree, and gives the means to differentiate that.
+    pub(crate) fn record(self) -> Result<(Passed<K>, Tape<K>)> {
+        let Model { config, budget, .. } = &self.policy.model;
+        let bytes = |&layer| self.nodes.tokens.len() * config.activation_bytes(layer, self.policy.lora.rank);
+        let sizes = Vec::from_iter(config.layers.iter().map(bytes));
         let mut layers = Vec::new();
-        for index in 0..config.layers {
-            let (output, activations) = self.layer(index).forward(&hidden, |qkv| K::attend(&self.plan, qkv));
+        let (passed, last_output) = self.run(&mut [], |index, input, activations| {
             // The last layers are kept, as they are the first to be freed.
-            layers
-                .push((std::mem::replace(&mut hidden, output), (config.layers - index <= kept).then_some(activations)));
-        }
-        (K::normalise(&hidden, &weights.norm, config.norm_eps), Tape { pass: self, layers, last_output: hidden })
+            let has_room = sizes[index..].iter().sum::<usize>() <= budget.activations;
+            layers.push((input, has_room.then_some(activations)));
+        })?;
+        Ok((passed, Tape { pass: self, layers, last_output }))
     }
 }
 
 impl<K: Kernels> Tape<K> {
     /// From the gradient of the final hidden states, adds those of the factors to `sums`.
-    pub(crate) fn backward(self, d_hidden: Matrix<K>, Sums(sums): &mut Sums<K>) {
+    pub(crate) fn backward(self, d_hidden: Matrix<K>, Sums(sums): &mut Sums<K>) -> Result<()> {
         let Self { pass, layers, last_output } = self;
         let Model { config, weights, .. } = &pass.policy.model;
         let mut d_output = K::normalise_backward(d_hidden, &last_output, &weights.norm, config.norm_eps, None);
         for (index, (input, kept)) in layers.into_iter().enumerate().rev() {
             let layer = pass.layer(index);
-            let activations = kept.unwrap_or_else(|| layer.recompute(&input, &pass.plan));
-            d_output = layer.backward(d_output, &input, activations, &pass.plan, &mut sums[index]);
+            let activations = kept.map_or_else(|| layer.recompute(&input), Ok)?;
+            d_output = layer.backward(d_output, &input, activations, &mut sums[index])?;
         }
+        Ok(())
     }
 }

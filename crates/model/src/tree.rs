@@ -22,7 +22,8 @@ pub struct Blocking {
 #[derive(Debug, Default)]
 pub struct PrefixTree {
     nodes: Vec<Node>,
-    children: HashMap<(Option<usize>, u32), usize>,
+    /// By parent, token and variant.
+    children: HashMap<(Option<usize>, u32, u32), usize>,
 }
 
 #[derive(Debug)]
@@ -49,12 +50,17 @@ impl PrefixTree {
     pub fn missing(&self, tokens: &[u32]) -> usize {
         let mut parent = None;
         tokens.len()
-            - tokens.iter().map_while(|&token| Some(*parent.insert(*self.children.get(&(parent, token))?))).count()
+            - tokens.iter().map_while(|&token| Some(*parent.insert(*self.children.get(&(parent, token, 0))?))).count()
     }
 
     /// The node for `token` after `parent`, which is added if it is new.
     pub(crate) fn child(&mut self, parent: Option<usize>, token: u32) -> usize {
-        *self.children.entry((parent, token)).or_insert_with(|| {
+        self.variant_of_child(parent, token, 0)
+    }
+
+    /// The same, where one token can have several nodes, since it is not computed alike in all sequences.
+    pub(crate) fn variant_of_child(&mut self, parent: Option<usize>, token: u32, variant: u32) -> usize {
+        *self.children.entry((parent, token, variant)).or_insert_with(|| {
             let depth = parent.map_or(0, |parent| self.nodes[parent].depth + 1);
             self.nodes.push(Node { token, parent, depth });
             self.nodes.len() - 1
@@ -69,21 +75,27 @@ impl PrefixTree {
         self.nodes[node].parent
     }
 
+    pub(crate) fn depth(&self, node: usize) -> usize {
+        self.nodes[node].depth
+    }
+
     /// A node's position is its depth.
     pub(crate) fn positions(&self, nodes: Range<usize>) -> Vec<usize> {
         self.nodes[nodes].iter().map(|node| node.depth).collect()
     }
 
     /// `node` and its ancestors, nearest first, and so in falling order.
-    fn lineage(&self, node: usize) -> impl Iterator<Item = usize> {
+    pub(crate) fn lineage(&self, node: usize) -> impl Iterator<Item = usize> {
         std::iter::successors(Some(node), |&node| self.nodes[node].parent)
     }
 
     /// Cuts `nodes` into blocks whose queries have most of their ancestors in common. Attention then
     /// costs about what the visible pairs cost, where one mask over the tree would be quadratic in it.
+    /// With a `window`, a query sees only that many of its lineage.
     pub(crate) fn blocks(
         &self,
         nodes: Range<usize>,
+        window: Option<usize>,
         Blocking { max_queries, max_waste, max_pairs }: Blocking,
     ) -> Vec<Block> {
         let mut blocks = Vec::new();
@@ -94,8 +106,11 @@ impl PrefixTree {
             let mut end = start;
             let mut visible_pairs = 0;
             while end < nodes.end.min(start + max_queries) {
-                let new: Vec<_> = self.lineage(end).take_while(|&node| !is_key[node]).collect();
-                visible_pairs += self.nodes[end].depth + 1;
+                let new: Vec<_> = match window {
+                    Some(window) => self.lineage(end).take(window).filter(|&node| !is_key[node]).collect(),
+                    None => self.lineage(end).take_while(|&node| !is_key[node]).collect(),
+                };
+                visible_pairs += window.unwrap_or(usize::MAX).min(self.nodes[end].depth + 1);
                 let scored_pairs = (keys.len() + new.len()) * (end + 1 - start);
                 let is_too_large = end > start && new.len() > 1 && scored_pairs > max_pairs;
                 if is_too_large || scored_pairs as f64 > max_waste * visible_pairs as f64 + FREE_PAIRS {
@@ -106,24 +121,25 @@ impl PrefixTree {
                 end += 1;
             }
             keys.iter().for_each(|&node| is_key[node] = false);
-            blocks.push(self.block(start..end, nodes.start, keys));
+            blocks.push(self.block(start..end, nodes.start, window, keys));
             start = end;
         }
         blocks
     }
 
     /// Its queries are counted from `first_planned`.
-    fn block(&self, queries: Range<usize>, first_planned: usize, mut keys: Vec<usize>) -> Block {
+    fn block(&self, queries: Range<usize>, first_planned: usize, window: Option<usize>, mut keys: Vec<usize>) -> Block {
         keys.sort_unstable();
         // The queries' common ancestors precede every other key, since those descend from them.
         let common = queries.clone().map(Some).reduce(|a, b| self.common_ancestor(a, b)).flatten();
-        let shared = common.map_or(0, |node| self.nodes[node].depth + 1);
+        let shared = common.filter(|_| window.is_none()).map_or(0, |node| self.nodes[node].depth + 1);
         let rest = &keys[shared..];
         let visible = queries
             .clone()
             .map(|query| {
                 let mut row = vec![false; rest.len()];
-                self.lineage(query).map_while(|node| rest.binary_search(&node).ok()).for_each(|key| row[key] = true);
+                let seen = self.lineage(query).take(window.unwrap_or(usize::MAX));
+                seen.map_while(|node| rest.binary_search(&node).ok()).for_each(|key| row[key] = true);
                 row
             })
             .collect();
@@ -163,8 +179,9 @@ mod tests {
     }
 
     #[test]
-    fn every_query_sees_exactly_its_lineage() {
+    fn every_query_sees_exactly_its_lineage_or_its_window_of_that() {
         for seed in 0..20 {
+            let window = [None, Some(1), None, Some(17)][seed as usize % 4];
             let mut rng = Rng::new(seed, "tree");
             let mut tree = PrefixTree::default();
             for _ in 0..12 {
@@ -173,12 +190,12 @@ mod tests {
             }
             let first = rng.below(tree.size());
             let mut query = first;
-            for block in tree.blocks(first..tree.size(), BLOCKING) {
+            for block in tree.blocks(first..tree.size(), window, BLOCKING) {
                 assert_eq!(block.queries.start + first, query);
                 for row in &block.visible {
                     let keys = keys(&block).into_iter().enumerate().rev();
                     let seen = keys.filter(|(index, _)| *index < block.shared || row[index - block.shared]);
-                    assert!(seen.map(|(_, key)| key).eq(tree.lineage(query)));
+                    assert!(seen.map(|(_, key)| key).eq(tree.lineage(query).take(window.unwrap_or(usize::MAX))));
                     query += 1;
                 }
             }
@@ -192,7 +209,8 @@ mod tests {
         for length in [500, 510] {
             (0..8).for_each(|episode| drop(tree.insert(&vec![episode; length])));
         }
-        let blocks = tree.blocks(4000..4080, Blocking { max_waste: f64::INFINITY, max_pairs: 25_000, ..BLOCKING });
+        let blocks =
+            tree.blocks(4000..4080, None, Blocking { max_waste: f64::INFINITY, max_pairs: 25_000, ..BLOCKING });
         assert_eq!(
             Vec::from_iter(blocks.iter().map(|block| (block.queries.len(), keys(block).len()))),
             [(20, 1020); 4]
@@ -206,7 +224,7 @@ mod tests {
             for branch in 0..branches {
                 tree.insert(&[vec![0; 50], vec![branch + 1; 30]].concat());
             }
-            tree.blocks(0..tree.size(), BLOCKING)
+            tree.blocks(0..tree.size(), None, BLOCKING)
                 .iter()
                 .map(|block| block.queries.len() * keys(block).len())
                 .sum::<usize>()

@@ -120,16 +120,17 @@ impl<'a> Context<'a> {
     }
 
     pub(crate) fn model_files(&self, journal: &Journal) -> Result<&ModelFiles> {
-        let files = once(&self.loaded.model_files, || match &self.pipeline.model_folder {
+        let model = &self.settings().model;
+        let find = || match &self.pipeline.model_folder {
             Some(folder) => ModelFiles::in_folder(folder),
             None => {
-                let model = &self.settings().model;
                 let pins = journal.pins().or_else(|| journal.parent()?.pins());
                 let revision = pins.and_then(|pins| pins.get(&Pin::ModelFiles)).unwrap_or(&model.revision);
                 let _alone = self.shared.downloads.lock();
                 ModelFiles::download(&model.name, revision, self.progress)
             }
-        })?;
+        };
+        let files = once(&self.loaded.model_files, || model.applied_to(find()?))?;
         journal.check_pin(Pin::ModelFiles, &files.revision)?;
         Ok(files)
     }

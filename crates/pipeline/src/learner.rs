@@ -97,7 +97,10 @@ fn load(context: &Context<'_>, journal: &Journal) -> Result<Box<dyn Learner>> {
     let learner = weights.insert(hardware.load(files, settings.job(files.config.context_length))?).sibling();
     let Placement { device, precision, bytes } = learner.placement();
     let gigabytes = *bytes as f64 / 1e9;
-    context.progress.note(&format!("model: on {device}, in {precision}; training takes up to about {gigabytes:.1} GB"));
+    let weights = settings.model.quantize.map_or(String::new(), |bits| format!(" with weights of {bits} bits"));
+    context
+        .progress
+        .note(&format!("model: on {device}, in {precision}{weights}; training takes up to about {gigabytes:.1} GB"));
     Ok(learner)
 }
 

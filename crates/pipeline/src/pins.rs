@@ -24,6 +24,8 @@ pub(crate) fn of_settings(pipeline: &Pipeline) -> Pins {
         (Pin::FixedPolicy, fixed_policy.unwrap_or("none".to_owned())),
         (Pin::LoraRank, model.lora_rank.to_string()),
         (Pin::LoraAlpha, model.lora_alpha.to_string()),
+        (Pin::LoraExperts, model.lora_experts.to_string()),
+        (Pin::Quantize, model.quantize.map_or("none".to_owned(), |bits| bits.to_string())),
         (Pin::TemplateOptions, Value::from(model.template_options.clone()).to_string()),
         (Pin::Evaluation, pipeline.scripts.evaluation.label()),
     ]);

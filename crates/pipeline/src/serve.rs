@@ -45,6 +45,7 @@ impl Serve<'_> {
         let row = journal.policy_row(policy)?;
         let Trained { model, rollout, .. } = serde_json::from_str(&row.settings)?;
         let files = ModelFiles::pinned(&row.base_model, &row.base_revision, &row.policy_version, progress)?;
+        let files = model.applied_to(files)?;
         let server = PolicyServer::listen(self.listen, self.token)?;
         let chat = Chat::read(&files.folder, &[], &model.template_options)?;
         let tokens = rollout.max_tokens_per_episode.min(files.config.context_length);

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use rollbook_core::{Completion, Request, Sampler, Sampling};
+use rollbook_core::{Request, RoutedCompletion, Sampler, Sampling};
 
 /// A request that can be sent to another thread.
 struct Job {
@@ -15,7 +15,8 @@ struct Job {
     sampling: Sampling,
     seed: u64,
     deadline: Instant,
-    answer: Sender<Result<Completion>>,
+    known_routes: Option<usize>,
+    answer: Sender<Result<RoutedCompletion>>,
 }
 
 /// One thread's place at the sampler. Batches wait for it until it is dropped.
@@ -40,13 +41,23 @@ pub(crate) fn seats(count: usize, context_length: usize, linger: Option<Duration
 }
 
 impl LocalSeat {
-    pub(crate) fn sample(&self, request: Request<'_>) -> Result<Completion> {
+    pub(crate) fn sample(&self, request: Request<'_>, known_routes: Option<usize>) -> Result<RoutedCompletion> {
         let Request { context, max_tokens, stop_ids, sampling, seed, deadline } = request;
         let (answer, answered) = mpsc::channel();
         let context = context.to_vec();
         let stop_ids = stop_ids.to_vec();
         self.jobs
-            .send(Some(Job { seat: self.number, context, max_tokens, stop_ids, sampling, seed, deadline, answer }))
+            .send(Some(Job {
+                seat: self.number,
+                context,
+                max_tokens,
+                stop_ids,
+                sampling,
+                seed,
+                deadline,
+                known_routes,
+                answer,
+            }))
             .ok();
         answered.recv().unwrap_or_else(|_| Err(anyhow!("the sampler gave no answer")))
     }
@@ -83,7 +94,8 @@ fn answer(sampler: &mut dyn Sampler, mut jobs: Vec<Job>) {
         let Job { max_tokens, sampling, seed, deadline, .. } = *job;
         Request { context: &job.context, max_tokens, stop_ids: &job.stop_ids, sampling, seed, deadline }
     });
-    for (job, completion) in jobs.iter().zip(sampler.sample(&Vec::from_iter(requests))) {
+    let known = Vec::from_iter(jobs.iter().map(|job| job.known_routes.unwrap_or(usize::MAX)));
+    for (job, completion) in jobs.iter().zip(sampler.sample_routed(&Vec::from_iter(requests), &known)) {
         job.answer.send(completion).ok();
     }
 }

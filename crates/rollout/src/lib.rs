@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use rollbook_chat::Chat;
-use rollbook_core::{Episode, Sampler, Sampling, Task};
+use rollbook_core::{Episode, RoutedEpisode, Sampler, Sampling, Task};
 use rollbook_env::Environment;
 
 pub use agent::{Agent, AgentSettings};
@@ -82,6 +82,12 @@ pub struct Harness<'a> {
 impl Harness<'_> {
     /// Plays one episode for each start, and returns them in that order. A failure ends only the episode that it happened in.
     pub fn play(&self, policy: Policy<'_>, starts: &[Start<'_>]) -> Vec<Episode> {
+        self.play_routed(policy, starts, false).into_iter().map(|routed| routed.episode).collect()
+    }
+
+    /// The same. If it `wants_routes`, the policy is asked which experts each token went to.
+    #[doc(hidden)]
+    pub fn play_routed(&self, policy: Policy<'_>, starts: &[Start<'_>], wants_routes: bool) -> Vec<RoutedEpisode> {
         let (seats, local): (Vec<_>, _) = match policy {
             Policy::Local(sampler) => {
                 let (seats, batcher) =
@@ -94,6 +100,7 @@ impl Harness<'_> {
             let threads = Vec::from_iter(starts.iter().zip(seats).map(|(start, seat)| {
                 std::thread::Builder::new().spawn_scoped(scope, move || {
                     let mut recorder = Recorder::new(&seat, self.sampling, self.budgets, start.seed);
+                    recorder.routes = wants_routes.then(Vec::new);
                     let stop = match self.agent {
                         Some(agent) => agent.play(self.chat, start, &mut recorder),
                         None => tool_loop::play(self.chat, self.environment, start.task, &mut recorder),
@@ -105,9 +112,11 @@ impl Harness<'_> {
                 batcher.drive(sampler);
             }
             let episodes = threads.into_iter().map(|thread| thread?.join().map_err(|_| anyhow!("the episode crashed")));
-            episodes
-                .map(|episode| episode.unwrap_or_else(|cause| environment_failed(cause).end(Episode::new(Vec::new()))))
-                .collect()
+            let failed = |cause| RoutedEpisode {
+                episode: environment_failed(cause).end(Episode::new(Vec::new())),
+                routes: Vec::new(),
+            };
+            episodes.map(|episode| episode.unwrap_or_else(failed)).collect()
         })
     }
 }

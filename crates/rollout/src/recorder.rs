@@ -5,7 +5,8 @@ use std::time::Instant;
 use anyhow::Error;
 use rollbook_chat::{Chat, Malformed, Reply};
 use rollbook_core::{
-    Call, CallStatus, Completion, Episode, Finish, Message, Request, Rng, Sampling, StopReason, ToolCall, Turn,
+    Call, CallStatus, Completion, Episode, Finish, Message, Request, Rng, Route, RoutedCompletion, RoutedEpisode,
+    Sampling, StopReason, ToolCall, Turn,
 };
 
 use crate::Budgets;
@@ -69,17 +70,20 @@ pub(crate) struct Recorder<'a> {
     pub budgets: Budgets,
     pub sampling: Sampling,
     pub seed: u64,
+    /// `None` if they are not asked for.
+    pub routes: Option<Vec<(usize, Vec<Route>)>>,
     seat: &'a Seat<'a>,
     started: Instant,
 }
 
 impl<'a> Recorder<'a> {
     pub(crate) fn new(seat: &'a Seat<'a>, sampling: Sampling, budgets: Budgets, seed: u64) -> Self {
-        Self { episode: Episode::new(Vec::new()), budgets, sampling, seed, seat, started: Instant::now() }
+        Self { episode: Episode::new(Vec::new()), budgets, sampling, seed, routes: None, seat, started: Instant::now() }
     }
 
-    pub(crate) fn finish(self, stop: Stop) -> Episode {
-        stop.end(Episode { seconds: Some(self.started.elapsed().as_secs_f64()), ..self.episode })
+    pub(crate) fn finish(self, stop: Stop) -> RoutedEpisode {
+        let episode = stop.end(Episode { seconds: Some(self.started.elapsed().as_secs_f64()), ..self.episode });
+        RoutedEpisode { episode, routes: self.routes.unwrap_or_default() }
     }
 
     pub(crate) fn deadline(&self) -> Instant {
@@ -135,16 +139,18 @@ impl<'a> Recorder<'a> {
             seed,
             deadline,
         };
+        // The parent has read all of its own tokens but the last.
+        let known_routes = self.routes.as_ref().map(|_| (context.len() - turn.context_ids.len()).saturating_sub(1));
+        let mut routes = Vec::new();
+        let mut take = |answer| read(prompt, answer, &mut turn, &mut routes);
         let answer = match (chat_server, self.seat) {
             (Some(server), _) => {
                 let malformed = self.episode.calls.iter().filter(|call| call.status == CallStatus::Malformed);
                 let strays = Vec::from_iter(malformed.filter_map(|call| call.result_index));
                 server.converse(prompt, &strays, request).map(|(reply, finish)| (reply, finish, false))
             }
-            (_, Seat::Local(seat)) => seat.sample(request).and_then(|completion| read(prompt, completion, &mut turn)),
-            (_, Seat::Served(served)) => {
-                served.sample(request).and_then(|completion| read(prompt, completion, &mut turn))
-            }
+            (_, Seat::Local(seat)) => seat.sample(request, known_routes).and_then(&mut take),
+            (_, Seat::Served(served)) => served.sample(request, known_routes).and_then(&mut take),
         };
         let (mut reply, finish, is_closed) = answer.map_err(sampler_failed)?;
 
@@ -156,6 +162,9 @@ impl<'a> Recorder<'a> {
             reply.calls.iter().enumerate().map(|(index, attempt)| unanswered([number, index, message], attempt));
         self.episode.calls.extend(calls);
         self.episode.turns.push(turn);
+        if let Some(of_turns) = self.routes.as_mut().filter(|_| !routes.is_empty()) {
+            of_turns.push((number, routes));
+        }
         self.episode.messages.push(reply.message.clone());
         let cut_by = match finish {
             Finish::Stop => None,
@@ -166,10 +175,16 @@ impl<'a> Recorder<'a> {
     }
 }
 
-/// Moves the sampled tokens into `turn`. Samplers know no stop texts, so what follows the token that completes one is dropped.
-fn read(prompt: &Prompt<'_>, completion: Completion, turn: &mut Turn) -> anyhow::Result<(Reply, Finish, bool)> {
+/// Moves the sampled tokens into `turn`, and their routes into `routes`. Samplers know no stop texts, so what follows the token that completes one is dropped.
+fn read(
+    prompt: &Prompt<'_>,
+    answer: RoutedCompletion,
+    turn: &mut Turn,
+    routes: &mut Vec<Route>,
+) -> anyhow::Result<(Reply, Finish, bool)> {
     let chat = prompt.chat;
-    let Completion { mut ids, mut logprobs, mut kept_ids, finish } = completion;
+    let Completion { mut ids, mut logprobs, mut kept_ids, finish } = answer.completion;
+    *routes = answer.routes;
     let stop_in = |ids: &[u32]| {
         let text = chat.decode(ids).ok()?;
         prompt.stops.iter().filter_map(|stop| text.find(stop)).min().map(|at| text[..at].to_owned())
@@ -177,6 +192,7 @@ fn read(prompt: &Prompt<'_>, completion: Completion, turn: &mut Turn) -> anyhow:
     let answer = match (!prompt.stops.is_empty()).then(|| stop_in(&ids)).flatten() {
         Some(before) => {
             let count = 1 + Vec::from_iter(1..=ids.len()).partition_point(|&count| stop_in(&ids[..count]).is_none());
+            routes.truncate(routes.len().saturating_sub(ids.len() - count));
             ids.truncate(count);
             logprobs.truncate(count);
             kept_ids.iter_mut().for_each(|sets| sets.truncate(count));

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use rollbook_core::Sampling;
+use anyhow::Result;
+use rollbook_core::{BlameInput, Sampling};
 use rollbook_journal::Limits;
-use rollbook_model::Lora;
+use rollbook_model::{Lora, ModelFiles};
 use rollbook_rollout::{Budgets, SamplerKind};
 use rollbook_train::{AdamWSettings, Clip, Hardware, Job, Loss, Schedule};
 
@@ -88,6 +89,15 @@ impl Settings {
 }
 
 impl ModelSettings {
+    /// Gives the model as these settings have it read and adapted.
+    pub fn applied_to(&self, mut files: ModelFiles) -> Result<ModelFiles> {
+        files.config.quantize(self.quantize);
+        if self.lora_experts {
+            files.config.adapt_experts().blame("model.lora_experts is set")?;
+        }
+        Ok(files)
+    }
+
     pub fn lora(&self) -> Lora {
         Lora { rank: self.lora_rank, alpha: self.lora_alpha }
     }

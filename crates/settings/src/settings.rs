@@ -111,10 +111,14 @@ sections! {
         kernels: KernelSet = KernelSet::Tuned,
         /// `bf16` or `f32`. By default `bf16` on a GPU, and on a CPU for weights that were saved so.
         precision: Option<Precision> = None,
+        /// `8` or `4`: keep the layers' weights in [that many bits](models.md#quantising), for sampler and trainer alike.
+        quantize: Option<usize> = None,
         /// The rank of the adapter on every linear layer.
         lora_rank: usize = 16,
         /// The adapter is scaled by `lora_alpha / lora_rank`.
         lora_alpha: f64 = 32.0,
+        /// Whether the adapter covers each of [a mixture's experts](models.md#mixtures-of-experts) too.
+        lora_experts: bool = false,
         /// Further variables for the chat template, such as `enable_thinking = false`.
         template_options: Record = Record::new(),
     }

@@ -64,6 +64,16 @@ pub fn validate(settings: &Settings) -> Result<()> {
             refuse!("{key} names GPU {number} twice");
         }
     }
+    if let Some(bits) = model.quantize {
+        if bits != 8 && bits != 4 {
+            refuse!("model.quantize is {bits}, and must be 8 or 4");
+        }
+        if settings.sampler.kind.loads_adapters() {
+            refuse!(
+                "model.quantize needs the built-in sampler, since a server would sample from other weights than the trainer has"
+            );
+        }
+    }
     whole("model.lora_rank", model.lora_rank, 1, 1024)?;
     real("model.lora_alpha", model.lora_alpha, positive(1e4))?;
     real("tasks.val_share", tasks.val_share, 0.0..1.0)?;

@@ -176,6 +176,13 @@ rows! {
         kept_ids: Option<Vec<Vec<u32>>>,
     }
 
+    RouteRow in "routes" {
+        run_id: String,
+        rollout_id: String,
+        turn: usize,
+        experts: Vec<Vec<u16>>,
+    }
+
     ImportRow in "imports" {
         run_id: String,
         import_number: usize,

@@ -24,6 +24,7 @@ const DEFINITIONS: &[(&str, &str)] = &definitions![
     "messages",
     "tool_calls",
     "turns",
+    "routes",
     "imports",
     "splits",
     "rewards",

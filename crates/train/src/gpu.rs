@@ -34,7 +34,7 @@ pub(crate) fn take_peak() -> Option<usize> {
 
 pub(crate) fn load(hardware: &Hardware, files: &ModelFiles, job: Job) -> Result<Box<dyn Learner>> {
     let precision = job.precision.unwrap_or(Precision::Bf16);
-    let is_tunable = precision == Precision::Bf16 && files.config.attention_heads().size <= Tuned::MAX_HEAD_SIZE;
+    let is_tunable = precision == Precision::Bf16 && Tuned::can_attend(files.config.attention_heads());
     match hardware.kernels == KernelSet::Tuned && is_tunable {
         true => load_with::<Tuned>(hardware, files, job, precision, "tuned kernels"),
         false => load_with::<Portable<Cuda>>(hardware, files, job, precision, "burn's operations"),
@@ -100,7 +100,7 @@ fn budget(footprint: Footprint, Memory { free, total }: Memory, job: Job, number
     Ok(Budget { cached_tokens: budget.cached_tokens.min(footprint.tokens_in_table(largest_usual)), ..budget })
 }
 
-/// Samples from and differentiates one small layer with this model's heads, on the GPU and on the CPU.
+/// Samples from and differentiates a small model with this one's heads and kinds of layers, on the GPU and on the CPU.
 fn check_arithmetic<K: Kernels<Backend = Cuda>>(
     gpu: &Arc<Gpu>,
     files: &ModelFiles,
@@ -108,7 +108,9 @@ fn check_arithmetic<K: Kernels<Backend = Cuda>>(
 ) -> Result<()> {
     let folder = tempfile::tempdir()?;
     Shape::sample_of(&files.config).write(folder.path())?;
-    let files = &ModelFiles::in_folder(folder.path())?;
+    let mut sample = ModelFiles::in_folder(folder.path())?;
+    sample.config.quantize(files.config.quantized());
+    let files = &sample;
     let job = Job { precision: Some(Precision::F32), rank: 8, tokens: FIRST_CHECK.tokens };
     let replicas = vec![read::<K>(gpu, files, precision)?];
     let learner =

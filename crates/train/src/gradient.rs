@@ -4,12 +4,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 use burn::prelude::*;
-use rollbook_model::internal::Policy;
+use rollbook_model::internal::{Policy, RouteCounts};
 use rollbook_model::{Adapter, Cpu, Kernels, Model, Native, RequiresGrad, Scored};
 
 use crate::example::{Example, Measured};
 use crate::objective::{BatchLoss, Objective};
 use crate::replica::{Replica, in_parallel};
+use crate::routes::SampledRoutes;
 
 /// The gradient of a batch's loss.
 pub struct Gradient<B: Backend> {
@@ -32,8 +33,9 @@ pub fn gradient<K: Kernels>(
     objective: Objective,
     token_budget: usize,
 ) -> Result<Gradient<K::Backend>> {
-    let Gradient { tensors, measured, computed_tokens, micro_batches } =
-        gradient_on(&[Replica::on_cpu(model.clone())], adapter, examples, objective, token_budget)?;
+    let replicas = [Replica::on_cpu(model.clone())];
+    let (Gradient { tensors, measured, computed_tokens, micro_batches }, _) =
+        gradient_on(&replicas, adapter, examples, &SampledRoutes::default(), objective, token_budget)?;
     let tensors = tensors.into_iter().map(|tensor| Tensor::from_data(tensor.into_data(), &model.device)).collect();
     Ok(Gradient { tensors, measured, computed_tokens, micro_batches })
 }
@@ -44,6 +46,7 @@ struct Share {
     /// Each comes with its example's index.
     measured: Vec<(usize, Measured)>,
     computed_tokens: usize,
+    route_counts: RouteCounts,
 }
 
 /// Each replica sums its own micro-batches in order, and the host sums the replicas in order, so timing changes no result.
@@ -51,12 +54,13 @@ pub(crate) fn gradient_on<K: Kernels>(
     replicas: &[Replica<K>],
     adapter: &Adapter<impl Backend>,
     examples: &[Example],
+    routes: &SampledRoutes,
     objective: Objective,
     token_budget: usize,
-) -> Result<Gradient<Cpu>> {
+) -> Result<(Gradient<Cpu>, RouteCounts)> {
     let mut batch_loss = BatchLoss::new(objective, examples);
     let branches = Vec::from_iter(examples.iter().filter(|example| batch_loss.needs_other_sequences(example)));
-    for (example, logprobs) in branches.iter().zip(logprobs(replicas, adapter, &branches, token_budget)?) {
+    for (example, logprobs) in branches.iter().zip(logprobs(replicas, adapter, &branches, routes, token_budget)?) {
         *batch_loss.sequence_log_ratios.entry(example.rollout).or_default() +=
             batch_loss.log_ratio_share(example, &logprobs)?;
     }
@@ -65,20 +69,22 @@ pub(crate) fn gradient_on<K: Kernels>(
         _ => RequiresGrad::Logprobs,
     };
 
-    let passes = passes(&Vec::from_iter(examples), token_budget, replicas.len());
+    let passes = passes(&Vec::from_iter(examples), routes, token_budget, replicas.len());
     let shares = deal(replicas, adapter, &passes, |policy, passes| {
         let mut sums = policy.sums();
         let mut measured = Vec::new();
         let mut computed_tokens = 0;
+        let mut route_counts = RouteCounts::default();
         for &indices in passes {
             let members = Vec::from_iter(indices.iter().map(|&index| &examples[index]));
-            let scored = score(policy, &members, requires_grad)?;
+            let scored = score(policy, &members, routes, requires_grad)?;
             let loss = batch_loss.of(&members, &scored.logprobs, &scored.entropies)?;
             measured.extend(indices.iter().copied().zip(loss.measured));
             computed_tokens += scored.computed_tokens;
+            route_counts += scored.route_counts;
             scored.add_gradient(&loss.d_logprobs, &loss.d_entropies, &mut sums)?;
         }
-        Ok(Share { tensors: policy.gradient(sums)?, measured, computed_tokens })
+        Ok(Share { tensors: policy.gradient(sums)?, measured, computed_tokens, route_counts })
     })?;
 
     let mut total = Gradient {
@@ -91,13 +97,15 @@ pub(crate) fn gradient_on<K: Kernels>(
         computed_tokens: 0,
         micro_batches: passes.len(),
     };
+    let mut route_counts = RouteCounts::default();
     for share in shares {
+        route_counts += share.route_counts;
         share.measured.into_iter().for_each(|(index, measured)| total.measured[index] = measured);
         total.computed_tokens += share.computed_tokens;
         let sums = std::mem::take(&mut total.tensors).into_iter().zip(share.tensors);
         total.tensors = Native::map(sums.collect(), |(sum, part)| sum + part);
     }
-    Ok(total)
+    Ok((total, route_counts))
 }
 
 /// The log-probabilities of each example's targets, with no gradient.
@@ -105,13 +113,14 @@ pub(crate) fn logprobs<K: Kernels>(
     replicas: &[Replica<K>],
     adapter: &Adapter<impl Backend>,
     examples: &[&Example],
+    routes: &SampledRoutes,
     token_budget: usize,
 ) -> Result<Vec<Vec<f32>>> {
-    let shares = deal(replicas, adapter, &passes(examples, token_budget, replicas.len()), |policy, passes| {
+    let shares = deal(replicas, adapter, &passes(examples, routes, token_budget, replicas.len()), |policy, passes| {
         let mut found = Vec::new();
         for &indices in passes {
             let members = Vec::from_iter(indices.iter().map(|&index| examples[index]));
-            let mut all = score(policy, &members, RequiresGrad::None)?.logprobs.into_iter();
+            let mut all = score(policy, &members, routes, RequiresGrad::None)?.logprobs.into_iter();
             for &index in indices {
                 found.push((index, all.by_ref().take(examples[index].sequence.targets.len()).collect()));
             }
@@ -140,26 +149,33 @@ fn deal<K: Kernels, T: Send>(
 fn score<'a, K: Kernels>(
     policy: &Policy<K>,
     examples: &[&'a Example],
+    routes: &SampledRoutes,
     requires_grad: RequiresGrad,
 ) -> Result<Scored<'a, K>> {
     policy.logprobs(
         &Vec::from_iter(examples.iter().map(|example| (&example.sequence, example.temperature))),
+        &Vec::from_iter(examples.iter().map(|example| routes.of(example))),
         requires_grad,
     )
 }
 
 /// The indices of the examples in each pass through the model.
-fn passes(examples: &[&Example], token_budget: usize, replicas: usize) -> Vec<Vec<usize>> {
+fn passes(examples: &[&Example], routes: &SampledRoutes, token_budget: usize, replicas: usize) -> Vec<Vec<usize>> {
+    // Sequences share a node only if its token took the same route in each.
+    let nodes = Vec::from_iter(examples.iter().map(|example| {
+        let own_routes = routes.of(example).iter().map(Vec::as_slice).chain(std::iter::repeat(&[][..]));
+        Vec::from_iter(example.sequence.inputs().iter().zip(own_routes))
+    }));
     // Sorting puts sequences that share a prefix side by side, and so in the same tree.
     let mut order = Vec::from_iter((0..examples.len()).filter(|&index| !examples[index].sequence.targets.is_empty()));
-    order.sort_by_key(|&index| examples[index].sequence.inputs());
-    let inputs = Vec::from_iter(order.iter().map(|&index| examples[index].sequence.inputs()));
+    order.sort_by_key(|&index| &nodes[index]);
+    let inputs = Vec::from_iter(order.iter().map(|&index| nodes[index].as_slice()));
     let ranges = micro_batches(&inputs, even_budget(&inputs, token_budget, replicas));
     ranges.into_iter().map(|range| order[range].to_vec()).collect()
 }
 
 /// The least budget that needs no further round of passes, so that no replica waits long for another.
-fn even_budget(sorted: &[&[u32]], budget: usize, replicas: usize) -> usize {
+fn even_budget<T: PartialEq>(sorted: &[&[T]], budget: usize, replicas: usize) -> usize {
     if replicas == 1 {
         return budget;
     }
@@ -175,7 +191,7 @@ fn even_budget(sorted: &[&[u32]], budget: usize, replicas: usize) -> usize {
 
 /// Cuts sorted sequences into runs whose prefix trees have at most `budget` nodes. A sequence that is
 /// longer than the budget goes alone.
-fn micro_batches(sorted: &[&[u32]], budget: usize) -> Vec<Range<usize>> {
+fn micro_batches<T: PartialEq>(sorted: &[&[T]], budget: usize) -> Vec<Range<usize>> {
     let mut ranges: Vec<Range<usize>> = Vec::new();
     let mut nodes = 0;
     for (index, tokens) in sorted.iter().enumerate() {
@@ -218,7 +234,9 @@ mod tests {
         }));
         let on = |replicas: usize| {
             let replicas = vec![Replica::on_cpu(model.clone()); replicas];
-            let found = gradient_on(&replicas, &adapter, &examples, Objective::CrossEntropy, 1000).unwrap();
+            let (found, _) =
+                gradient_on(&replicas, &adapter, &examples, &SampledRoutes::default(), Objective::CrossEntropy, 1000)
+                    .unwrap();
             let logprobs = found.measured.into_iter().flat_map(|measured| measured.logprobs);
             let values = found.tensors.into_iter().flat_map(|tensor| to_floats(tensor).unwrap());
             (found.micro_batches, [Vec::from_iter(logprobs), values.collect()])

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use rollbook_core::Sampler;
+use rollbook_model::internal::RouteCounts;
 use rollbook_model::{Adapter, AdapterFiles, Config, Cpu, Kernels, Lora, to_floats};
 
 use crate::adamw::{AdamW, AdamWSettings};
@@ -10,6 +11,7 @@ use crate::example::{Example, Measured};
 use crate::gradient::{gradient_on, logprobs};
 use crate::objective::Objective;
 use crate::replica::Replica;
+use crate::routes::SampledRoutes;
 use crate::samplers::Samplers;
 
 /// The state of a policy, as it is stored.
@@ -79,6 +81,36 @@ pub trait Learner: Send {
         token_budget: usize,
         settings: AdamWSettings,
     ) -> Result<Update>;
+
+    // In the next three, each token goes to the experts that `routes` has for it.
+
+    #[doc(hidden)]
+    fn logprobs_routed(
+        &self,
+        under: Under<'_>,
+        examples: &[&Example],
+        _routes: &SampledRoutes,
+        token_budget: usize,
+    ) -> Result<Vec<Vec<f32>>> {
+        self.logprobs(under, examples, token_budget)
+    }
+
+    #[doc(hidden)]
+    fn differentiate_routed(&self, examples: &[Example], _routes: &SampledRoutes) -> Result<[Vec<f32>; 2]> {
+        self.differentiate(examples)
+    }
+
+    #[doc(hidden)]
+    fn update_routed(
+        &mut self,
+        examples: &[Example],
+        _routes: &SampledRoutes,
+        objective: Objective,
+        token_budget: usize,
+        settings: AdamWSettings,
+    ) -> Result<(Update, RouteCounts)> {
+        Ok((self.update(examples, objective, token_budget, settings)?, RouteCounts::default()))
+    }
 }
 
 /// The policy and its optimizer stay on the host, so a checkpoint never depends on a GPU, and all replicas have one.
@@ -127,7 +159,7 @@ impl<K: Kernels> Learner for BurnLearner<K> {
         let device = &Default::default();
         let adapter = Adapter::from_peft(&checkpoint.adapter, config, device)?;
         let optimizer = match &checkpoint.optimizer {
-            Some(bytes) => AdamW::read(bytes, adapter.lora.shapes(config), device).context("optimizer.safetensors")?,
+            Some(bytes) => AdamW::read(bytes, adapter.shapes(config), device).context("optimizer.safetensors")?,
             None => AdamW::new(&adapter.parameters),
         };
         self.state = Some((adapter, optimizer));
@@ -140,7 +172,7 @@ impl<K: Kernels> Learner for BurnLearner<K> {
         let (adapter, optimizer) = self.state()?;
         Ok(Checkpoint {
             adapter: adapter.to_peft(config, base_model, revision)?,
-            optimizer: Some(optimizer.write(adapter.lora.shapes(config), device)?),
+            optimizer: Some(optimizer.write(adapter.shapes(config), device)?),
         })
     }
 
@@ -149,6 +181,16 @@ impl<K: Kernels> Learner for BurnLearner<K> {
     }
 
     fn logprobs(&self, under: Under<'_>, examples: &[&Example], token_budget: usize) -> Result<Vec<Vec<f32>>> {
+        self.logprobs_routed(under, examples, &SampledRoutes::default(), token_budget)
+    }
+
+    fn logprobs_routed(
+        &self,
+        under: Under<'_>,
+        examples: &[&Example],
+        routes: &SampledRoutes,
+        token_budget: usize,
+    ) -> Result<Vec<Vec<f32>>> {
         let config = self.config();
         let device = &Default::default();
         let (current, _) = self.state()?;
@@ -157,11 +199,16 @@ impl<K: Kernels> Learner for BurnLearner<K> {
             Under::Stored(Some(files)) => &Adapter::from_peft(files, config, device)?,
             Under::Stored(None) => &Adapter::new(config, current.lora, 0, device),
         };
-        logprobs(&self.trainers, adapter, examples, token_budget)
+        logprobs(&self.trainers, adapter, examples, routes, token_budget)
     }
 
     fn differentiate(&self, examples: &[Example]) -> Result<[Vec<f32>; 2]> {
-        let found = gradient_on(&self.trainers, &self.state()?.0, examples, Objective::CrossEntropy, usize::MAX)?;
+        self.differentiate_routed(examples, &SampledRoutes::default())
+    }
+
+    fn differentiate_routed(&self, examples: &[Example], routes: &SampledRoutes) -> Result<[Vec<f32>; 2]> {
+        let (found, _) =
+            gradient_on(&self.trainers, &self.state()?.0, examples, routes, Objective::CrossEntropy, usize::MAX)?;
         let tensors = found.tensors.into_iter().map(to_floats).collect::<Result<Vec<_>>>()?;
         Ok([found.measured.into_iter().flat_map(|measured| measured.logprobs).collect(), tensors.concat()])
     }
@@ -177,11 +224,22 @@ impl<K: Kernels> Learner for BurnLearner<K> {
         token_budget: usize,
         settings: AdamWSettings,
     ) -> Result<Update> {
+        Ok(self.update_routed(examples, &SampledRoutes::default(), objective, token_budget, settings)?.0)
+    }
+
+    fn update_routed(
+        &mut self,
+        examples: &[Example],
+        routes: &SampledRoutes,
+        objective: Objective,
+        token_budget: usize,
+        settings: AdamWSettings,
+    ) -> Result<(Update, RouteCounts)> {
         self.trainers.iter().try_for_each(Replica::release_memory)?;
         let (adapter, optimizer) = self.state.as_mut().context("there is no adapter to train")?;
-        let gradient = gradient_on(&self.trainers, adapter, examples, objective, token_budget)?;
+        let (gradient, route_counts) = gradient_on(&self.trainers, adapter, examples, routes, objective, token_budget)?;
         let grad_norm = optimizer.step(&mut adapter.parameters, gradient.tensors, settings)?;
         self.trainers.iter().try_for_each(Replica::release_memory)?;
-        Ok(Update { measured: gradient.measured, grad_norm, computed_tokens: gradient.computed_tokens })
+        Ok((Update { measured: gradient.measured, grad_norm, computed_tokens: gradient.computed_tokens }, route_counts))
     }
 }

@@ -16,6 +16,7 @@ mod learner;
 mod loss;
 mod objective;
 mod replica;
+mod routes;
 mod samplers;
 mod schedule;
 mod verify;
@@ -31,3 +32,5 @@ pub use loss::{Aggregation, Clip, KlEstimator, Loss, Surrogate};
 pub use objective::Objective;
 pub use schedule::Schedule;
 pub use verify::{Gap, verify};
+#[doc(hidden)]
+pub use {rollbook_model::internal::RouteCounts, routes::SampledRoutes};

@@ -1,7 +1,7 @@
 //! One sampler on each replica, which together answer as one.
 
 use anyhow::Result;
-use rollbook_core::{Completion, DeviceFailed, Request, Sampler};
+use rollbook_core::{Completion, DeviceFailed, Request, RoutedCompletion, Sampler};
 use rollbook_model::{Adapter, Cpu, Kernels, PrefixTree, TreeSampler};
 
 use crate::replica::{Replica, in_parallel};
@@ -21,18 +21,18 @@ impl<K: Kernels> Samplers<K> {
 
 /// The cache for each request: one that holds the most of its context or is empty, and of those, the one with the least to do.
 /// So an episode stays where it began, and a group shares its prompt.
-fn route(caches: &[&PrefixTree], requests: &[Request<'_>]) -> Vec<usize> {
+fn homes(caches: &[&PrefixTree], requests: &[Request<'_>]) -> Vec<usize> {
     let mut loads = vec![0; caches.len()];
-    let mut routes = Vec::new();
+    let mut homes = Vec::new();
     for alike in requests.chunk_by(|one, other| one.context == other.context) {
         let missing = Vec::from_iter(caches.iter().map(|cache| cache.missing(alike[0].context)));
         let least = missing.iter().copied().min();
         let candidates = (0..caches.len()).filter(|&index| Some(missing[index]) == least || caches[index].size() == 0);
         let chosen = candidates.min_by_key(|&index| (loads[index], caches[index].size())).unwrap_or(0);
         loads[chosen] += alike.len();
-        routes.resize(routes.len() + alike.len(), chosen);
+        homes.resize(homes.len() + alike.len(), chosen);
     }
-    routes
+    homes
 }
 
 impl<K: Kernels> Sampler for Samplers<K> {
@@ -45,15 +45,21 @@ impl<K: Kernels> Sampler for Samplers<K> {
     }
 
     fn sample(&mut self, requests: &[Request<'_>]) -> Vec<Result<Completion>> {
-        let routes = match self.0.len() {
+        let answers = self.sample_routed(requests, &vec![usize::MAX; requests.len()]);
+        answers.into_iter().map(|answer| Ok(answer?.completion)).collect()
+    }
+
+    fn sample_routed(&mut self, requests: &[Request<'_>], known: &[usize]) -> Vec<Result<RoutedCompletion>> {
+        let homes = match self.0.len() {
             1 => vec![0; requests.len()],
-            _ => route(&Vec::from_iter(self.0.iter().map(|(_, sampler)| sampler.cached())), requests),
+            _ => homes(&Vec::from_iter(self.0.iter().map(|(_, sampler)| sampler.cached())), requests),
         };
         let mut answers = in_parallel(self.0.iter_mut().zip(0..).collect(), |((replica, sampler), index)| {
-            let own = requests.iter().zip(&routes).filter(|(_, route)| **route == index);
-            answer(replica, sampler, &Vec::from_iter(own.map(|(request, _)| *request))).into_iter()
+            let own = (0..requests.len()).filter(|&request| homes[request] == index);
+            let (requests, known): (Vec<_>, Vec<_>) = own.map(|request| (requests[request], known[request])).unzip();
+            answer(replica, sampler, &requests, &known).into_iter()
         });
-        routes.into_iter().filter_map(|route| answers[route].next()).collect()
+        homes.into_iter().filter_map(|home| answers[home].next()).collect()
     }
 }
 
@@ -62,9 +68,10 @@ fn answer<K: Kernels>(
     replica: &Replica<K>,
     sampler: &mut TreeSampler<K>,
     requests: &[Request<'_>],
-) -> Vec<Result<Completion>> {
+    known: &[usize],
+) -> Vec<Result<RoutedCompletion>> {
     let answers = replica.run(|| {
-        let answers = sampler.sample(requests);
+        let answers = sampler.sample_routed(requests, known);
         match answers.iter().find_map(|answer| answer.as_ref().err()?.downcast_ref::<DeviceFailed>()) {
             Some(failed) => Err(failed.clone().into()),
             None => Ok(answers),
@@ -78,7 +85,7 @@ mod tests {
     use super::*;
     use rollbook_core::Sampling;
 
-    fn routes(caches: [&[u32]; 2], contexts: &[&[u32]]) -> Vec<usize> {
+    fn homes_of(caches: [&[u32]; 2], contexts: &[&[u32]]) -> Vec<usize> {
         let caches = caches.map(|tokens| {
             let mut tree = PrefixTree::default();
             tree.insert(tokens);
@@ -87,14 +94,14 @@ mod tests {
         let sampling = Sampling { temperature: 1.0, top_p: 1.0, top_k: 0 };
         let deadline = std::time::Instant::now();
         let request = |context| Request { context, max_tokens: 1, stop_ids: &[], sampling, seed: 0, deadline };
-        route(&caches.each_ref(), &Vec::from_iter(contexts.iter().copied().map(request)))
+        homes(&caches.each_ref(), &Vec::from_iter(contexts.iter().copied().map(request)))
     }
 
     #[test]
     fn groups_are_spread_whole_and_episodes_return_to_their_cache() {
-        assert_eq!(routes([&[], &[]], &[&[1, 2], &[1, 2], &[1, 3], &[1, 3], &[1, 4]]), [0, 0, 1, 1, 0]);
-        assert_eq!(routes([&[1, 2, 5], &[1, 3, 5]], &[&[1, 3, 5, 6], &[1, 3, 7], &[1, 2, 5, 6]]), [1, 1, 0]);
+        assert_eq!(homes_of([&[], &[]], &[&[1, 2], &[1, 2], &[1, 3], &[1, 3], &[1, 4]]), [0, 0, 1, 1, 0]);
+        assert_eq!(homes_of([&[1, 2, 5], &[1, 3, 5]], &[&[1, 3, 5, 6], &[1, 3, 7], &[1, 2, 5, 6]]), [1, 1, 0]);
         // A shared system prompt must not draw every new episode to the first cache that held it.
-        assert_eq!(routes([&[1, 2], &[]], &[&[1, 3]]), [1]);
+        assert_eq!(homes_of([&[1, 2], &[]], &[&[1, 3]]), [1]);
     }
 }

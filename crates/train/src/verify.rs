@@ -4,13 +4,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use burn::prelude::{Tensor, TensorData};
-use rollbook_core::{Request, Rng, Sampling, Sequence, Turn};
+use rollbook_core::{Request, Rng, RoutedCompletion, Sampling, Sequence, Turn};
 use rollbook_model::{Adapter, AdapterFiles, Cpu, Lora, ModelFiles, Precision};
 
 use crate::device::{Device, Hardware, Job, KernelSet, Placement};
 use crate::example::Example;
 use crate::gpu::check_devices;
 use crate::learner::{Checkpoint, Learner};
+use crate::routes::SampledRoutes;
 
 const EPISODES: usize = 4;
 const PROMPT: usize = 40;
@@ -63,17 +64,17 @@ impl Comparison {
         rank: usize,
     ) -> Result<[Gap; 3]> {
         learner.restore(&Checkpoint { adapter: moved_adapter(files, rank)?, optimizer: None })?;
-        let examples = self.sample(&*learner, files)?;
+        let (examples, routes) = self.sample(&*learner, files)?;
         let targets = examples.iter().flat_map(|example| &example.sequence.targets);
         let sampled: Vec<f32> = targets.filter_map(|target| target.sampler_logprob).collect();
-        let [logprobs, gradient] = learner.differentiate(&examples)?;
+        let [logprobs, gradient] = learner.differentiate_routed(&examples, &routes)?;
         let precision = learner.placement().precision;
         let checkpoint = learner.checkpoint("", None)?;
         drop(learner);
 
         let mut reference = load_reference()?;
         reference.restore(&checkpoint)?;
-        let [true_logprobs, true_gradient] = reference.differentiate(&examples)?;
+        let [true_logprobs, true_gradient] = reference.differentiate_routed(&examples, &routes)?;
         let mean_gap = |other: &[f32]| gaps(&logprobs, other).map(f64::abs).sum::<f64>() / logprobs.len() as f64;
         let error = norm(gaps(&gradient, &true_gradient)) / norm(true_gradient.iter().copied().map(f64::from));
         // A GPU's f32 products round to 19 bits.
@@ -87,7 +88,7 @@ impl Comparison {
     }
 
     /// Each prompt is shared by two episodes, so that the tree branches. The first takes the tokens that are left over.
-    fn sample(&self, learner: &dyn Learner, files: &ModelFiles) -> Result<Vec<Example>> {
+    fn sample(&self, learner: &dyn Learner, files: &ModelFiles) -> Result<(Vec<Example>, SampledRoutes)> {
         let long = self.tokens - EPISODES * self.sampled - (EPISODES - 1) * PROMPT;
         let prompts = Vec::from_iter((0..EPISODES).map(|episode| {
             let mut rng = Rng::new(1, episode / 2);
@@ -104,21 +105,23 @@ impl Comparison {
             seed,
             deadline,
         });
-        let completions = learner.sampler()?.sample(&Vec::from_iter(requests));
+        let completions = learner.sampler()?.sample_routed(&Vec::from_iter(requests), &[0; EPISODES]);
         check_devices()?;
         let mut examples = Vec::new();
-        for (completion, prompt) in completions.into_iter().zip(&prompts) {
-            let completion = completion?;
-            let turn = Turn {
+        let mut sampled_routes = SampledRoutes::default();
+        for (rollout, (answer, prompt)) in completions.into_iter().zip(&prompts).enumerate() {
+            let RoutedCompletion { completion, routes } = answer?;
+            let turns = [Turn {
                 context_ids: prompt.clone(),
                 sampled_ids: completion.ids,
                 logprobs: completion.logprobs,
                 ..Turn::default()
-            };
-            let example = |sequence| Example::new(sequence, sampling.temperature, 0, 1.0);
-            examples.extend(Sequence::from_turns(&[turn])?.into_iter().map(example));
+            }];
+            let sequence = Sequence::from_turns(&turns)?.remove(0);
+            sampled_routes.add(rollout, &sequence, &turns, &[(0, routes)])?;
+            examples.push(Example::new(sequence, sampling.temperature, rollout, 1.0));
         }
-        Ok(examples)
+        Ok((examples, sampled_routes))
     }
 }
 
@@ -129,8 +132,8 @@ fn moved_adapter(files: &ModelFiles, rank: usize) -> Result<AdapterFiles> {
     for (index, pair) in adapter.parameters.chunks_mut(2).enumerate() {
         let mut rng = Rng::new(0, index);
         let bound = 0.1 / (pair[0].dims()[1] as f64).sqrt();
-        let shape @ [outputs, _] = pair[1].dims();
-        let values = (0..outputs * rank).map(|_| ((2.0 * rng.uniform() - 1.0) * bound) as f32);
+        let shape @ [outputs, inner] = pair[1].dims();
+        let values = (0..outputs * inner).map(|_| ((2.0 * rng.uniform() - 1.0) * bound) as f32);
         pair[1] = Tensor::from_data(TensorData::new(values.collect(), shape), &Default::default());
     }
     adapter.to_peft(&files.config, "", None)

@@ -6,8 +6,8 @@ use cubecl::prelude::*;
 use half::bf16;
 
 use super::steps::{
-    Layout, Listing, Rows, add_weighted, bring, carrier, fetch, first_kept_query, is_all_seen, key_end, mask,
-    next_tile, overlaps, own_fragments, query_place, slot, store,
+    Layout, Listing, Rows, add_weighted, bring, carrier, fetch, first_kept_query, is_all_seen, is_in_window, key_end,
+    mask, next_tile, overlaps, own_fragments, query_place, slot, store,
 };
 use super::{KEPT, Plan, STEP, padded_size};
 use crate::buffer::{Buffer, grid, threads};
@@ -114,8 +114,8 @@ fn attention_query_gradient(
             fetch(&inputs.values, listing, following * STEP, &mut held_values, Rows::Keys, layout);
         }
         let mut scores = overlaps(&own_queries, &shared, start, layout);
-        if !is_all_seen(listing, tile, first_place, last_place) {
-            mask(listing, tile, &places, &mut scores, LOWEST);
+        if !is_all_seen(listing, tile, first_place, last_place, layout) {
+            mask(listing, tile, &places, &mut scores, LOWEST, layout);
         }
         let mut d_scores = overlaps(&own_d_output, &shared, start + size, layout);
         #[unroll]
@@ -197,7 +197,10 @@ fn attention_key_gradient(
                 for half in 0..2usize {
                     let mut weight_pair = weight_pairs[half];
                     let mut d_pair = d_pairs[half];
-                    let is_seen = (own + half * 8) * layout.group <= query && query < ends[half];
+                    let key = own + half * 8;
+                    let is_near =
+                        is_in_window(listing, key, min(query, listing.query_count - 1) / layout.group, layout);
+                    let is_seen = key * layout.group <= query && query < ends[half] && is_near;
                     let weight = select(is_seen, quick_exp(weight_pair[column] * listing.scale - summary[0]), 0.0);
                     weight_pair[column] = weight;
                     d_pair[column] = weight * (d_pair[column] - summary[1]);

@@ -112,8 +112,8 @@ fn attention_forward<O: Float>(
             fetch(values, listing, following * STEP, &mut held_values, Rows::Keys, layout);
         }
         let mut scores = overlaps(&own_queries, &shared, start, layout);
-        if !is_all_seen(listing, tile, first_place, last_place) {
-            mask(listing, tile, &places, &mut scores, LOWEST);
+        if !is_all_seen(listing, tile, first_place, last_place, layout) {
+            mask(listing, tile, &places, &mut scores, LOWEST, layout);
         }
         weigh(&mut scores, listing.scale, &mut largest, &mut totals, &mut sums, layout);
         add_weighted(&scores, &shared, start + size, &mut sums, layout);

@@ -4,6 +4,8 @@
 //! Rows are gathered through that list, so the sampler's cache is read where it lies, and a shared prompt is read once
 //! for many sequences.
 //!
+//! With a window, a key's number ends where it leaves the last window, and each pair's depths are compared too.
+//!
 //! A *query* here is one query head of one node. Those of one key-value head are numbered by node in preorder, and then
 //! by head. A *slot* is a head's index in a matrix that has several in each row.
 
@@ -37,15 +39,23 @@ pub struct Plan {
     heads: Heads,
     nodes: usize,
     key_count: usize,
-    /// These three are those of [`steps::Listing`].
+    window: Option<usize>,
+    /// These are those of [`steps::Listing`].
     keys: Buffer,
     queries: Buffer,
     tiles: Buffer,
+    depths: Option<Buffer>,
 }
 
 impl Plan {
-    pub(crate) fn new(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, device: &CudaDevice) -> Self {
-        let Preorder { mut keys, queries } = Preorder::of(tree, nodes.clone());
+    pub(crate) fn new(
+        tree: &PrefixTree,
+        nodes: Range<usize>,
+        heads: Heads,
+        window: Option<usize>,
+        device: &CudaDevice,
+    ) -> Self {
+        let Preorder { mut keys, queries } = Preorder::of(tree, nodes.clone(), window);
         let key_count = keys.len();
         // Nothing sees a padding key. It names a real row, so that no garbage is multiplied by its weight of 0.
         keys.resize(key_count.next_multiple_of(KEPT), Key { end: 0, ..keys[0] });
@@ -56,6 +66,8 @@ impl Plan {
             heads,
             nodes: nodes.len(),
             key_count,
+            window,
+            depths: window.map(|_| Buffer::table(keys.iter().map(|key| key.depth), device)),
             tiles: Buffer::table(tiles, device),
             queries: Buffer::table(queries.iter().flat_map(|&place| [keys[place].node - nodes.start, place]), device),
             keys: Buffer::table(keys.iter().flat_map(|key| [key.node, key.end]), device),
@@ -69,10 +81,20 @@ impl Plan {
 
     fn listing(&self) -> ListingLaunch<CudaRuntime> {
         let scale = (self.heads.size as f32).sqrt().recip();
-        ListingLaunch::new(self.keys.array(), self.queries.array(), self.tiles.array(), self.query_count(), scale)
+        let depths = self.depths.as_ref().unwrap_or(&self.keys).array();
+        let window = self.window.unwrap_or(0);
+        ListingLaunch::new(
+            self.keys.array(),
+            self.queries.array(),
+            self.tiles.array(),
+            depths,
+            window,
+            self.query_count(),
+            scale,
+        )
     }
 
     fn layout(&self) -> Layout {
-        Layout { size: self.heads.size, group: self.heads.group }
+        Layout { size: self.heads.size, group: self.heads.group, has_window: self.window.is_some() }
     }
 }

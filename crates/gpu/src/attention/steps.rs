@@ -16,6 +16,9 @@ pub struct Listing {
     pub queries: Array<u32>,
     /// For each tile of keys: the latest of those ends, and the earliest.
     pub tiles: Array<u32>,
+    /// Only with a window: for each place, the depth of its node.
+    pub depths: Array<u32>,
+    pub window: usize,
     pub query_count: usize,
     /// Scores are multiplied by this.
     pub scale: f32,
@@ -25,6 +28,7 @@ pub struct Listing {
 pub struct Layout {
     pub size: usize,
     pub group: usize,
+    pub has_window: bool,
 }
 
 impl Layout {
@@ -84,15 +88,42 @@ pub fn next_tile(listing: &Listing, first: usize, stride: usize, end: usize, pla
     tile
 }
 
-/// Whether the queries from `first_place` to `last_place` see all of a tile.
+/// Whether the queries from `first_place` to `last_place` are known to see all of a tile.
 #[cube]
-pub fn is_all_seen(listing: &Listing, tile: usize, first_place: usize, last_place: usize) -> bool {
-    (tile + 1) * STEP <= first_place + 1 && last_place < listing.tiles[2 * tile + 1] as usize
+pub fn is_all_seen(
+    listing: &Listing,
+    tile: usize,
+    first_place: usize,
+    last_place: usize,
+    #[comptime] layout: Layout,
+) -> bool {
+    if comptime![layout.has_window] {
+        false.runtime()
+    } else {
+        (tile + 1) * STEP <= first_place + 1 && last_place < listing.tiles[2 * tile + 1] as usize
+    }
+}
+
+/// Whether the node at `place` is near enough to the key at `key`, if it descends from that.
+#[cube]
+pub fn is_in_window(listing: &Listing, key: usize, place: usize, #[comptime] layout: Layout) -> bool {
+    if comptime![layout.has_window] {
+        (listing.depths[place] as usize) < listing.depths[key] as usize + listing.window
+    } else {
+        true.runtime()
+    }
 }
 
 /// Puts `hidden` wherever the queries at `places` do not see the tile's key.
 #[cube]
-pub fn mask(listing: &Listing, tile: usize, places: &Array<usize>, scores: &mut Sums, hidden: f32) {
+pub fn mask(
+    listing: &Listing,
+    tile: usize,
+    places: &Array<usize>,
+    scores: &mut Sums,
+    hidden: f32,
+    #[comptime] layout: Layout,
+) {
     #[unroll]
     for piece in 0..STEP / 8 {
         let pairs = scores.index_mut(piece);
@@ -103,7 +134,9 @@ pub fn mask(listing: &Listing, tile: usize, places: &Array<usize>, scores: &mut 
             #[unroll]
             for half in 0..2usize {
                 let mut pair = pairs[half];
-                pair[column] = select(key <= places[half] && places[half] < end, pair[column], hidden);
+                let is_seen =
+                    key <= places[half] && places[half] < end && is_in_window(listing, key, places[half], layout);
+                pair[column] = select(is_seen, pair[column], hidden);
                 pairs[half] = pair;
             }
         }

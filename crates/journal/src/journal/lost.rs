@@ -22,7 +22,7 @@ pub(super) struct Lost {
 fn set_of(event: &Event, file: &File) -> Option<RolloutSet> {
     let is_of_set = matches!(
         file.table(),
-        Some("rollouts" | "messages" | "tool_calls" | "turns" | "rewards" | "advantages" | "verdicts")
+        Some("rollouts" | "messages" | "tool_calls" | "turns" | "routes" | "rewards" | "advantages" | "verdicts")
     );
     if let Event::Derive { set, .. } = event { Some(*set) } else { event.set() }.filter(|_| is_of_set)
 }

@@ -50,7 +50,7 @@ impl Journal {
     pub fn check_pin(&self, pin: Pin, now: &str) -> Result<()> {
         // A generated run has no pipeline, and so pins nothing.
         let Some(pins) = self.pins().filter(|pins| !pins.is_empty()) else { return Ok(()) };
-        let then = if pin == Pin::Evaluation { self.own_evaluation() } else { pins.get(&pin).map(String::as_str) };
+        let then = if pin == Pin::Evaluation { self.own_evaluation() } else { pin.among(pins) };
         match then {
             Some(then) if then == now => Ok(()),
             Some(then) if pin == Pin::Evaluation => refuse!(

@@ -80,7 +80,7 @@ impl Journal {
                 }
                 (Event::Import { .. }, Some("reward_versions")) => has_imported,
                 (_, Some("rewards")) => event.set() == Some(of) && has_imported,
-                (_, Some("rollouts" | "messages" | "tool_calls" | "turns")) => event.set() == Some(of),
+                (_, Some("rollouts" | "messages" | "tool_calls" | "turns" | "routes")) => event.set() == Some(of),
                 (_, Some("corrections")) => self.sees_correction(of, index),
                 (_, table) => matches!(table, Some("tasks" | "answers")) || file.tokenizer_of().is_some(),
             };

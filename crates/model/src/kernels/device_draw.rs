@@ -18,7 +18,10 @@ pub fn draw_anywhere<K: Kernels>(
         false => K::read(vec![on_device(logits)])
             .map(|pairs| pairs[0].chunks(2).take(draws.len()).map(Drawn::from_pair).collect()),
     };
-    let cause =
-        |error: &anyhow::Error| error.downcast_ref().map_or(error.to_string(), |DeviceFailed(cause)| cause.clone());
-    drawn.unwrap_or_else(|error| draws.iter().map(|_| Err(DeviceFailed(cause(&error)).into())).collect())
+    drawn.unwrap_or_else(|error| draws.iter().map(|_| Err(for_each_request(&error))).collect())
+}
+
+/// A copy of the error from reading a device, which fails every request that was waiting for that.
+pub(crate) fn for_each_request(error: &anyhow::Error) -> anyhow::Error {
+    DeviceFailed(error.downcast_ref().map_or(error.to_string(), |DeviceFailed(cause)| cause.clone())).into()
 }

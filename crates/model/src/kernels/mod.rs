@@ -8,8 +8,20 @@ mod native;
 mod portable;
 mod portable_attention;
 mod portable_draw;
+mod portable_gates;
 mod portable_ops;
 mod separate;
+/// Plans attention in burn's own operations, with no padding after the nodes.
+pub fn plan_unpadded<B: Backend>(
+    tree: &PrefixTree,
+    nodes: Range<usize>,
+    heads: Heads,
+    window: Option<usize>,
+    device: &B::Device,
+) -> <Portable<B> as Kernels>::Plan {
+    Portable::<B>::plan_blocks(tree.blocks(nodes.clone(), window, portable_ops::blocking()), nodes.len(), heads, device)
+}
+
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +30,7 @@ use std::ops::Range;
 use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::IndexingUpdateOp;
+use rollbook_kernels::internal::{Activation, DeltaHeads, DeltaInputs, Quantised, Stretch};
 use rollbook_kernels::{Block, Heads};
 
 use crate::distribution::{Distribution, RequiresGrad};
@@ -27,6 +40,7 @@ use crate::tensors::{ReadRow, column, indices, to_floats};
 use crate::tree::{Blocking, PrefixTree};
 
 pub use device_draw::draw_anywhere;
+pub(crate) use device_draw::for_each_request;
 pub use native::Native;
 pub use portable::Portable;
 
@@ -48,6 +62,18 @@ pub struct Shaping<'a, K: Kernels> {
     pub epsilon: f32,
     /// The model's precision.
     pub precision: Precision,
+}
+
+/// One recurrent layer's delta rule, on some nodes.
+pub struct Delta<'a, K: Kernels> {
+    /// Its shape.
+    pub heads: DeltaHeads,
+    /// One row, with each value head's rate of decay, and then each one's bias.
+    pub rates_and_biases: &'a Matrix<K>,
+    /// The nodes' projections.
+    pub inputs: DeltaInputs<Matrix<K>>,
+    /// A stretch comes after the one that it starts from.
+    pub stretches: &'a [Stretch],
 }
 
 /// What is kept of a row of logits for each distribution.
@@ -74,6 +100,9 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     type Operand: Send + Sync;
     /// Which keys each query attends to.
     type Plan: Send + Sync;
+    /// A recurrent layer's state in each slot.
+    #[doc(hidden)]
+    type States: Default + Send + Sync;
 
     /// Whether the linear layers that read one input are one matrix. A list of their outputs then has one member.
     const JOINS: bool = false;
@@ -81,6 +110,9 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     const LOGIT_ROWS: usize = 128;
     /// The most new nodes in one pass of the sampler, which bounds the memory that long prompts take.
     const SAMPLER_ROWS: usize = 1024;
+    /// Whether a quantised matrix stays in its few bits.
+    #[doc(hidden)]
+    const KEEPS_QUANTISED: bool = true;
 
     /// The size of the buffers that attention works in, of which it has up to four.
     fn attention_bytes(heads: Heads, rows: usize) -> usize;
@@ -94,6 +126,10 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     /// Reads a matrix onto the device.
     fn load(shape: [usize; 2], read: ReadRow<'_>, precision: Precision, device: &Device<Self::Backend>)
     -> Self::Frozen;
+
+    /// The same, for a quantised matrix.
+    #[doc(hidden)]
+    fn load_quantised(matrix: &Quantised, precision: Precision, device: &Device<Self::Backend>) -> Self::Frozen;
 
     /// The elements of each matrix, on the host.
     fn read(matrices: Vec<Matrix<Self>>) -> Result<Vec<Vec<f32>>> {
@@ -179,11 +215,12 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     /// Overwrites the rows of `table` from `start` on. Like [`Self::add_rows`], it may change its clones too.
     fn write_rows(table: Matrix<Self>, start: usize, rows: Matrix<Self>) -> Matrix<Self>;
 
-    /// The queries are `nodes`, and then padding. A key's row is its node.
+    /// The queries are `nodes`, and then padding. A key's row is its node. With a `window`, a query sees only that many keys.
     fn plan_attention(
         tree: &PrefixTree,
         nodes: Range<usize>,
         heads: Heads,
+        window: Option<usize>,
         device: &Device<Self::Backend>,
     ) -> Self::Plan;
 
@@ -197,6 +234,53 @@ pub trait Kernels: Clone + Send + Sync + 'static {
         inputs: &[Matrix<Self>; 3],
         attended: &[Matrix<Self>; 2],
     ) -> [Matrix<Self>; 3];
+
+    /// What [`Self::attend`] would have given with one more score for each head, whose value is 0.
+    #[doc(hidden)]
+    fn add_sinks(attended: [Matrix<Self>; 2], sinks: &Matrix<Self>, heads: Heads) -> [Matrix<Self>; 2];
+
+    /// `values · sigmoid(gates)`.
+    #[doc(hidden)]
+    fn gate(gates: &Matrix<Self>, values: &Matrix<Self>) -> Matrix<Self> {
+        portable_gates::gate(gates, values)
+    }
+
+    /// The gradients of `gates` and of `values`.
+    #[doc(hidden)]
+    fn gate_backward(gradient: &Matrix<Self>, gates: &Matrix<Self>, values: &Matrix<Self>) -> [Matrix<Self>; 2] {
+        portable_gates::gate_backward(gradient, gates, values)
+    }
+
+    /// An expert's activations. Each row has its gates and then its ups, and is multiplied by its weight.
+    #[doc(hidden)]
+    fn activate(
+        gate_and_up: &Matrix<Self>,
+        weights: &[f32],
+        activation: Activation,
+        precision: Precision,
+    ) -> Self::Operand;
+
+    /// The gradient of `gate_and_up`, and a column with that of the weights.
+    #[doc(hidden)]
+    fn activate_backward(
+        gradient: &Matrix<Self>,
+        gate_and_up: &Matrix<Self>,
+        weights: &[f32],
+        activation: Activation,
+        precision: Precision,
+    ) -> (Self::Operand, Matrix<Self>);
+
+    /// The size of the states that the backward pass of the delta rule holds, in two buffers or more.
+    #[doc(hidden)]
+    fn scan_bytes(heads: DeltaHeads, rows: usize) -> usize;
+
+    /// The outputs of the delta rule.
+    #[doc(hidden)]
+    fn scan(delta: &Delta<'_, Self>, states: &mut Self::States) -> Matrix<Self>;
+
+    /// The gradients of its inputs, if its stretches are a whole tree.
+    #[doc(hidden)]
+    fn scan_backward(delta: &Delta<'_, Self>, gradient: &Matrix<Self>) -> DeltaInputs<Matrix<Self>>;
 
     /// `logits` has a row for each distribution, and then padding.
     fn score_rows(

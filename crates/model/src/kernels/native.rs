@@ -7,10 +7,11 @@ use burn::prelude::*;
 use burn::tensor::TensorPrimitive;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
+use rollbook_kernels::internal::{self, Activation, DeltaHeads, DeltaInputs, DeltaRule, DeltaStates, Quantised};
 use rollbook_kernels::{self as cpu, Attention, Block, Heads, Packed, Softmax};
 
 use super::separate::{self};
-use super::{Cpu, Kernels, Scores, Separate, Shaping};
+use super::{Cpu, Delta, Kernels, Scores, Separate, Shaping};
 use crate::distribution::{Distribution, RequiresGrad};
 use crate::draw::{Draw, Drawn, draw_on_host};
 use crate::precision::Precision;
@@ -49,6 +50,10 @@ pub struct Words {
 }
 
 impl Words {
+    fn new(words: Vec<f32>, shape: [usize; 2], is_bf16: bool) -> Self {
+        Self { words: dense(&matrix(words, shape[0])), shape, is_bf16 }
+    }
+
     /// `make` is told whether to round.
     fn like<const N: usize>(
         rows: &Matrix,
@@ -57,7 +62,7 @@ impl Words {
     ) -> [Self; N] {
         let shape = rows.dims();
         let is_bf16 = precision == Precision::Bf16;
-        make(is_bf16).map(|words| Self { words: dense(&matrix(words, shape[0])), shape, is_bf16 })
+        make(is_bf16).map(|words| Self::new(words, shape, is_bf16))
     }
 }
 
@@ -77,11 +82,23 @@ fn in_place(matrix: Matrix, change: impl FnOnce(&mut [f32])) -> Matrix {
     Tensor::from_primitive(TensorPrimitive::Float(tensor))
 }
 
+fn with_rule<T>(delta: &Delta<'_, Native>, work: impl FnOnce(&DeltaRule<'_>) -> T) -> T {
+    let inputs = delta.inputs.map(dense);
+    let rates_and_biases = &dense(delta.rates_and_biases);
+    work(&DeltaRule {
+        heads: delta.heads,
+        rates_and_biases,
+        inputs: inputs.map(|rows| &**rows),
+        stretches: delta.stretches,
+    })
+}
+
 impl Kernels for Native {
     type Backend = Cpu;
     type Frozen = Packed;
     type Operand = Words;
     type Plan = Attention;
+    type States = DeltaStates;
 
     fn attention_bytes(heads: Heads, rows: usize) -> usize {
         separate::attention_bytes::<Self>(heads, rows)
@@ -99,12 +116,24 @@ impl Kernels for Native {
         Packed::new(shape, precision == Precision::Bf16, read)
     }
 
+    fn load_quantised(matrix: &Quantised, precision: Precision, _: &Device<Cpu>) -> Packed {
+        Packed::quantised(matrix, precision == Precision::Bf16)
+    }
+
     fn transposed(matrix: &Packed) -> Packed {
         matrix.transposed()
     }
 
     fn select(packed: &Packed, rows: &[usize]) -> Matrix {
         matrix(packed.select(rows), rows.len())
+    }
+
+    fn gather(table: &Matrix, rows: &[usize]) -> Matrix {
+        matrix(internal::gather(&dense(table), table.dims()[1], rows), rows.len())
+    }
+
+    fn add_rows(table: Matrix, places: &[usize], rows: Matrix, weights: &[f32]) -> Matrix {
+        in_place(table, |table| internal::add_rows(table, places, &dense(&rows), weights))
     }
 
     fn operand(rows: &Matrix, precision: Precision) -> Words {
@@ -200,8 +229,14 @@ impl Kernels for Native {
         in_place(rows, |values| cpu::rotate(values, width, &dense(angles), head_size, is_backward))
     }
 
-    fn plan_attention(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, _: &Device<Cpu>) -> Attention {
-        Attention::new(tree.blocks(nodes, Self::blocking(heads)), heads)
+    fn plan_attention(
+        tree: &PrefixTree,
+        nodes: Range<usize>,
+        heads: Heads,
+        window: Option<usize>,
+        device: &Device<Cpu>,
+    ) -> Attention {
+        Self::plan_blocks(tree.blocks(nodes.clone(), window, Self::blocking(heads)), nodes.len(), heads, device)
     }
 
     fn attend(plan: &Attention, inputs: &[Matrix; 3]) -> [Matrix; 2] {
@@ -220,6 +255,54 @@ impl Kernels for Native {
         let [output, log_totals] = attended.each_ref().map(dense);
         let gradients = plan.backward([&q, &k, &v], [&output, &log_totals], &dense(gradient));
         gradients.map(|values| matrix(values, gradient.dims()[0]))
+    }
+
+    fn add_sinks([output, log_totals]: [Matrix; 2], sinks: &Matrix, _: Heads) -> [Matrix; 2] {
+        let mut totals = dense(&log_totals).to_vec();
+        let output = in_place(output, |output| internal::add_sinks(output, &mut totals, &dense(sinks)));
+        [output, matrix(totals, log_totals.dims()[0])]
+    }
+
+    fn gate(gates: &Matrix, values: &Matrix) -> Matrix {
+        let [rows, width] = gates.dims();
+        matrix(internal::gate(&dense(gates), &dense(values), width), rows)
+    }
+
+    fn gate_backward(gradient: &Matrix, gates: &Matrix, values: &Matrix) -> [Matrix; 2] {
+        let [rows, width] = gates.dims();
+        internal::gate_backward(&dense(gradient), &dense(gates), &dense(values), width)
+            .map(|values| matrix(values, rows))
+    }
+
+    fn activate(gate_and_up: &Matrix, weights: &[f32], activation: Activation, precision: Precision) -> Words {
+        let [rows, width] = gate_and_up.dims();
+        let is_bf16 = precision == Precision::Bf16;
+        Words::new(activation.forward(&dense(gate_and_up), weights, is_bf16), [rows, width / 2], is_bf16)
+    }
+
+    fn activate_backward(
+        gradient: &Matrix,
+        gate_and_up: &Matrix,
+        weights: &[f32],
+        activation: Activation,
+        precision: Precision,
+    ) -> (Words, Matrix) {
+        let is_bf16 = precision == Precision::Bf16;
+        let [words, d_weights] = activation.backward(&dense(gradient), &dense(gate_and_up), weights, is_bf16);
+        (Words::new(words, gate_and_up.dims(), is_bf16), matrix(d_weights, weights.len()))
+    }
+
+    fn scan_bytes(heads: DeltaHeads, rows: usize) -> usize {
+        DeltaRule::backward_bytes(heads, rows)
+    }
+
+    fn scan(delta: &Delta<'_, Self>, states: &mut DeltaStates) -> Matrix {
+        matrix(with_rule(delta, |rule| rule.forward(states)), delta.inputs.values.dims()[0])
+    }
+
+    fn scan_backward(delta: &Delta<'_, Self>, gradient: &Matrix) -> DeltaInputs<Matrix> {
+        with_rule(delta, |rule| rule.backward(&dense(gradient)))
+            .map(|values| matrix(values.clone(), gradient.dims()[0]))
     }
 
     fn score_rows(

@@ -7,12 +7,13 @@ use anyhow::Result;
 use burn::prelude::*;
 use burn::tensor::activation::sigmoid;
 use burn::tensor::{DType, IndexingUpdateOp};
+use rollbook_kernels::internal::{Activation, DeltaHeads, DeltaInputs, DeltaStates, Quantised};
 use rollbook_kernels::{Block, Heads};
 
 use super::portable_attention::Plan;
 use super::portable_ops::{self, MASKED, pick};
 use super::separate::{self};
-use super::{Kernels, Scores, Separate, Shaping, portable_draw};
+use super::{Cpu, Delta, Kernels, Native, Scores, Separate, Shaping, portable_draw, portable_gates};
 use crate::distribution::{Distribution, RequiresGrad};
 use crate::draw::{Draw, Drawn};
 use crate::kernels::draw_anywhere;
@@ -20,7 +21,7 @@ use crate::precision::Precision;
 use crate::tensors::{ReadRow, column, indices, read_rows, rounded};
 use crate::tree::PrefixTree;
 
-/// The kernels for any burn backend.
+/// The kernels for any burn backend. The delta rule would take dozens of operations for each token, so it runs on the host.
 #[derive(Clone)]
 pub struct Portable<B>(PhantomData<B>);
 
@@ -33,11 +34,24 @@ fn inverse_rms<B: Backend>(rows: &Tensor<B, 2>, epsilon: f32) -> Tensor<B, 2> {
     ((rows.clone() * rows.clone()).mean_dim(1) + epsilon).sqrt().recip()
 }
 
+fn moved<From: Backend, To: Backend>(rows: &Tensor<From, 2>, device: &To::Device) -> Tensor<To, 2> {
+    Tensor::from_data(rows.to_data(), device)
+}
+
+fn on_host<B: Backend, T>(delta: &Delta<'_, Portable<B>>, work: impl FnOnce(&Delta<'_, Native>) -> T) -> T {
+    let to_host = |rows| moved::<B, Cpu>(rows, &Default::default());
+    let rates_and_biases = &to_host(delta.rates_and_biases);
+    work(&Delta { heads: delta.heads, rates_and_biases, inputs: delta.inputs.map(to_host), stretches: delta.stretches })
+}
+
 impl<B: Backend> Kernels for Portable<B> {
     type Backend = B;
     type Frozen = Tensor<B, 2>;
     type Operand = Tensor<B, 2>;
     type Plan = Plan<B>;
+    type States = DeltaStates;
+
+    const KEEPS_QUANTISED: bool = false;
 
     fn attention_bytes(heads: Heads, rows: usize) -> usize {
         separate::attention_bytes::<Self>(heads, rows)
@@ -55,6 +69,10 @@ impl<B: Backend> Kernels for Portable<B> {
         let data = read_rows(shape, shape[1], read, precision);
         let format = data.dtype;
         Tensor::from_data(data, (device, format))
+    }
+
+    fn load_quantised(matrix: &Quantised, precision: Precision, device: &B::Device) -> Self::Frozen {
+        Self::load(matrix.shape, &|row, values| matrix.widen_row(row, values), precision, device)
     }
 
     fn transposed(matrix: &Tensor<B, 2>) -> Tensor<B, 2> {
@@ -153,9 +171,15 @@ impl<B: Backend> Kernels for Portable<B> {
         table.slice_assign([start..start + count, 0..width], rows)
     }
 
-    fn plan_attention(tree: &PrefixTree, nodes: Range<usize>, heads: Heads, device: &B::Device) -> Plan<B> {
+    fn plan_attention(
+        tree: &PrefixTree,
+        nodes: Range<usize>,
+        heads: Heads,
+        window: Option<usize>,
+        device: &B::Device,
+    ) -> Plan<B> {
         let rows = Self::bucket(nodes.len());
-        Plan::new(tree.blocks(nodes, Self::blocking(heads)), rows, heads, device)
+        Self::plan_blocks(tree.blocks(nodes, window, Self::blocking(heads)), rows, heads, device)
     }
 
     fn attend(plan: &Plan<B>, inputs: &[Tensor<B, 2>; 3]) -> [Tensor<B, 2>; 2] {
@@ -169,6 +193,43 @@ impl<B: Backend> Kernels for Portable<B> {
         attended: &[Tensor<B, 2>; 2],
     ) -> [Tensor<B, 2>; 3] {
         plan.backward(gradient, inputs, attended)
+    }
+
+    fn add_sinks(attended: [Tensor<B, 2>; 2], sinks: &Tensor<B, 2>, _: Heads) -> [Tensor<B, 2>; 2] {
+        portable_gates::add_sinks(attended, sinks)
+    }
+
+    fn activate(
+        gate_and_up: &Tensor<B, 2>,
+        weights: &[f32],
+        activation: Activation,
+        precision: Precision,
+    ) -> Tensor<B, 2> {
+        rounded(portable_gates::activate(gate_and_up, weights, activation), precision)
+    }
+
+    fn activate_backward(
+        gradient: &Tensor<B, 2>,
+        gate_and_up: &Tensor<B, 2>,
+        weights: &[f32],
+        activation: Activation,
+        precision: Precision,
+    ) -> (Tensor<B, 2>, Tensor<B, 2>) {
+        let [d_gate_and_up, d_weights] = portable_gates::activate_backward(gradient, gate_and_up, weights, activation);
+        (rounded(d_gate_and_up, precision), d_weights)
+    }
+
+    fn scan_bytes(heads: DeltaHeads, rows: usize) -> usize {
+        Native::scan_bytes(heads, rows)
+    }
+
+    fn scan(delta: &Delta<'_, Self>, states: &mut DeltaStates) -> Tensor<B, 2> {
+        moved(&on_host(delta, |delta| Native::scan(delta, states)), &delta.inputs.values.device())
+    }
+
+    fn scan_backward(delta: &Delta<'_, Self>, gradient: &Tensor<B, 2>) -> DeltaInputs<Tensor<B, 2>> {
+        let d_inputs = on_host(delta, |delta| Native::scan_backward(delta, &moved(gradient, &Default::default())));
+        d_inputs.map(|rows| moved(rows, &gradient.device()))
     }
 
     fn score_rows(

@@ -7,7 +7,8 @@ use burn::prelude::*;
 use burn::tensor::DType;
 use rollbook_kernels::{Block, Heads};
 
-use super::portable_ops::{MASKED, bucket, padded, pick};
+use super::portable_ops::{MASKED, bucket, pick};
+use super::{Portable, padded};
 use crate::tensors::indices;
 
 /// Which keys each query attends to.
@@ -32,7 +33,7 @@ impl<B: Backend> Plan<B> {
         let last = blocks.len() - 1;
         let blocks = blocks.into_iter().enumerate().map(|(index, Block { queries, keys, shared, visible })| {
             let real = keys.into_iter().flatten();
-            let keys = padded(real.clone());
+            let keys = padded::<Portable<B>>(real.clone());
             let mut places = vec![keys.len(); rows];
             real.take_while(|&key| key < rows).enumerate().for_each(|(place, key)| places[key] = place);
             let count = if index == last { rows - queries.start } else { queries.len() };

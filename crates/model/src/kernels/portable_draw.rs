@@ -2,7 +2,8 @@
 
 use burn::prelude::*;
 
-use super::portable_ops::{padded, pick};
+use super::portable_ops::pick;
+use super::{Portable, padded};
 use crate::draw::Draw;
 use crate::tensors::{column, indices};
 
@@ -13,7 +14,7 @@ const RUN: usize = 256;
 pub(super) fn pairs<B: Backend>(logits: Tensor<B, 2>, draws: &[Draw]) -> Tensor<B, 2> {
     let [_, vocabulary] = logits.dims();
     let device = logits.device();
-    let draws: Vec<_> = padded(0..draws.len()).into_iter().map(|index| &draws[index]).collect();
+    let draws: Vec<_> = padded::<Portable<B>>(0..draws.len()).into_iter().map(|index| &draws[index]).collect();
     let count = draws.len();
     let runs = vocabulary.div_ceil(RUN);
     let logits = pick(logits, 0, indices(&Vec::from_iter(draws.iter().map(|draw| draw.row)), &device));

@@ -26,13 +26,6 @@ pub(super) fn bucket(rows: usize) -> usize {
     if rows <= STEP { rows.next_power_of_two().max(16) } else { rows.next_multiple_of(STEP) }
 }
 
-/// Repeats the last of `values` up to a bucket's length.
-pub(super) fn padded(values: impl IntoIterator<Item = usize>) -> Vec<usize> {
-    let mut values = Vec::from_iter(values);
-    values.resize(bucket(values.len()), values.last().copied().unwrap_or(0));
-    values
-}
-
 pub(super) fn blocking() -> Blocking {
     Blocking { max_queries: STEP, max_waste: f64::INFINITY, max_pairs: STEP * 8192 }
 }

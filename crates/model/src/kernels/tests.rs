@@ -124,15 +124,16 @@ fn attention_agrees_on_a_tree_that_needs_several_blocks_of_either_size() {
     while tree.size() <= 1024 {
         tree.insert(&Vec::from_iter((0..1 + rng.below(300)).map(|_| u32::from(rng.below(60) == 0))));
     }
-    for heads @ Heads { kv, group, size } in [Heads { kv: 3, group: 3, size: 10 }, Heads { kv: 1, group: 1, size: 80 }]
-    {
+    let small = Heads { kv: 3, group: 3, size: 10 };
+    for (heads, window) in [(small, None), (small, Some(70)), (Heads { kv: 1, group: 1, size: 80 }, None)] {
+        let Heads { kv, group, size } = heads;
         let [q, gradient] = [0, 1].map(|seed| random([tree.size(), kv * group * size], seed));
         let [k, v] = [2, 3].map(|seed| random([tree.size(), kv * size], seed));
         assert_same(both!(|K| {
             let rows = K::bucket(tree.size());
             let pad =
                 |real: &Rows| K::write_rows(Tensor::zeros([rows, real.dims()[1]], &real.device()), 0, real.clone());
-            let plan = K::plan_attention(&tree, 0..tree.size(), heads, &q.device());
+            let plan = K::plan_attention(&tree, 0..tree.size(), heads, window, &q.device());
             let inputs = [&q, &k, &v].map(pad);
             let attended = K::attend(&plan, &inputs);
             let [d_q, d_k, d_v] = K::attend_backward(&plan, &pad(&gradient), &inputs, &attended);

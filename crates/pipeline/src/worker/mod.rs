@@ -7,11 +7,11 @@ use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use rollbook_core::{Episode, Progress, Replay, Rng, Sampling, Split, StopReason, Task, list_counts};
+use rollbook_core::{Episode, Progress, Replay, Rng, RoutedEpisode, Sampling, Split, StopReason, Task, list_counts};
 use rollbook_journal::{Event, Journal, PolicyId, Round};
 use rollbook_rollout::{Agent, Harness, Policy, SamplerKind, Start};
 use rollbook_settings::Settings;
-use rollbook_store::rows::{RolloutRow, Source};
+use rollbook_store::rows::{RolloutRow, RouteRow, Source};
 use rollbook_store::{Draft, EpisodeRows};
 use rollbook_train::check_devices;
 
@@ -96,7 +96,7 @@ impl Worker {
         let episodes =
             unless_all_fail(journal.run(), plan, &starts, |starts| self.play(context, journal, learner, plan, starts))?;
         tracing::debug!(round = %plan.round, episodes = episodes.len(), seconds = started.elapsed().as_secs_f64(), "sampled");
-        note_trouble(plan.round, &episodes, context.progress);
+        note_trouble(plan.round, episodes.iter().map(|routed| &routed.episode), context.progress);
 
         let mut draft =
             Event::Rollout { round: plan.round, policy: plan.policy, groups: groups.to_vec(), of: plan.tasks.len() }
@@ -118,7 +118,7 @@ impl Worker {
         learner: &mut LazyLearner,
         plan: &Plan,
         starts: &[Start<'_>],
-    ) -> Result<Vec<Episode>> {
+    ) -> Result<Vec<RoutedEpisode>> {
         let chat = context.chat(journal)?;
         let environment = context.environment(journal)?;
         let agent = outside_agent(context)?;
@@ -127,17 +127,25 @@ impl Worker {
         }
         let budgets = context.settings().rollout.budgets();
         let harness = Harness { chat, environment, agent: agent.as_deref(), sampling: plan.sampling, budgets };
+        let is_trained_on = plan.round.split == Split::Train && context.settings().fixed_model().is_none();
+        let wants_routes = is_trained_on && context.model_files(journal)?.config.has_experts();
         if let Some(serving) = &mut self.serving {
-            let play = |served: rollbook_rollout::Served<'_>| harness.play(Policy::Served(served), starts);
+            let play = |served: rollbook_rollout::Served<'_>| {
+                harness.play_routed(Policy::Served(served), starts, wants_routes)
+            };
             return serving.with_policy(context, journal, learner, plan, play);
         }
 
         let model = learner.for_sampling(context, journal, plan.policy)?;
         let started = Instant::now();
         let mut sampler = model.sampler()?;
-        let episodes = harness.play(Policy::Local(sampler.as_mut()), starts);
+        let episodes = harness.play_routed(Policy::Local(sampler.as_mut()), starts, wants_routes);
         check_devices()?;
-        learner.effort.add_sampling(started.elapsed(), sampler.computed_tokens(), &episodes);
+        learner.effort.add_sampling(
+            started.elapsed(),
+            sampler.computed_tokens(),
+            episodes.iter().map(|routed| &routed.episode),
+        );
         Ok(episodes)
     }
 }
@@ -180,11 +188,18 @@ fn add_rows<'a>(
     context: &Context<'_>,
     journal: &Journal,
     plan: &Plan,
-    played: impl Iterator<Item = (Member<'a>, Episode)>,
+    played: impl Iterator<Item = (Member<'a>, RoutedEpisode)>,
     draft: &mut Draft,
 ) -> Result<()> {
     let mut rows = EpisodeRows::default();
-    for (member, episode) in played {
+    let mut route_rows = Vec::new();
+    for (member, RoutedEpisode { episode, routes }) in played {
+        route_rows.extend(routes.into_iter().map(|(turn, experts)| RouteRow {
+            run_id: journal.run().to_owned(),
+            rollout_id: member.rollout_id.clone(),
+            turn,
+            experts,
+        }));
         let ids = [member.task.task_id.clone(), member.group_id, member.rollout_id];
         let mut rollout = RolloutRow {
             split: Some(plan.round.split),
@@ -204,6 +219,7 @@ fn add_rows<'a>(
         }
         rows.push(rollout, episode);
     }
+    draft.add_rows(&route_rows)?;
     rows.write(draft)
 }
 
@@ -217,17 +233,18 @@ fn unless_all_fail(
     run: &str,
     plan: &Plan,
     starts: &[Start<'_>],
-    mut play: impl FnMut(&[Start<'_>]) -> Result<Vec<Episode>>,
-) -> Result<Vec<Episode>> {
+    mut play: impl FnMut(&[Start<'_>]) -> Result<Vec<RoutedEpisode>>,
+) -> Result<Vec<RoutedEpisode>> {
     let episodes = play(starts)?;
-    if !episodes.iter().all(is_broken) {
+    let are_all_broken = |played: &[RoutedEpisode]| played.iter().all(|routed| is_broken(&routed.episode));
+    if !are_all_broken(&episodes) {
         return Ok(episodes);
     }
     let others = plan.tasks.iter().filter(|task| starts.iter().all(|start| start.task.task_id != task.task_id));
     let id = format!("{run}/trial");
     let trials = Vec::from_iter(others.take(3).map(|task| Start { id: &id, task, seed: 0 }));
-    if trials.is_empty() || play(&trials)?.iter().all(is_broken) {
-        let cause = episodes.first().and_then(|first| first.error.as_deref()).unwrap_or_default();
+    if trials.is_empty() || are_all_broken(&play(&trials)?) {
+        let cause = episodes.first().and_then(|first| first.episode.error.as_deref()).unwrap_or_default();
         bail!(
             "all {} episodes failed while sampling {}, and none was stored; the first: {cause}",
             starts.len(),
@@ -237,14 +254,18 @@ fn unless_all_fail(
     play(starts)
 }
 
-fn note_trouble(round: Round, episodes: &[Episode], progress: &dyn Progress) {
-    let broken = Vec::from_iter(episodes.iter().filter(|episode| is_broken(episode)));
+fn note_trouble<'a>(
+    round: Round,
+    episodes: impl ExactSizeIterator<Item = &'a Episode> + Clone,
+    progress: &dyn Progress,
+) {
+    let broken = Vec::from_iter(episodes.clone().filter(|episode| is_broken(episode)));
     if let Some(first) = broken.first() {
         let cause = first.error.as_deref().unwrap_or_default();
         let share = format!("{} of {}", broken.len(), episodes.len());
         progress.note(&format!("{round}: {share} episodes failed, and get no reward; the first: {cause}"));
     }
-    let misses = episodes.iter().flat_map(|episode| &episode.calls).filter(|call| call.replay == Some(Replay::Miss));
+    let misses = episodes.flat_map(|episode| &episode.calls).filter(|call| call.replay == Some(Replay::Miss));
     let misses = list_counts(misses.filter_map(|call| call.name.as_deref()));
     if !misses.is_empty() {
         progress.note(&format!("{round}: calls with no recording: {misses}"));

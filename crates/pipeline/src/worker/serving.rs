@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result};
 use rollbook_core::{Split, fingerprint, refuse, sha256};
-use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Journal, PolicyId, StoredAdapter};
+use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Journal, PolicyId};
+use rollbook_model::AdapterFiles;
 use rollbook_rollout::{SamplerKind, Served, Server, ServerProbe};
 use rollbook_settings::Settings;
 use serde_json::json;
@@ -74,6 +75,8 @@ impl Serving {
         if let Some(adapter) = journal.adapter(policy)? {
             // A server's cache can outlive an adapter, so no name is ever used for other weights.
             let name = name.insert(format!("{prefix}{ordinal}-{}", &sha256(&adapter.weights)[..8]));
+            let adapter = AdapterFiles { config: adapter.config, weights: adapter.weights };
+            let adapter = adapter.for_server(&context.model_files(journal)?.config)?;
             write_adapter(folder, name, adapter).with_context(|| format!("cannot write to {}", folder.display()))?;
             let seen = settings.server_adapter_folder.clone().map_or_else(|| std::path::absolute(folder), Ok)?;
             self.server.load(name, &seen.join(&name).display().to_string())?;
@@ -122,7 +125,7 @@ impl Serving {
 }
 
 /// The adapter appears whole or not at all, since the server or another worker may look at any moment.
-fn write_adapter(folder: &Path, name: &str, adapter: StoredAdapter) -> Result<()> {
+fn write_adapter(folder: &Path, name: &str, adapter: AdapterFiles) -> Result<()> {
     let path = folder.join(name);
     if path.exists() {
         return Ok(());

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{Sampled, Server, seed, token};
 
-pub(super) fn sample(server: &Server, _: Option<&str>, request: Request<'_>) -> Result<Sampled> {
+pub(super) fn sample(server: &Server, _: Option<&str>, request: Request<'_>, _: Option<usize>) -> Result<Sampled> {
     let body = json!({
         "prompt": request.context,
         "n_predict": request.max_tokens,
@@ -39,7 +39,7 @@ pub(super) fn sample(server: &Server, _: Option<&str>, request: Request<'_>) -> 
         // It gives no probability for a token that ends within a character. A fixed policy can do without.
         None => ids.iter().map(|id| Some((token(id, Some(0.0))?.0, f32::NAN))).collect(),
     });
-    Ok((tokens, answer["stop_type"].clone()))
+    Ok(Sampled { tokens, finish: answer["stop_type"].clone(), routes: Vec::new() })
 }
 
 pub(super) fn decode(server: &Server, ids: &[u32]) -> Result<String> {

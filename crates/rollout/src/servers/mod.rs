@@ -3,13 +3,14 @@
 mod chat;
 mod llama_cpp;
 pub(crate) mod probe;
+mod routes;
 mod sglang;
 mod vllm;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use rollbook_core::{Completion, Finish, Record, Request, Sampling, refuse, sections};
+use rollbook_core::{Completion, Finish, Record, Request, Route, RoutedCompletion, Sampling, refuse, sections};
 use rollbook_remote::{Endpoint, Limits};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -191,13 +192,14 @@ impl Served<'_> {
     }
 
     /// A server that has not answered by the deadline has failed, which says nothing of the policy.
-    pub(crate) fn sample(&self, request: Request<'_>) -> Result<Completion> {
+    /// With `known_routes`, it is asked for the routes of the tokens past that many.
+    pub(crate) fn sample(&self, request: Request<'_>, known_routes: Option<usize>) -> Result<RoutedCompletion> {
         let sample = match self.server.kind {
             SamplerKind::Vllm => vllm::sample,
             SamplerKind::Sglang => sglang::sample,
             _ => llama_cpp::sample,
         };
-        let (tokens, finish) = sample(self.server, self.adapter, request)?;
+        let Sampled { tokens, finish, mut routes } = sample(self.server, self.adapter, request, known_routes)?;
         let tokens = tokens.context("the sampler did not give token ids with their log-probabilities")?;
         let (ids, mut logprobs): (Vec<_>, Vec<_>) = tokens.into_iter().unzip();
         logprobs.retain(|logprob| !logprob.is_nan());
@@ -218,12 +220,24 @@ impl Served<'_> {
             finish == Finish::Stop || ids.len() == request.max_tokens,
             "the sampler ran out of context; raise its limit to rollout.max_tokens_per_episode"
         );
-        Ok(Completion { ids, logprobs, kept_ids: None, finish })
+        // An older server gives those of the whole context.
+        let wanted = (request.context.len() + ids.len() - 1).saturating_sub(known_routes.unwrap_or(usize::MAX));
+        routes.drain(..routes.len().saturating_sub(wanted));
+        Ok(RoutedCompletion { completion: Completion { ids, logprobs, kept_ids: None, finish }, routes })
     }
 }
 
-/// Each sampled id with its log-probability, which is NaN for all or for none; and the server's word for why they end.
-type Sampled = (Option<Vec<(u32, f32)>>, Value);
+/// What a server says of a turn.
+struct Sampled {
+    /// Each id with its log-probability, which is NaN for all or for none.
+    tokens: Option<Vec<(u32, f32)>>,
+    /// Its word for why they end.
+    finish: Value,
+    /// Those of the last tokens that it read.
+    routes: Vec<Route>,
+}
+
+const BAD_ROUTES: &str = "the sampler's `routed_experts` cannot be read";
 
 fn token(id: &Value, logprob: Option<f64>) -> Option<(u32, f32)> {
     Some((u32::try_from(id.as_u64()?).ok()?, logprob.filter(|logprob| logprob.is_finite())? as f32))

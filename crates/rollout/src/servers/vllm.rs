@@ -2,18 +2,23 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rollbook_core::{Request, Sampling, value_at};
 use serde_json::{Value, json};
 
-use super::{Sampled, Server, seed, token};
+use super::{BAD_ROUTES, Sampled, Server, routes, seed, token};
 
 fn first_choice(answer: &Value) -> &Value {
     value_at(answer, "choices.0").unwrap_or(&Value::Null)
 }
 
-pub(super) fn sample(server: &Server, adapter: Option<&str>, request: Request<'_>) -> Result<Sampled> {
-    let body = json!({
+pub(super) fn sample(
+    server: &Server,
+    adapter: Option<&str>,
+    request: Request<'_>,
+    known_routes: Option<usize>,
+) -> Result<Sampled> {
+    let mut body = json!({
         "model": adapter.unwrap_or(&server.model),
         "prompt": request.context,
         "max_tokens": request.max_tokens,
@@ -35,6 +40,9 @@ pub(super) fn sample(server: &Server, adapter: Option<&str>, request: Request<'_
         "skip_special_tokens": false,
         "cache_salt": adapter.unwrap_or("base"),
     });
+    if let Some(known) = known_routes {
+        body["routed_experts_prompt_start"] = known.into();
+    }
     let answer = server.endpoint.post("/v1/completions", &body, Some(request.deadline))?;
     let choice = first_choice(&answer);
     ensure!(
@@ -46,7 +54,9 @@ pub(super) fn sample(server: &Server, adapter: Option<&str>, request: Request<'_
     let tokens = lists.and_then(|(ids, logprobs)| {
         ids.iter().zip(logprobs).map(|(id, logprob)| token(id, logprob.as_f64())).collect()
     });
-    Ok((tokens, choice["finish_reason"].clone()))
+    let routes =
+        known_routes.and(choice["routed_experts"].as_str()).map(routes::from_npy).transpose().context(BAD_ROUTES)?;
+    Ok(Sampled { tokens, finish: choice["finish_reason"].clone(), routes: routes.unwrap_or_default() })
 }
 
 pub(super) fn score(server: &Server, adapter: Option<&str>, ids: &[u32]) -> Result<Option<Vec<f32>>> {
@@ -70,8 +80,8 @@ pub(super) fn gives_raw_logprobs(server: &Server, ids: &[u32]) -> Result<bool> {
         let sampling = Sampling { temperature: 2.0, top_p: 1.0, top_k: 2 };
         let deadline = Instant::now() + Duration::from_secs(600);
         let context = &ids[..ids.len().div_ceil(seed as usize + 1)];
-        let (tokens, _) =
-            sample(server, None, Request { context, max_tokens: 1, stop_ids: &[], sampling, seed, deadline })?;
+        let Sampled { tokens, .. } =
+            sample(server, None, Request { context, max_tokens: 1, stop_ids: &[], sampling, seed, deadline }, None)?;
         let Some(&(id, given)) = tokens.as_ref().and_then(|tokens| tokens.first()) else { return Ok(false) };
         let raw = score(server, None, &[context, &[id]].concat())?.and_then(|logprobs| logprobs.last().copied());
         if raw.is_none_or(|raw| (raw - given).abs() > ROUNDING) {

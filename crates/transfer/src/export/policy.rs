@@ -24,6 +24,7 @@ struct Trained {
 #[derive(Deserialize)]
 struct TrainedModel {
     template_options: Record,
+    quantize: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -75,12 +76,21 @@ fn write_files(
             std::fs::write(staged.join(name), bytes)?;
         }
     }
-    write_settings(row, staged)?;
+    let trained: Trained = serde_json::from_str(&row.settings)?;
+    write_settings(row, &trained, staged)?;
     let adapter = journal.adapter(policy)?.map(|files| AdapterFiles { config: files.config, weights: files.weights });
     match (adapter, is_merged) {
-        (adapter, true) => ModelFiles::pinned(&row.base_model, &row.base_revision, &row.policy_version, progress)?
-            .write_merged(adapter.as_ref(), staged)?,
+        (adapter, true) => {
+            let mut files = ModelFiles::pinned(&row.base_model, &row.base_revision, &row.policy_version, progress)?;
+            files.config.quantize(trained.model.quantize);
+            files.write_merged(adapter.as_ref(), staged)?;
+        }
         (Some(adapter), false) => {
+            if let Some(bits) = trained.model.quantize {
+                progress.note(&format!(
+                    "the adapter was trained on weights of {bits} bits, so on the published ones it is not quite the same policy; --merged is"
+                ));
+            }
             // Beside an adapter, this would make transformers look for a whole model.
             std::fs::remove_file(staged.join("config.json"))?;
             std::fs::write(staged.join(ADAPTER_CONFIG), adapter.config)?;
@@ -92,9 +102,8 @@ fn write_files(
 }
 
 /// The base model's own sampling defaults are replaced whole, since any of them would change the policy.
-fn write_settings(row: &PolicyRow, folder: &Path) -> Result<()> {
-    let Trained { model, rollout, system, tools } = serde_json::from_str(&row.settings)?;
-    let chat = Chat::read(folder, &tools, &model.template_options)?;
+fn write_settings(row: &PolicyRow, Trained { model, rollout, system, tools }: &Trained, folder: &Path) -> Result<()> {
+    let chat = Chat::read(folder, tools, &model.template_options)?;
     if let Some(template) = chat.template_with_tool_prompt()? {
         std::fs::write(folder.join("chat_template.jinja"), template)?;
         // Either would be chosen before that one.
@@ -115,6 +124,7 @@ fn write_settings(row: &PolicyRow, folder: &Path) -> Result<()> {
         "policy_version": row.policy_version,
         "base_model": row.base_model,
         "base_revision": row.base_revision,
+        "quantize": model.quantize,
         "system": system,
         "tools": tools.iter().map(|tool| json!({"type": "function", "function": tool})).collect::<Value>(),
         "tool_prompt": chat.tool_prompt()?,

@@ -14,9 +14,9 @@ use super::tasks::first_change;
 use crate::imitation::inherited_splits;
 
 /// An adapter means something only under these.
-const ADAPTER_PINS: [Pin; 3] = [Pin::ModelFiles, Pin::LoraRank, Pin::LoraAlpha];
+const ADAPTER_PINS: [Pin; 4] = [Pin::ModelFiles, Pin::LoraRank, Pin::LoraAlpha, Pin::LoraExperts];
 /// A rollout means something only under these.
-const ROLLOUT_PINS: [Pin; 2] = [Pin::Environment, Pin::TemplateOptions];
+const ROLLOUT_PINS: [Pin; 3] = [Pin::Environment, Pin::TemplateOptions, Pin::Quantize];
 
 /// The last step that a fork shares with its parent, and the policy in force after it.
 #[derive(Clone, Copy)]
@@ -54,9 +54,9 @@ pub(super) fn origin(
 ) -> Result<Origin> {
     let parent = journal.parent().context("a fork has no parent")?;
     let parent_pins = parent.pins().context("the parent is not prepared")?;
-    let differs = |pin: &Pin| parent_pins.get(pin) != pins.get(pin);
+    let differs = |pin: &Pin| pin.among(parent_pins) != pin.among(pins);
     if let Some(pin) = ADAPTER_PINS.into_iter().find(differs) {
-        let value = parent_pins.get(&pin).map_or("none", String::as_str);
+        let value = pin.among(parent_pins).unwrap_or("none");
         refuse!("a fork keeps {pin} of the run `{}`, which has {value}", parent.run());
     }
     let parent_tasks = parent.store().tasks(&parent.without_lost(parent.prepared_files()))?;

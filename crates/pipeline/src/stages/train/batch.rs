@@ -3,12 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context, Result};
-use rollbook_core::{BadInput, DeviceFailed, Episode, Replay, Sequence, Split, staleness};
+use rollbook_core::{BadInput, DeviceFailed, Episode, Replay, Route, Sequence, Split, staleness};
 use rollbook_journal::Journal;
 use rollbook_query::{Script, Snapshot};
-use rollbook_store::rows::{AdvantageRow, BatchRow, RewardRow, RolloutRow, TaskRow};
+use rollbook_store::rows::{AdvantageRow, BatchRow, RewardRow, RolloutRow, RouteRow, TaskRow};
 use rollbook_store::{EpisodeRows, File, Store};
-use rollbook_train::{Example, Update};
+use rollbook_train::{Example, SampledRoutes, Update};
 
 use super::admission::Offer;
 use crate::file::Pipeline;
@@ -20,6 +20,8 @@ const HUGE_ADVANTAGE: f32 = 1e9;
 pub(super) struct StoredStep {
     pub metrics: Metrics,
     episodes: Vec<(RolloutRow, Episode)>,
+    /// A rollout has those of each of its turns that has any.
+    routes: HashMap<String, Vec<(usize, Vec<Route>)>>,
     rewards: HashMap<String, Option<f64>>,
     /// A rollout has one row, or one for each of its turns, in order.
     advantages: HashMap<String, Vec<AdvantageRow>>,
@@ -35,6 +37,10 @@ impl StoredStep {
         for row in store.rows::<AdvantageRow>(&files)? {
             advantages.entry(row.rollout_id.clone()).or_default().push(row);
         }
+        let mut routes: HashMap<_, Vec<_>> = HashMap::new();
+        for row in store.rows::<RouteRow>(&files)? {
+            routes.entry(row.rollout_id).or_default().push((row.turn, row.experts));
+        }
         let mut snapshot = Snapshot::for_stage(store, files);
         // SQL may join on `run_id`, so what the fork has computed is shown as its parent's, as the rollouts are.
         if let Some(run_id) = parent {
@@ -47,7 +53,7 @@ impl StoredStep {
         let mut metrics = snapshot.metrics(step_metrics, &[])?;
         let shipped = metrics::of_rollouts(&snapshot)?.into_iter();
         metrics::add_missing(&mut metrics, shipped.map(|(name, value)| (format!("rollout/{name}"), value)));
-        Ok(Self { metrics, episodes, rewards, advantages, snapshot })
+        Ok(Self { metrics, episodes, routes, rewards, advantages, snapshot })
     }
 }
 
@@ -58,6 +64,7 @@ pub(super) struct Batch {
     pub rollouts: Vec<RolloutRow>,
     /// An example's `rollout` is the index of its row. Those of a group lie together.
     pub examples: Vec<Example>,
+    pub routes: SampledRoutes,
     /// This names the tool of each call that had no recording.
     pub replay_misses: Vec<String>,
 }
@@ -71,7 +78,7 @@ impl Batch {
         step: usize,
         stored: StoredStep,
     ) -> Result<Self> {
-        let StoredStep { episodes, rewards, advantages, snapshot, .. } = stored;
+        let StoredStep { episodes, mut routes, rewards, advantages, snapshot, .. } = stored;
         let parents = journal.descent(journal.latest_policy());
         let trainer = journal.version(journal.latest_policy());
         let trainable: HashSet<_> =
@@ -100,7 +107,12 @@ impl Batch {
             };
             let temperature = rollout.temperature.with_context(|| format!("the rollout {id} has no temperature"))?;
             let row = batch.rows.len();
+            let own_routes = routes.remove(id).unwrap_or_default();
             for (sequence, advantages) in sequences.into_iter().zip(by_token.into_iter().flatten()) {
+                batch
+                    .routes
+                    .add(row, &sequence, &episode.turns, &own_routes)
+                    .with_context(|| format!("the rollout {id} is damaged"))?;
                 batch.examples.push(Example { advantages, ..Example::new(sequence, temperature, row, 0.0) });
             }
             let AdvantageRow { reward_name, reward_version, method, method_version, .. } = advantage_rows[0].clone();

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use rollbook_core::{count_each, list_counts};
-use rollbook_train::{Example, Measured, Update};
+use rollbook_train::{Example, Measured, RouteCounts, Update};
 
 use super::batch::Batch;
 use super::mismatch::log_ratios;
@@ -55,6 +55,14 @@ pub(super) fn of_ratios(examples: &[Example], update: &Update, mismatches: &[f64
         ("training/reference_kl", mean(&kl_to_reference)),
         ("training/mismatch/mean", mean(mismatches)),
         ("training/mismatch/max", max(mismatches)),
+    ])
+}
+
+/// Gives nothing for a model with no experts.
+pub(super) fn of_routes(RouteCounts { choices, replayed, overruled }: RouteCounts) -> Metrics {
+    named([
+        ("training/routes/replayed", replayed as f64 / choices as f64),
+        ("training/routes/overruled", overruled as f64 / replayed as f64),
     ])
 }
 

@@ -26,7 +26,7 @@ impl std::fmt::Display for Mismatch {
             f,
             "step {step} was not trained: on the same weights, the sampler's and the trainer's log-probabilities differ by {gap:.1e} nats a token, \
              and train.max_mismatch is {limit:e}; check that both ran on the same kind of device, in the same model.precision, \
-             and that vLLM has --logprobs-mode processed_logprobs. \
+             that vLLM has --logprobs-mode processed_logprobs, and that a server of experts has --enable-return-routed-experts. \
              Then leave these rollouts behind in a fork:\n  {fork}"
         )
     }
@@ -64,7 +64,12 @@ pub(super) fn check(
         let sampler = version.and_then(|version| journal.policy_named(version));
         let adapter = stored_adapter(journal, sampler.context("a rollout's policy is not in the store")?)?;
         let token_budget = settings.optimizer.micro_batch_tokens;
-        let logprobs = learner.logprobs(Under::Stored(adapter.as_ref()), &Vec::from_iter(group), token_budget)?;
+        let logprobs = learner.logprobs_routed(
+            Under::Stored(adapter.as_ref()),
+            &Vec::from_iter(group),
+            &batch.routes,
+            token_budget,
+        )?;
         for (example, logprobs) in group.iter().zip(&logprobs) {
             stale_gaps.extend(log_ratios(example, logprobs).map(f64::abs));
         }

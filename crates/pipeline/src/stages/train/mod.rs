@@ -16,7 +16,7 @@ use rollbook_reward::Reward;
 use rollbook_reward::in_force::replaced_reward;
 use rollbook_settings::{Reference, Settings};
 use rollbook_store::Draft;
-use rollbook_train::{Learner, Objective, Under, Update};
+use rollbook_train::{Learner, Objective, RouteCounts, Under, Update};
 
 use self::batch::{Batch, StoredStep};
 pub(crate) use self::mismatch::Mismatch;
@@ -126,22 +126,28 @@ fn update_policy(
     // A KL penalty holds the trainer to a frozen reference policy.
     if settings.train.kl_coefficient > 0.0 {
         let reference = stored_adapter(journal, reference_policy(settings, journal))?;
-        let logprobs =
-            learner.logprobs(Under::Stored(reference.as_ref()), &Vec::from_iter(&batch.examples), token_budget)?;
+        let logprobs = learner.logprobs_routed(
+            Under::Stored(reference.as_ref()),
+            &Vec::from_iter(&batch.examples),
+            &batch.routes,
+            token_budget,
+        )?;
         batch.examples.iter_mut().zip(logprobs).for_each(|(example, logprobs)| example.reference = logprobs);
     }
     // The weights move between updates, so later ones must be told where the step began.
     if settings.train.updates_per_step > 1 {
-        let logprobs = learner.logprobs(Under::Current, &Vec::from_iter(&batch.examples), token_budget)?;
+        let logprobs =
+            learner.logprobs_routed(Under::Current, &Vec::from_iter(&batch.examples), &batch.routes, token_budget)?;
         batch.examples.iter_mut().zip(logprobs).for_each(|(example, logprobs)| example.proximal = logprobs);
     }
-    let update = optimize(settings, learner, batch).map_err(|error| batch.blame_reward(error))?;
+    let (update, route_counts) = optimize(settings, learner, batch).map_err(|error| batch.blame_reward(error))?;
     let updating = loaded.elapsed();
     tracing::debug!(step, examples = batch.examples.len(), update.computed_tokens, update.grad_norm, "updated");
 
     let mismatches = mismatch::check(settings, journal, learner, step, batch, &update)?;
     let mut measured = metrics::of_update(&batch.examples, &update, settings.rl_schedule().rate(learner.updates()));
     measured.extend(batch_metrics::of_ratios(&batch.examples, &update, &mismatches));
+    measured.extend(batch_metrics::of_routes(route_counts));
     batch.record(&update);
 
     let saving = Instant::now();
@@ -160,16 +166,19 @@ fn update_policy(
 }
 
 /// Makes one optimizer step on each minibatch of whole groups, and reports them as one update.
-fn optimize(settings: &Settings, learner: &mut dyn Learner, batch: &Batch) -> Result<Update> {
+fn optimize(settings: &Settings, learner: &mut dyn Learner, batch: &Batch) -> Result<(Update, RouteCounts)> {
     let groups = batch.groups();
     let minibatches = settings.train.updates_per_step.min(groups.len());
     let objective = Objective::Rl(settings.loss());
     let mut total = Update::default();
+    let mut route_counts = RouteCounts::default();
     for minibatch in 1..=minibatches {
         let end = groups[..minibatch * groups.len() / minibatches].iter().map(|group| group.len()).sum();
         let examples = &batch.examples[total.measured.len()..end];
         let adamw = settings.adamw(settings.rl_schedule().rate(learner.updates() + 1));
-        let update = learner.update(examples, objective, settings.optimizer.micro_batch_tokens, adamw)?;
+        let (update, counts) =
+            learner.update_routed(examples, &batch.routes, objective, settings.optimizer.micro_batch_tokens, adamw)?;
+        route_counts += counts;
         total.grad_norm += update.grad_norm / minibatches as f64;
         total.computed_tokens += update.computed_tokens;
         for (example, mut measured) in examples.iter().zip(update.measured) {
@@ -180,7 +189,7 @@ fn optimize(settings: &Settings, learner: &mut dyn Learner, batch: &Batch) -> Re
             total.measured.push(measured);
         }
     }
-    Ok(total)
+    Ok((total, route_counts))
 }
 
 fn reference_policy(settings: &Settings, journal: &Journal) -> PolicyId {
