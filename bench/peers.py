@@ -1,7 +1,8 @@
 """Times one work in PyTorch with PEFT, in transformers or in TRL, and prints one JSON object.
 
 Each peer is in its fastest setting: weights and adapter in bf16, no gradient checkpointing, logits only
-where they are trained, and no reference model or second forward pass.
+where they are trained, and no reference model or second forward pass. On a CPU without bf16 instructions,
+`--dtype float32` is faster.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Traine
 
 PROMPT = 8  # As in `rollbook bench --decode`.
 GROUPS = GROUP_SIZE = 8
-LORA = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.0, target_modules="all-linear", task_type="CAUSAL_LM")
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 SIZES += ["num_key_value_heads", "head_dim", "tie_word_embeddings"]
 # As in `rollbook bench --shape`.
@@ -35,11 +36,19 @@ Json = dict[str, Any]
 
 def load(args: argparse.Namespace) -> Any:
     if args.model not in SHAPES:
-        return AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(args.device)
+        experts = {"experts_implementation": args.experts} if args.experts else {}
+        return AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype, **experts).to(args.device)
     # Drawing billions of weights on the CPU would take minutes.
     with torch.device(args.device):
         config = AutoConfig.for_model("qwen3", **SHAPES[args.model])
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(config, dtype=args.dtype)
+
+
+def with_lora(model: Any) -> Any:
+    """On the layers that rollbook adapts by default, which leaves out routers and experts."""
+    targets = ATTENTION if getattr(model.config, "num_experts_per_tok", 0) else "all-linear"
+    lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.0, target_modules=targets, task_type="CAUSAL_LM")
+    return get_peft_model(model, lora, autocast_adapter_dtype=False)
 
 
 def median_seconds(args: argparse.Namespace, work: Callable[[], object]) -> float:
@@ -69,7 +78,7 @@ def padded(episodes: list[Json], device: str) -> tuple[torch.Tensor, torch.Tenso
 
 
 def update(args: argparse.Namespace, episodes: list[Json]) -> Json:
-    model = get_peft_model(load(args), LORA, autocast_adapter_dtype=False).train()
+    model = with_lora(load(args)).train()
     optimizer = torch.optim.AdamW([part for part in model.parameters() if part.requires_grad], lr=4e-5, fused=True)
     body, head = model.get_base_model().model, model.get_output_embeddings()
     # Sorted by length, so that there is little padding.
@@ -153,7 +162,7 @@ def step(args: argparse.Namespace, context: int, sampled: int) -> Json:
             report_to="none",
         )
         GRPOTrainer(
-            model=get_peft_model(load(args), LORA, autocast_adapter_dtype=False),
+            model=with_lora(load(args)),
             processing_class=tokenizer,
             reward_funcs=coin,
             args=settings,
@@ -177,6 +186,8 @@ def main() -> None:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"or random weights: {', '.join(SHAPES)}"
     )
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--experts", choices=["eager", "grouped_mm"], help="how transformers multiplies experts")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--micro-batch", type=int, default=8, help="sequences in one forward pass")
     args = parser.parse_args()

@@ -24,6 +24,11 @@ pub(crate) fn tiny_models() -> Vec<PathBuf> {
     folders
 }
 
+/// One of the project's own tiny models, whatever `ROLLBOOK_VECTORS` says.
+pub(crate) fn tiny_model(name: &str) -> PathBuf {
+    repository().join("tests/vectors/tiny").join(name)
+}
+
 pub(crate) fn read_json(path: impl AsRef<Path>) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }

@@ -5,7 +5,7 @@ use rollbook_core::Rng;
 use serde_json::json;
 
 use crate::folder::Folder;
-use crate::support::{read_json, repository, write_tiny_chat};
+use crate::support::{read_json, tiny_model, write_tiny_chat};
 
 const PIPELINE: &str = r#"
 [model]
@@ -61,10 +61,8 @@ impl std::ops::Deref for Crossing {
 impl Crossing {
     pub(crate) fn new() -> Self {
         let crossing = Self(Folder::new());
-        let weights = repository().join("tests/vectors/tiny/llama");
         write_tiny_chat(&crossing.path("model"), "hermes");
-        crossing.write("model/model.safetensors", std::fs::read(weights.join("model.safetensors")).unwrap());
-        crossing.write("model/config.json", read_json(weights.join("config.json")).to_string());
+        let crossing = crossing.with_model("llama");
         crossing.write("crossing.toml", PIPELINE);
 
         let lights = [("red", "stop"), ("green", "go")];
@@ -106,6 +104,14 @@ impl Crossing {
             format!("{text}\n[score]\nreward = \"lottery.sql\"\n")
         });
         crossing
+    }
+
+    /// Gives it the weights of one of the tiny models.
+    pub(crate) fn with_model(self, name: &str) -> Self {
+        let weights = tiny_model(name);
+        self.write("model/model.safetensors", std::fs::read(weights.join("model.safetensors")).unwrap());
+        self.write("model/config.json", read_json(weights.join("config.json")).to_string());
+        self
     }
 
     /// Puts `sections` in place of the declared tool.

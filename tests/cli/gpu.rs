@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::crossing::Crossing;
 use crate::folder::{Folder, STORE, assert_says, finish};
-use crate::support::{assert_gradient_within, repository};
+use crate::support::{assert_gradient_within, tiny_model};
 
 /// Makes CubeCL give each buffer an allocation of its own, so that each is checked, and can fail.
 const EXACT_ALLOCATIONS: &str = "[memory]\npersistent_memory = \"enforced\"";
@@ -73,7 +73,7 @@ fn a_schedule_samples_on_one_gpu_and_trains_on_the_other() {
 #[test]
 #[ignore = "needs .ci/with-emulated-gpu"]
 fn two_gpus_give_the_gradient_of_one() {
-    let folder = repository().join("tests/vectors/tiny/qwen3");
+    let folder = tiny_model("qwen3");
     let [config, weights] = ["adapter_config.json", "adapter_model.safetensors"]
         .map(|name| std::fs::read(folder.join("adapter").join(name)).unwrap());
     let checkpoint = Checkpoint { adapter: AdapterFiles { config, weights }, optimizer: None };
@@ -151,6 +151,20 @@ fn both_sets_of_kernels_pass_verify() {
     for (flags, kernels) in [("--tokens 700", "tuned kernels"), ("--set model.precision=f32", "burn's operations")] {
         let (printed, _) = Folder::new().ok(&format!("bench --shape tiny --device cuda --verify {flags}"));
         assert_says(&printed, &["GPU 0 (emulated GPU)", kernels]);
+    }
+}
+
+#[test]
+#[ignore = "needs .ci/with-emulated-gpu"]
+fn experts_windows_recurrence_and_quantised_weights_pass_verify() {
+    for (name, bits) in [("granitemoe", Some(4)), ("gpt_oss", None), ("qwen3_5_moe", Some(8))] {
+        let mut files = ModelFiles::in_folder(&tiny_model(name)).unwrap();
+        files.config.quantize(bits);
+        files.config.adapt_experts().unwrap();
+        let (placement, gaps) =
+            rollbook_train::verify(Device::Cuda, &files, Job { precision: None, rank: 4, tokens: 256 }).unwrap();
+        assert_says(&placement.device, &["tuned kernels"]);
+        assert!(gaps.iter().all(|gap| gap.value <= gap.tolerance), "{name}: {gaps:?}");
     }
 }
 

@@ -5,6 +5,7 @@
 mod agents;
 mod algorithms;
 mod answers;
+mod architectures;
 mod audits;
 mod bench;
 mod buckets;

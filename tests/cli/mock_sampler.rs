@@ -6,7 +6,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rollbook_core::{Finish, Request, Rng, Sampling, Sequence, Target};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rollbook_core::{Finish, Request, Rng, Route, RoutedCompletion, Sampling, Sequence, Target};
 use rollbook_model::{AdapterFiles, Lora, ModelFiles};
 use rollbook_train::{Checkpoint, Device, Example, Job, Learner, Under};
 use serde_json::{Value, json};
@@ -24,6 +25,8 @@ pub(crate) struct Mock {
     pub ignores_adapters: bool,
     /// Log-probabilities are taken before the temperature, as by vLLM's default.
     pub gives_raw_logprobs: bool,
+    /// As with `--enable-return-routed-experts`.
+    pub gives_routes: bool,
     /// The share of sampling requests that fail.
     pub failure_rate: f64,
     pub max_model_len: usize,
@@ -44,6 +47,7 @@ pub(crate) fn start(model: &Path) -> (String, Arc<Mutex<Mock>>) {
         is_asleep: false,
         ignores_adapters: false,
         gives_raw_logprobs: false,
+        gives_routes: false,
         failure_rate: 0.0,
         max_model_len: 1 << 20,
         rng,
@@ -65,6 +69,19 @@ pub(crate) fn logprobs(learner: &dyn Learner, ids: Vec<u32>, start: usize, tempe
         .logprobs(Under::Current, &[&Example::new(Sequence { ids, targets }, temperature, 0, 0.0)], usize::MAX)
         .unwrap()
         .concat()
+}
+
+/// The model has two layers.
+fn write_routes(routes: &[Route], is_sglang: bool) -> String {
+    let experts = routes.iter().flatten();
+    if is_sglang {
+        return BASE64_STANDARD.encode(Vec::from_iter(experts.flat_map(|&expert| i32::from(expert).to_le_bytes())));
+    }
+    let shape = format!("({}, 2, {})", routes.len(), routes[0].len() / 2);
+    let header = format!("{:117}\n", format!("{{'descr': '|u1', 'fortran_order': False, 'shape': {shape}, }}"));
+    BASE64_STANDARD.encode(
+        [b"\x93NUMPY\x01\x00v\x00", header.as_bytes(), &Vec::from_iter(experts.map(|&expert| expert as u8))].concat(),
+    )
 }
 
 impl Mock {
@@ -161,7 +178,13 @@ impl Mock {
             seed: seed as u64,
             deadline,
         };
-        let mut turn = self.learner.sampler().unwrap().sample(&[request]).remove(0).unwrap();
+        let known = body[if is_sglang { "routed_experts_start_len" } else { "routed_experts_prompt_start" }]
+            .as_u64()
+            .unwrap_or(0);
+        let RoutedCompletion { completion: mut turn, routes } =
+            self.learner.sampler().unwrap().sample_routed(&[request], &[known as usize]).remove(0).unwrap();
+        let gives_routes = self.gives_routes && (!is_sglang || body["return_routed_experts"] == true);
+        let routes = gives_routes.then(|| write_routes(&routes, is_sglang));
         if self.gives_raw_logprobs {
             turn.logprobs = logprobs(&*self.learner, [&context[..], &turn.ids].concat(), context.len(), 1.0);
         }
@@ -172,12 +195,13 @@ impl Mock {
             200,
             match is_sglang {
                 true => {
-                    json!({"meta_info": {"finish_reason": {"type": finish}, "output_token_logprobs": (body["return_logprob"] == true).then_some(entries)}})
+                    json!({"meta_info": {"finish_reason": {"type": finish}, "routed_experts": routes, "output_token_logprobs": (body["return_logprob"] == true).then_some(entries)}})
                 }
                 false => json!({"choices": [{
                     "finish_reason": finish,
                     "token_ids": (body["return_token_ids"] == true).then_some(turn.ids),
                     "prompt_token_ids": context,
+                    "routed_experts": routes,
                     "logprobs": body["logprobs"].is_u64().then(|| json!({"token_logprobs": turn.logprobs})),
                 }]}),
             },

@@ -78,8 +78,10 @@ fn duckdb_reads_every_table_by_glob() {
     let mut queries = Vec::new();
     let mut expected = Vec::new();
     // A table with no rows has no file to match.
-    for Table { name, key, .. } in
-        Table::all().unwrap().iter().filter(|table| !["corrections", "findings", "promotions"].contains(&table.name))
+    for Table { name, key, .. } in Table::all()
+        .unwrap()
+        .iter()
+        .filter(|table| !["corrections", "findings", "promotions", "routes"].contains(&table.name))
     {
         let glob = crossing.local_store(STORE).join(format!("tables/{name}/**/*.parquet"));
         queries.push(format!("select * from '{}' order by {}", glob.display(), key.join(", ")));

@@ -11,7 +11,7 @@ use crate::folder::assert_says;
 use crate::mock_sampler::{self, Mock};
 use crate::server::{Answer, serve};
 
-fn on_server(crossing: Crossing, kind: &str) -> (Crossing, Arc<Mutex<Mock>>) {
+pub(crate) fn on_server(crossing: Crossing, kind: &str) -> (Crossing, Arc<Mutex<Mock>>) {
     let (url, mock) = mock_sampler::start(&crossing.path("model"));
     crossing.edit("crossing.toml", |text| format!("{text}\n[sampler]\nkind = '{kind}'\nurl = '{url}/v1'\n"));
     (crossing, mock)

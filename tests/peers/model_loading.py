@@ -7,13 +7,15 @@ import torch
 from transformers import AutoModelForCausalLM, Mxfp4Config
 
 
-def load(folder):
+def options_for(folder):
     is_packed = "quantization_config" in json.loads(Path(folder, "config.json").read_text())
     unpacked = {"quantization_config": Mxfp4Config(dequantize=True)} if is_packed else {}
+    return {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"} | unpacked
+
+
+def load(folder):
     # Unpacked experts come in bf16, which holds them exactly.
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", **unpacked
-    ).float()
+    return AutoModelForCausalLM.from_pretrained(folder, **options_for(folder)).float()
 
 
 def logprobs(model, ids):

@@ -22,6 +22,7 @@ def link_real_model(folder, question):
         (folder / file.name).symlink_to(file)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     conversations = [question["messages"], question["messages"][:2]]
+    tokenizer.chat_template = question["template"] or tokenizer.chat_template
     texts = [tokenizer.apply_chat_template(own, question["tools"], tokenize=False) for own in conversations]
     return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
 
@@ -67,6 +68,7 @@ def answer(question):
         if "model" in question:
             rounded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
             expected["logprobs_in_bf16"] = [logprobs(rounded, ids).tolist() for ids in sequences]
+            del rounded
     if "model" not in question:
         expected["greedy"] = greedy(model, sequences[1][:8])
 

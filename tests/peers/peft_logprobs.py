@@ -5,19 +5,22 @@ import sys
 from pathlib import Path
 
 import torch
+from model_loading import load, logprobs, options_for
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM
 
 
 @torch.no_grad()
-def logprobs(folder, sequences):
-    kind = AutoPeftModelForCausalLM if Path(folder, "adapter_config.json").exists() else AutoModelForCausalLM
-    model = kind.from_pretrained(folder, dtype=torch.float32)
-    for ids in sequences:
-        tokens = torch.tensor([ids])
-        every = model(input_ids=tokens).logits[0, :-1].log_softmax(-1)
-        yield every.gather(1, tokens[0, 1:, None])[:, 0].tolist()
+def under(folder, sequences):
+    if Path(folder, "adapter_config.json").exists():
+        model = AutoPeftModelForCausalLM.from_pretrained(folder, **options_for(base_of(folder))).float()
+    else:
+        model = load(folder)
+    return [logprobs(model, ids).tolist() for ids in sequences]
+
+
+def base_of(adapter):
+    return json.loads(Path(adapter, "adapter_config.json").read_text())["base_model_name_or_path"]
 
 
 question = json.loads(Path(sys.argv[1]).read_text())
-print(json.dumps([list(logprobs(folder, question["sequences"])) for folder in question["folders"]]))
+print(json.dumps([under(folder, question["sequences"]) for folder in question["folders"]]))

@@ -62,8 +62,9 @@ impl Chat {
         stop_ids.extend(vocabulary.id(harmony::CALL).filter(|_| syntax == Syntax::Harmony));
         stop_ids.extend(token("eos_token").and_then(|token| vocabulary.id(token)));
         for file in ["generation_config.json", "config.json"] {
-            let ids = read_json(&folder.join(file))?["eos_token_id"].take();
-            let ids = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
+            let settings = read_json(&folder.join(file))?;
+            let ids = settings["text_config"].get("eos_token_id").unwrap_or(&settings["eos_token_id"]);
+            let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
             stop_ids.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
         }
         let prompt = template.render(vec![json!({"role": "user", "content": "?"})], None, true).blame(&place)?;
@@ -104,7 +105,8 @@ impl Chat {
 
     /// The conversation as the template writes it. `prompt` appends the opening of an assistant's turn.
     pub fn render(&self, messages: &[Message], prompt: bool) -> Result<String> {
-        let (messages, tools) = self.syntax.write(messages, &self.tools, &self.vocabulary)?;
+        let (mut messages, mut tools) = self.syntax.write(messages, &self.tools)?;
+        messages.iter_mut().chain(tools.iter_mut().flatten()).for_each(|value| self.vocabulary.quote(value));
         self.template.render(messages, tools, prompt)
     }
 

@@ -3,11 +3,12 @@
 //! Every value is text, so only the tool's schema says whether `10` is a number.
 
 use rollbook_core::{Record, ToolCall, ToolSpec};
-use serde_json::Value;
 
-use crate::reply::{Calls, Malformed};
+use crate::parts::{Calls, Malformed, Parts};
 use crate::tools::{CALL_CLOSE, CALL_OPEN};
+use crate::typing::typed;
 
+const THINK_CLOSE: &str = "</think>";
 const FUNCTION_OPEN: &str = "<function=";
 const FUNCTION_CLOSE: &str = "</function>";
 
@@ -19,8 +20,21 @@ fn split_at_first<'a>(text: &'a str, marks: &[&'static str]) -> (&'a str, &'stat
     found.map_or((text, "", ""), |(at, mark)| (&text[..at], mark, &text[at + mark.len()..]))
 }
 
+/// Reads a turn. A call ends the reasoning even if that is still open, and later closing tags of reasoning are dropped.
+pub(crate) fn read(text: &str, tools: &[ToolSpec]) -> Parts {
+    let (reasoning, rest) = match text.trim_start().strip_prefix("<think>") {
+        Some(opened) => {
+            let (reasoning, ..) = split_at_first(opened, &[THINK_CLOSE, CALL_OPEN]);
+            (Some(reasoning.trim().to_owned()), &opened[reasoning.len()..])
+        }
+        None => (None, text),
+    };
+    let (content, calls) = read_calls(&rest.replace(THINK_CLOSE, ""), tools);
+    Parts { reasoning, content, calls }
+}
+
 /// The text outside the calls, with the malformed ones, and every attempt at a call.
-pub(crate) fn read(text: &str, tools: &[ToolSpec]) -> (String, Calls) {
+fn read_calls(text: &str, tools: &[ToolSpec]) -> (String, Calls) {
     let mut content = String::new();
     let mut calls = Vec::new();
     let (before, mut mark, mut rest) = split_at_first(text, &[CALL_OPEN, FUNCTION_OPEN]);
@@ -66,8 +80,7 @@ fn read_call<'a>(
     if name.is_empty() {
         return (Err("the function has no name"), mark, rest);
     }
-    let schema = tools.iter().find(|tool| tool.name == name).map_or(&Value::Null, |tool| &tool.parameters);
-    (Ok(ToolCall { name: name.to_owned(), arguments: arguments(body, schema) }), mark, rest)
+    (Ok(typed(ToolCall { name: name.to_owned(), arguments: arguments(body) }, tools)), mark, rest)
 }
 
 enum Tag<'a> {
@@ -90,18 +103,21 @@ fn tag(text: &str) -> Option<(Tag<'_>, usize)> {
 }
 
 /// A value ends at the next tag of either kind, and one that never ends is left out.
-fn arguments(body: &str, schema: &Value) -> Record {
+fn arguments(body: &str) -> Record {
+    // Every tag ends on `>`, so past the last there is none to search for.
+    let body = &body[..body.rfind('>').map_or(0, |last| last + 1)];
     let mut arguments = Record::new();
     let mut open: Option<(&str, usize)> = None;
     for (at, _) in body.match_indices('<') {
-        let is_in_name = open.is_some_and(|(_, start)| at < start);
-        let Some((tag, length)) = tag(&body[at..]).filter(|_| !is_in_name) else { continue };
+        if open.is_some_and(|(_, start)| at < start) {
+            continue;
+        }
+        let Some((tag, length)) = tag(&body[at..]) else { continue };
         if let Some((name, start)) = open.take() {
             // The template puts a value on a line of its own.
             let value = &body[start..at];
             let value = value.strip_prefix('\n').unwrap_or(value);
-            arguments
-                .insert(name.to_owned(), typed(value.strip_suffix('\n').unwrap_or(value), &schema["properties"][name]));
+            arguments.insert(name.to_owned(), value.strip_suffix('\n').unwrap_or(value).into());
         }
         if let Tag::Open(name) = tag {
             open = Some((name, at + length));
@@ -110,75 +126,14 @@ fn arguments(body: &str, schema: &Value) -> Record {
     arguments
 }
 
-/// Adds the types that `schema` allows.
-fn add_types<'a>(schema: &'a Value, types: &mut Vec<&'a str>) {
-    let count = types.len();
-    let listed = |key: &str| schema[key].as_array().into_iter().flatten();
-    types.extend(listed("type").chain([&schema["type"]]).filter_map(Value::as_str));
-    types.extend(listed("enum").map(|member| match member {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) | Value::Object(_) => "object",
-    }));
-    ["anyOf", "oneOf", "allOf"].into_iter().flat_map(listed).for_each(|choice| add_types(choice, types));
-    if types.len() == count {
-        types.push("string");
-    }
-}
-
-/// The first reading that the schema allows, from the narrowest. A value that fits none is left for validation to refuse.
-fn typed(text: &str, schema: &Value) -> Value {
-    let mut types = Vec::new();
-    add_types(schema, &mut types);
-    let allows = |names: &[&str]| names.iter().any(|name| types.contains(name));
-    let word = text.trim().to_lowercase();
-    let json = || serde_json::from_str::<Value>(text).ok();
-    let whole = || word.parse::<i64>().ok().map(Value::from);
-    let real = || {
-        let real = word.parse::<f64>().ok().filter(|real| real.is_finite())?;
-        Some(if real.fract() == 0.0 && real.abs() < 9e15 { Value::from(real as i64) } else { Value::from(real) })
-    };
-    let truth =
-        || ["false", "0", "true", "1"].iter().position(|known| *known == word).map(|place| Value::from(place >= 2));
-    (allows(&["null"]) && text.eq_ignore_ascii_case("null"))
-        .then_some(Value::Null)
-        .or_else(|| whole().filter(|_| allows(&["integer", "number"])))
-        .or_else(|| real().filter(|_| allows(&["number"])))
-        .or_else(|| truth().filter(|_| allows(&["boolean"])))
-        .or_else(|| json().filter(|_| allows(&["object", "array"]) || !allows(&["string"])))
-        .unwrap_or_else(|| text.into())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use serde_json::json;
-
-    #[test]
-    fn a_value_has_the_type_that_its_schema_gives() {
-        for (text, schema, value) in [
-            ("007", json!({"type": "string"}), json!("007")),
-            ("007", json!({"type": "integer"}), json!(7)),
-            ("007", json!(null), json!("007")),
-            ("2.0", json!({"type": "number"}), json!(2)),
-            ("2.5", json!({"type": "integer"}), json!(2.5)),
-            ("True", json!({"type": "boolean"}), json!(true)),
-            ("null", json!({"type": "string"}), json!("null")),
-            ("null", json!({"anyOf": [{"type": "string"}, {"type": "null"}]}), json!(null)),
-            ("3", json!({"enum": [1, 3]}), json!(3)),
-            (r#"["a", 1]"#, json!({"type": "array"}), json!(["a", 1])),
-            (r#"{"a": 1}"#, json!({"type": "string"}), json!(r#"{"a": 1}"#)),
-            ("many", json!({"type": ["integer", "null"]}), json!("many")),
-        ] {
-            assert_eq!(typed(text, &schema), value, "{text} as {schema}");
-        }
-    }
+    use serde_json::{Value, json};
 
     /// The text, and each call's name and arguments or the cause of its fault.
     fn parse(text: &str) -> (String, Value) {
-        let (content, calls) = read(text, &[]);
+        let (content, calls) = read_calls(text, &[]);
         let calls = calls
             .into_iter()
             .map(|call| call.map_or_else(|fault| json!(fault.cause), |call| json!([call.name, call.arguments])));

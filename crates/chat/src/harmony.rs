@@ -7,17 +7,40 @@
 use rollbook_core::{Message, Role, ToolCall};
 use serde_json::{Value, json};
 
-use crate::reply::{Malformed, NOT_AN_OBJECT, Parts};
+use crate::parts::{Malformed, NOT_AN_OBJECT, Parts};
 
 pub(crate) const CALL: &str = "<|call|>";
+const CHANNEL: &str = "<|channel|>";
+const CONSTRAIN: &str = "<|constrain|>";
 const END: &str = "<|end|>";
 const MESSAGE: &str = "<|message|>";
-/// The tools that the model was built with. A pipeline offers none of them.
-const BUILT_IN: [&str; 3] = ["browser", "python", "container"];
+const OPENING: &str = "<|start|>assistant";
+/// The assistant itself, and the tools that the model was built with, which no pipeline offers.
+const NO_FUNCTIONS: [&str; 4] = ["assistant", "browser", "python", "container"];
 
-/// The word that follows `mark` in a header.
-fn word_after<'a>(header: &'a str, mark: &str) -> Option<&'a str> {
-    header.split_once(mark)?.1.split(|c: char| c.is_whitespace() || c == '<').next().filter(|word| !word.is_empty())
+/// What precedes a message's text.
+struct Header {
+    channel: String,
+    recipient: Option<String>,
+}
+
+impl Header {
+    /// Beside the channel, it may have a recipient and then a content type. With anything more, it gives `None`.
+    fn read(text: &str) -> Option<Self> {
+        let (before, after) = text.split_once(CHANNEL).unwrap_or((text, ""));
+        let (channel, after) =
+            after.split_at(after.find(|c: char| c.is_whitespace() || c == '<').unwrap_or(after.len()));
+        let rest = format!("{before}{after}").replace(CONSTRAIN, &format!(" {CONSTRAIN}"));
+        let recipient = match Vec::from_iter(rest.split_whitespace())[..] {
+            [] => None,
+            [recipient] => Some(recipient),
+            [recipient, content_type] if !content_type.starts_with("to=") => Some(recipient),
+            _ => return None,
+        };
+        let recipient = recipient.filter(|recipient| !recipient.starts_with(CONSTRAIN));
+        let recipient = recipient.map(|recipient| recipient.strip_prefix("to=").unwrap_or(recipient).to_owned());
+        Some(Self { channel: channel.to_owned(), recipient })
+    }
 }
 
 /// Reads a turn as vLLM does. With no tools on offer, a call is text.
@@ -25,26 +48,32 @@ pub(crate) fn read(text: &str, has_tools: bool) -> Parts {
     let mut thoughts = Vec::new();
     let mut contents = Vec::new();
     let mut calls = Vec::new();
-    for piece in text.split(END).flat_map(|piece| piece.split(CALL)) {
+    // The prompt has opened the first message. One that does not open as the assistant's is passed over.
+    let mut pieces = text.split(END).flat_map(|piece| piece.split(CALL));
+    let first = pieces.next();
+    for piece in first.into_iter().chain(pieces.filter_map(|piece| Some(piece.split_once(OPENING)?.1))) {
         let Some((header, body)) = piece.split_once(MESSAGE) else {
             contents.push(piece.to_owned());
             continue;
         };
-        let author = word_after(header, "<|start|>").unwrap_or("assistant");
-        let recipient = word_after(header, "to=").filter(|&recipient| recipient != "assistant");
-        match (recipient, word_after(header, "<|channel|>")) {
-            _ if author != "assistant" => {}
-            (Some(recipient), _) => {
-                let call = has_tools.then(|| read_call(recipient, body));
-                if !matches!(call, Some(Ok(_))) {
-                    contents.push(format!("to={recipient} {body}"));
+        let (recipient, call) = match Header::read(header) {
+            Some(Header { recipient: None, channel }) => {
+                match &*channel {
+                    "analysis" => thoughts.push(body),
+                    "final" | "commentary" => contents.push(body.to_owned()),
+                    _ => {}
                 }
-                calls.extend(call);
+                continue;
             }
-            (None, Some("analysis")) => thoughts.push(body),
-            (None, Some("final" | "commentary")) => contents.push(body.to_owned()),
-            (None, _) => {}
+            Some(Header { recipient: Some(recipient), .. }) => (recipient.clone(), read_call(&recipient, body)),
+            None => {
+                (String::new(), Err(Malformed { text: piece.to_owned(), cause: "its header cannot be read".into() }))
+            }
+        };
+        if call.is_err() || !has_tools {
+            contents.push(format!("to={recipient} {body}"));
         }
+        calls.extend(has_tools.then_some(call));
     }
     contents.retain(|content| !content.is_empty());
     let reasoning = (!thoughts.is_empty()).then(|| thoughts.join("\n").trim().to_owned());
@@ -54,7 +83,7 @@ pub(crate) fn read(text: &str, has_tools: bool) -> Parts {
 fn read_call(recipient: &str, body: &str) -> Result<ToolCall, Malformed> {
     let malformed = |cause: String| Malformed { text: body.to_owned(), cause };
     let name = recipient.strip_prefix("functions.").unwrap_or(recipient);
-    if name.is_empty() || recipient.split('.').next().is_some_and(|space| BUILT_IN.contains(&space)) {
+    if name.is_empty() || recipient.split('.').next().is_some_and(|space| NO_FUNCTIONS.contains(&space)) {
         return Err(malformed(format!("`{recipient}` is none of the functions")));
     }
     match serde_json::from_str(body) {

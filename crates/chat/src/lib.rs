@@ -9,14 +9,18 @@
 
 mod chat;
 mod function_tags;
+mod granite_list;
 mod harmony;
+mod parts;
 mod python_json;
 mod reply;
 mod sources;
 mod template;
 mod tools;
+mod typing;
 mod vocabulary;
 
 pub use chat::{Chat, Context};
-pub use reply::{Malformed, Reply};
+pub use parts::Malformed;
+pub use reply::Reply;
 pub use vocabulary::Vocabulary;

@@ -1,12 +1,11 @@
 //! Reads reasoning, text and tool calls out of what a model wrote.
 
-use rollbook_core::{Message, Record, Role, ToolCall, ToolSpec};
+use rollbook_core::{Message, Role, ToolCall, ToolSpec};
 use serde_json::Value;
 
-use crate::tools::{CALL_CLOSE, CALL_OPEN, LIST_OPEN, Syntax};
-use crate::{function_tags, harmony};
-
-pub(crate) const NOT_AN_OBJECT: &str = "the arguments must be a JSON object";
+use crate::parts::{Calls, Malformed, NOT_AN_OBJECT, Parts};
+use crate::tools::{CALL_CLOSE, CALL_OPEN, Syntax};
+use crate::{function_tags, granite_list, harmony};
 
 /// One turn of the policy, parsed.
 #[derive(Clone, Debug, PartialEq)]
@@ -17,30 +16,10 @@ pub struct Reply {
     pub calls: Vec<Result<ToolCall, Malformed>>,
 }
 
-/// Text that was meant as a tool call and is not one.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Malformed {
-    /// What the model wrote.
-    pub text: String,
-    /// What is wrong with it, in words for the model.
-    pub cause: String,
-}
-
-pub(crate) type Calls = Vec<Result<ToolCall, Malformed>>;
-
-/// What a turn's text comes apart into.
-pub(crate) struct Parts {
-    pub reasoning: Option<String>,
-    pub content: String,
-    pub calls: Calls,
-}
-
-impl Parts {
-    fn after_reasoning(text: &str, read: impl FnOnce(&str) -> (String, Calls)) -> Self {
-        let (reasoning, text) = split_reasoning(text);
-        let (content, calls) = read(text);
-        Self { reasoning, content, calls }
-    }
+fn after_reasoning(text: &str, read: impl FnOnce(&str) -> (String, Calls)) -> Parts {
+    let (reasoning, text) = split_reasoning(text);
+    let (content, calls) = read(text);
+    Parts { reasoning, content, calls }
 }
 
 impl Reply {
@@ -48,14 +27,12 @@ impl Reply {
     pub(crate) fn parse(text: &str, syntax: Syntax, tools: &[ToolSpec]) -> Self {
         let Parts { reasoning, content, calls } = match syntax {
             Syntax::Harmony => harmony::read(text, !tools.is_empty()),
-            _ if tools.is_empty() => Parts::after_reasoning(text, |text| (text.to_owned(), Vec::new())),
-            Syntax::Hermes | Syntax::Prompted => Parts::after_reasoning(text, hermes),
-            Syntax::Granite => Parts::after_reasoning(text, granite),
-            Syntax::GraniteList => Parts::after_reasoning(text, granite_list),
-            Syntax::LlamaJson => Parts::after_reasoning(text, llama_json),
-            Syntax::FunctionTags => {
-                Parts::after_reasoning(&end_reasoning_at_call(text), |text| function_tags::read(text, tools))
-            }
+            _ if tools.is_empty() => after_reasoning(text, |text| (text.to_owned(), Vec::new())),
+            Syntax::Hermes | Syntax::Prompted => after_reasoning(text, hermes),
+            Syntax::Granite => after_reasoning(text, granite),
+            Syntax::LlamaJson => after_reasoning(text, llama_json),
+            Syntax::GraniteList => granite_list::read(text, tools),
+            Syntax::FunctionTags => function_tags::read(text, tools),
         };
         let tool_calls = calls.iter().flatten().cloned().collect();
         let message = Message { reasoning, tool_calls, ..Message::new(Role::Assistant, content.trim()) };
@@ -68,16 +45,6 @@ fn split_reasoning(text: &str) -> (Option<String>, &str) {
     let Some(opened) = text.trim_start().strip_prefix("<think>") else { return (None, text) };
     let (reasoning, rest) = opened.split_once("</think>").unwrap_or((opened, ""));
     (Some(reasoning.trim().to_owned()), rest)
-}
-
-/// Qwen3.5 may go from its reasoning straight to a call, and its server then takes the reasoning to be over.
-fn end_reasoning_at_call(text: &str) -> String {
-    match text.split_once(CALL_OPEN) {
-        Some((before, after)) if before.trim_start().starts_with("<think>") && !before.contains("</think>") => {
-            format!("{before}</think>{CALL_OPEN}{}", after.replacen("</think>", "", 1))
-        }
-        _ => text.to_owned(),
-    }
 }
 
 fn hermes(mut text: &str) -> (String, Calls) {
@@ -136,35 +103,6 @@ fn granite(text: &str) -> (String, Calls) {
         return broken(text, format!("a {CALL_CLOSE} closes nothing"));
     }
     (content, calls)
-}
-
-/// Either tag starts a list of calls, and nothing closes that. A call with no `arguments` has none.
-fn granite_list(mut text: &str) -> (String, Calls) {
-    let mut content = String::new();
-    let mut calls = Vec::new();
-    let tag_at = |text: &str, at: usize| [LIST_OPEN, CALL_OPEN].into_iter().find(|tag| text[at..].starts_with(tag));
-    while let Some((start, tag)) = text.match_indices('<').find_map(|(at, _)| Some((at, tag_at(text, at)?))) {
-        let body = &text[start + tag.len()..];
-        let mut lists = serde_json::Deserializer::from_str(body).into_iter::<Vec<Value>>();
-        let Some(Ok(list)) = lists.next() else {
-            calls.push(Err(Malformed {
-                text: body.to_owned(),
-                cause: format!("{tag} must be followed by a JSON list of calls"),
-            }));
-            break;
-        };
-        content += &text[..start];
-        for mut call in list {
-            if let Some(fields) = call.as_object_mut() {
-                fields.entry("arguments").or_insert(Record::new().into());
-            }
-            let call = read_call(&call.to_string());
-            content.extend(call.as_ref().err().map(|malformed| format!("{tag}[{}]", malformed.text)));
-            calls.push(call);
-        }
-        text = &body[lists.byte_offset()..];
-    }
-    (content + text, calls)
 }
 
 /// A message that is JSON with a `name` and `parameters` is a call; any other JSON is an answer.
@@ -271,7 +209,7 @@ mod tests {
     #[test]
     fn granite_3_lists_its_calls_after_either_tag() {
         let list = r#" [{"name": "a", "arguments": {"x": "]"}}, {"name": "b"}]"#;
-        for tag in [LIST_OPEN, CALL_OPEN] {
+        for tag in ["<|tool_call|>", CALL_OPEN] {
             assert_eq!(
                 parse(&format!("So{tag}{list}."), Syntax::GraniteList),
                 ("So.".into(), vec!["a".into(), "b".into()])
@@ -287,6 +225,48 @@ mod tests {
         let Reply { message, calls } =
             reply("<think>Hm.\n<tool_call><function=a></function></tool_call>", Syntax::FunctionTags);
         assert_eq!((message.reasoning.as_deref(), &*message.content, calls.len()), (Some("Hm."), "", 1));
+    }
+
+    /// Where the server makes a call that the model did not write, or misses a brace, rollbook does not follow it.
+    const SERVERS_OWN_WAY: [&str; 3] = [
+        r#"[{"arguments": {"name": "tea"}, "name": "search"}]"#,
+        r#"[{"type": "function", "function": {"#,
+        r#"[{"name": "search", "arguments": {"query": "tea"}]"#,
+    ];
+
+    #[test]
+    fn the_calls_are_those_that_vllms_parsers_make() {
+        /// The server writes `1e16` as a whole number.
+        fn with_floats(value: &Value) -> Value {
+            match value {
+                Value::Number(number) => number.as_f64().into(),
+                Value::Array(items) => items.iter().map(with_floats).collect(),
+                Value::Object(fields) => {
+                    fields.iter().map(|(name, field)| (name.clone(), with_floats(field))).collect()
+                }
+                _ => value.clone(),
+            }
+        }
+        let recorded: Value = serde_json::from_str(include_str!("../../../tests/calls/vllm.json")).unwrap();
+        let tools: Vec<ToolSpec> = serde_json::from_value(recorded["tools"].clone()).unwrap();
+        let mut differing = Vec::new();
+        for case in recorded["cases"].as_array().unwrap() {
+            let text = case["text"].as_str().unwrap();
+            let Reply { message, .. } = match case["parser"].as_str().unwrap() {
+                "qwen3_xml" => Reply::parse(&format!("<think>{text}"), Syntax::FunctionTags, &tools),
+                "granite" => Reply::parse(text, Syntax::GraniteList, &tools),
+                _ => Reply::parse(text, Syntax::Harmony, &tools),
+            };
+            // The server passes on arguments that are no object, which no tool could run.
+            let theirs = Value::from_iter(
+                case["calls"].as_array().unwrap().iter().filter(|call| call["arguments"].is_object()).cloned(),
+            );
+            let ours = serde_json::json!(message.tool_calls);
+            if (with_floats(&ours) == with_floats(&theirs)) == SERVERS_OWN_WAY.iter().any(|odd| text.contains(odd)) {
+                differing.push(format!("{text:?} gives {ours}, and in vLLM {theirs}"));
+            }
+        }
+        assert!(differing.is_empty(), "{}", differing.join("\n"));
     }
 
     #[test]

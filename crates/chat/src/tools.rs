@@ -7,11 +7,9 @@ use serde_json::{Value, json};
 use crate::harmony;
 use crate::python_json::dumps;
 use crate::template::Template;
-use crate::vocabulary::Vocabulary;
 
 pub(crate) const CALL_OPEN: &str = "<tool_call>";
 pub(crate) const CALL_CLOSE: &str = "</tool_call>";
-pub(crate) const LIST_OPEN: &str = "<|tool_call|>";
 
 /// The way that a model calls tools.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,7 +18,7 @@ pub(crate) enum Syntax {
     Hermes,
     /// The same, as vLLM's `granite4` parser reads it.
     Granite,
-    /// `<|tool_call|>[{"name": …, "arguments": …}]`, as in Granite 3. The template shows tools, and we write the calls.
+    /// `<tool_call>[{"name": …, "arguments": …}]`, as in Granite 3. The template shows tools, and we write the calls.
     GraniteList,
     /// `<tool_call><function=f><parameter=p>…`, written by the template.
     FunctionTags,
@@ -66,34 +64,28 @@ impl Syntax {
         }
     }
 
-    /// The `messages` and `tools` to give the template. Whatever they quote of `vocabulary`'s special tokens stays text.
-    pub(crate) fn write(
-        self,
-        messages: &[Message],
-        tools: &[ToolSpec],
-        vocabulary: &Vocabulary,
-    ) -> Result<(Vec<Value>, Option<Vec<Value>>)> {
+    /// The `messages` and `tools` to give the template.
+    pub(crate) fn write(self, messages: &[Message], tools: &[ToolSpec]) -> Result<(Vec<Value>, Option<Vec<Value>>)> {
         let has_calls = messages.iter().any(|message| !message.tool_calls.is_empty());
         let mut written = match self {
             Self::Prompted if has_calls || !tools.is_empty() => prompted(messages, tools)?.iter().map(native).collect(),
             Self::Harmony => harmony::write(messages),
             _ => messages.iter().map(native).collect(),
         };
-        let mut offered =
-            (self != Self::Prompted && !tools.is_empty()).then(|| Vec::from_iter(tools.iter().map(function)));
-        written.iter_mut().chain(offered.iter_mut().flatten()).for_each(|value| vocabulary.quote(value));
         if self == Self::GraniteList {
             written.iter_mut().try_for_each(list_calls)?;
         }
+        let offered = (self != Self::Prompted && !tools.is_empty()).then(|| Vec::from_iter(tools.iter().map(function)));
         Ok((written, offered))
     }
 }
 
-/// Writes a message's calls after its text.
+/// Writes a message's calls after its text. Granite 3.1 never learned its own `<|tool_call|>`, and with a frozen head it cannot,
+/// so they follow the plain tag, which its server reads too.
 fn list_calls(message: &mut Value) -> Result<()> {
     if let Some(calls) = message["tool_calls"].as_array() {
         let list = dumps(&Vec::from_iter(calls.iter().map(|call| &call["function"])), None)?;
-        message["content"] = format!("{}{LIST_OPEN}{list}", message["content"].as_str().unwrap_or_default()).into();
+        message["content"] = format!("{}{CALL_OPEN}{list}", message["content"].as_str().unwrap_or_default()).into();
     }
     Ok(())
 }

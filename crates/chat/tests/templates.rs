@@ -17,9 +17,23 @@ fn tools() -> Vec<ToolSpec> {
     vec![ToolSpec { name: "look".into(), description: "Looks <around> & é.".into(), parameters }]
 }
 
+/// Those of harmony and of Granite 3.
+fn add_special_tokens(path: &std::path::Path) {
+    let mut tokenizer = read_json(path);
+    let added = tokenizer["added_tokens"].as_array_mut().unwrap();
+    for name in ["start", "end", "message", "channel", "constrain", "call", "return", "start_of_role", "tool_call"] {
+        let mut token = added[0].clone();
+        token["id"] = json!(added[added.len() - 1]["id"].as_u64().unwrap() + 1);
+        token["content"] = json!(format!("<|{name}|>"));
+        added.push(token);
+    }
+    std::fs::write(path, tokenizer.to_string()).unwrap();
+}
+
 fn chat_with(template: &str, source: Option<&str>) -> anyhow::Result<Chat> {
     let folder = tempfile::tempdir().unwrap();
     write_tiny_chat(folder.path(), template);
+    add_special_tokens(&folder.path().join("tokenizer.json"));
     source.inspect(|source| std::fs::write(folder.path().join("chat_template.jinja"), source).unwrap());
     Chat::read(folder.path(), &tools(), options().as_object().unwrap())
 }
@@ -194,23 +208,99 @@ fn published_templates_render_as_in_transformers_and_branch_only_where_they_rewr
         ("exported", tool_loop(2, "clear"), 1),
         ("llama3_1", tool_loop(1, "clear"), 1),
         ("llama3_2", tool_loop(1, "clear"), 1),
+        ("qwen3_5_think", with_reasoning_and_a_second_question(), 2),
+        ("qwen3_5_think", tool_loop(2, "clear"), 1),
+        ("qwen3_5_nothink", tool_loop(2, "clear"), 1),
+        ("qwen3_coder", tool_loop(2, "clear"), 1),
+        ("gptoss", with_reasoning_and_a_second_question(), 2),
+        ("gptoss", tool_loop(1, "say \"clear\""), 1),
     ];
-    let saved = |message: &Message| {
-        let calls: Vec<_> =
-            message.tool_calls.iter().map(|call| json!({"type": "function", "function": call})).collect();
-        let mut saved = json!({"role": message.role, "content": message.content, "reasoning_content": message.reasoning, "tool_calls": calls});
-        saved.as_object_mut().unwrap().retain(|_, value| !value.is_null() && *value != json!([]));
-        saved
-    };
-    let questions = cases.iter().map(|(name, messages, _)| {
-        let messages: Vec<_> = messages.iter().map(saved).collect();
-        let template = (*name == "exported").then(|| chat("plain").template_with_tool_prompt().unwrap());
-        json!({"name": name, "template": template, "messages": messages, "tools": [{"type": "function", "function": tools()[0]}], "options": options()})
-    });
+    let questions = cases.iter().map(|(name, messages, _)| question(name, messages, &tools()[0]));
     let answers = ask_peer("stock_templates.py", &questions.collect());
     for ((name, messages, sequences), answer) in cases.iter().zip(items(&answers)) {
         let chat = chat_with("plain", answer["template"].as_str()).unwrap();
         assert_eq!(chat.render(messages, true).unwrap(), answer["text"], "{name}");
         assert_eq!(check_turns(&chat, messages), *sequences, "{name}");
     }
+}
+
+/// What `stock_templates.py` is asked.
+fn question(name: &str, messages: &[Message], tool: &ToolSpec) -> Value {
+    let saved = |message: &Message| {
+        let calls: Vec<_> =
+            message.tool_calls.iter().map(|call| json!({"type": "function", "function": call})).collect();
+        let reasoning = if name == "gptoss" { "thinking" } else { "reasoning_content" };
+        let mut saved = json!({"role": message.role, "content": message.content, reasoning: message.reasoning, "tool_calls": calls});
+        saved.as_object_mut().unwrap().retain(|_, value| !value.is_null() && *value != json!([]));
+        saved
+    };
+    let messages: Vec<_> = messages.iter().map(saved).collect();
+    let template = (name == "exported").then(|| chat("plain").template_with_tool_prompt().unwrap());
+    json!({"name": name, "template": template, "messages": messages, "tools": [{"type": "function", "function": tool}], "options": options()})
+}
+
+#[test]
+#[ignore = "needs Python with transformers and TRL"]
+fn arguments_of_every_type_render_as_in_transformers_and_are_read_back() {
+    let properties = json!({
+        "zip": {"type": "string", "description": "With its zeros."},
+        "count": {"type": "integer", "default": 3},
+        "share": {"type": ["number", "null"]},
+        "is_urgent": {"type": "boolean"},
+        "size": {"type": "string", "enum": ["S", "L"], "default": "S"},
+        "tags": {"type": "array", "items": {"type": "string"}},
+        "place": {"type": "object", "properties": {"x": {"type": "number"}}, "required": ["x"]},
+        "either": {"oneOf": [{"type": "integer"}, {"type": "string", "description": "A name."}]},
+    });
+    let parameters = json!({"type": "object", "properties": properties, "required": ["zip"]});
+    let tool = ToolSpec { name: "ship".into(), description: "Ships.".into(), parameters };
+    let arguments = json!({
+        "zip": "00501", "count": 2, "share": 0.5, "is_urgent": true, "tags": ["é", "b\nc"], "place": {"x": 1.5, "y": null}, "either": "a",
+    });
+    let call = ToolCall { name: "ship".into(), arguments: serde_json::from_value(arguments).unwrap() };
+    let calling = Message { tool_calls: vec![call], ..Message::new(Role::Assistant, "") };
+    let messages = [Message::new(Role::User, "hello"), calling, Message::new(Role::Tool, "sent")];
+    let names = ["qwen3_5_think", "gptoss"];
+    let answers = ask_peer("stock_templates.py", &names.iter().map(|name| question(name, &messages, &tool)).collect());
+    for (name, answer) in names.iter().zip(items(&answers)) {
+        let chat = chat_with("plain", answer["template"].as_str()).unwrap().with_tools(vec![tool.clone()]).unwrap();
+        assert_eq!(chat.render(&messages, true).unwrap(), answer["text"], "{name}");
+        assert_eq!(check_turns(&chat, &messages), 1, "{name}");
+    }
+}
+
+#[test]
+#[ignore = "needs Python with transformers and TRL"]
+fn harmony_goes_on_after_a_call_that_its_template_could_not_take() {
+    let answers = ask_peer("stock_templates.py", &json!([question("gptoss", &tool_loop(1, "clear"), &tools()[0])]));
+    let chat = chat_with("plain", answers[0]["template"].as_str()).unwrap();
+    assert_eq!(chat.stop_ids()[..2], chat.encode("<|return|><|call|>").unwrap());
+    let thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary";
+    let call = "<|channel|>commentary to=functions.look <|constrain|>json<|message|>{}";
+    let context_after = |sampled: String, results: &[&str]| {
+        let mut messages =
+            vec![Message::new(Role::User, "hello"), chat.reply(&chat.encode(&sampled).unwrap()).unwrap().message];
+        messages.extend(results.iter().map(|result| Message::new(Role::Tool, *result)));
+        let context = chat.context(&messages).unwrap();
+        (context.continues, chat.decode(&context.ids).unwrap())
+    };
+    let result = |text| {
+        format!(
+            "<|start|>functions.look to=assistant<|channel|>commentary<|message|>\"{text}\"<|end|><|start|>assistant"
+        )
+    };
+
+    // The template takes no preamble beside reasoning.
+    assert_eq!(
+        context_after(format!("{thought}<|message|>Looking.<|end|><|start|>assistant{call}<|call|>"), &["one"]),
+        (true, result("one"))
+    );
+    // It writes one call to a message.
+    let (continues, text) = context_after(format!("{call}<|end|><|start|>assistant{call}<|call|>"), &["one", "two"]);
+    assert!(!continues && text.contains(&result("one")) && text.ends_with(&result("two")), "{text}");
+    // It takes no result that follows no call.
+    let (continues, text) = context_after(format!("{thought} to=functions.look<|message|>{{<|call|>"), &["malformed"]);
+    assert!(!continues && text.ends_with("<|start|>user<|message|>malformed<|end|><|start|>assistant"), "{text}");
+
+    assert!(chat.demonstrate(&tool_loop(2, "clear")).unwrap_err().to_string().contains("makes 2 calls"));
 }

@@ -15,7 +15,7 @@ use rollbook_model::{Kernels, Portable, Precision, PrefixTree, RequiresGrad};
 
 use crate::attention::{self, padded_size};
 use crate::buffer::{Buffer, Matrix, VECTOR};
-use crate::delta::{self, Scan, States};
+use crate::delta::{self, DeltaKernels, States};
 use crate::product::{self, Side};
 use crate::quantised::Coded;
 use crate::{gates, heads, logits, norms, rows};
@@ -128,6 +128,9 @@ impl Kernels for Tuned {
 
     /// It waits once for them all.
     fn read(matrices: Vec<Matrix>) -> Result<Vec<Vec<f32>>> {
+        if matrices.is_empty() {
+            return Ok(Vec::new());
+        }
         let all = matrices.into_iter().fold(Transaction::default(), Transaction::register);
         let found = all.try_execute().map_err(|cause| DeviceFailed(cause.to_string()))?;
         found.into_iter().map(|data| Ok(data.convert::<f32>().to_vec()?)).collect()
@@ -289,11 +292,11 @@ impl Kernels for Tuned {
     }
 
     fn scan(delta: &Delta<'_, Self>, states: &mut States) -> Matrix {
-        Scan::new(delta).forward(states).into()
+        DeltaKernels::new(delta).forward(states).into()
     }
 
     fn scan_backward(delta: &Delta<'_, Self>, gradient: &Matrix) -> DeltaInputs<Matrix> {
-        Scan::new(delta).backward(&gradient.into()).map(|rows| rows.clone().into())
+        DeltaKernels::new(delta).backward(&gradient.into()).map(|rows| rows.clone().into())
     }
 
     fn score_rows(

@@ -22,6 +22,9 @@ pub struct Model<K: Kernels> {
     pub device: Device<K::Backend>,
     /// The memory that it may use to save work. No result depends on it.
     pub budget: Budget,
+    /// The most nodes that the sampler's tables may have, whatever the budget has room for.
+    #[doc(hidden)]
+    pub max_cached_nodes: usize,
     pub(crate) precision: Precision,
     pub(crate) weights: Arc<Weights<K>>,
 }
@@ -37,7 +40,7 @@ impl<K: Kernels> Model<K> {
     pub fn read_onto(files: &ModelFiles, precision: Precision, device: Device<K::Backend>) -> Result<Self> {
         let config = files.config.clone();
         let weights = Arc::new(Weights::read(&files.shards, &config, precision, &device)?);
-        Ok(Self { config, device, budget: Budget::UNLIMITED, precision, weights })
+        Ok(Self { config, device, budget: Budget::UNLIMITED, max_cached_nodes: usize::MAX, precision, weights })
     }
 
     /// Checks that the model can read `ids`, as a mismatched tokenizer would otherwise crash a kernel.

@@ -41,9 +41,8 @@ impl<K: Kernels> Computed<K> {
         }
     }
 
-    /// Its size in tokens, of which a snapshot counts as `snapshot_tokens`.
-    pub(crate) fn size(&self, snapshot_tokens: usize) -> usize {
-        self.tree.size() + self.snapshots.slot_count() * snapshot_tokens
+    pub(crate) fn snapshot_count(&self) -> usize {
+        self.snapshots.count()
     }
 
     pub(crate) fn is_whole(&self) -> bool {
@@ -57,10 +56,26 @@ impl<K: Kernels> Computed<K> {
 
     /// Adds the context of a turn, and gives its last node.
     pub(crate) fn begin_turn(&mut self, context: &[u32]) -> Option<usize> {
+        if self.snapshots.count() > 0 {
+            self.retire_scattered_nodes(context);
+        }
         let nodes = self.tree.insert(context);
         nodes.iter().for_each(|node| _ = self.endings.remove(node));
         self.snapshots.pinned.extend(nodes.last());
         nodes.last().copied()
+    }
+
+    /// Tokens that were sampled in a batch lie scattered, and each would take a pass of its own to compute again. So if
+    /// `context` leaves a reply halfway, the part that no other sequence shares gets new nodes, which take one pass.
+    fn retire_scattered_nodes(&mut self, context: &[u32]) {
+        let matching = Vec::from_iter(self.tree.matching(context));
+        let is_needed_again =
+            |node: usize| node < self.routes.len() && !self.snapshots.has(node) && !self.tree.is_fork(node);
+        let unshared =
+            &matching[matching.iter().rposition(|&node| !is_needed_again(node)).map_or(0, |last| last + 1)..];
+        if unshared.chunk_by(|a, b| a + 1 == *b).count() > 2 {
+            self.tree.retire(unshared[0]);
+        }
     }
 
     /// Notes the last node of a turn, and gives the routes of its last `count` nodes.
@@ -125,9 +140,10 @@ impl<K: Kernels> Computed<K> {
 
     /// Nodes that are computed again keep their routes.
     fn compute(&mut self, policy: &Policy<K>, range: Range<usize>, wanted: &HashSet<usize>) -> Result<usize> {
-        let scan = policy.model.config.recurrence().map(|recurrence| {
-            Scan::new(&self.tree, range.clone(), [K::bucket(range.len()), recurrence.lags], &mut self.snapshots, wanted)
-        });
+        let scan =
+            policy.model.config.recurrence().map(|recurrence| {
+                Scan::new::<K>(&self.tree, range.clone(), recurrence.lags, &mut self.snapshots, wanted)
+            });
         let routes = self.routes.get(range.clone()).unwrap_or_default().to_vec();
         let nodes = Nodes::new(&policy.model, &self.tree, range.clone(), scan, routes);
         let passed = Pass { policy: policy.clone(), nodes }.forward(&mut self.layers)?;

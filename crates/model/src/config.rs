@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use rollbook_core::{BlameInput, refuse};
 use rollbook_kernels::Heads;
 use serde_json::Value;
@@ -121,6 +121,21 @@ impl Config {
     #[doc(hidden)]
     pub fn attention_heads(&self) -> Heads {
         Heads { kv: self.kv_heads, group: self.heads / self.kv_heads, size: self.head_size }
+    }
+
+    /// Fails unless `route` is empty, or one that a token can take through this model.
+    #[doc(hidden)]
+    pub fn check_route(&self, route: &[u16]) -> Result<()> {
+        let Some(&largest) = route.iter().max() else { return Ok(()) };
+        let Experts { active, count, .. } =
+            self.experts().context("the sampler gave routes, and this model has no experts")?;
+        let layers = self.layers.len();
+        ensure!(
+            route.len() == layers * active && usize::from(largest) < count,
+            "the sampler's route for a token has {} experts, numbered up to {largest}, and this model takes {active} of {count} in each of {layers} layers",
+            route.len()
+        );
+        Ok(())
     }
 
     /// All layers that have experts have the same kind.

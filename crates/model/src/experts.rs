@@ -148,11 +148,11 @@ impl<K: Kernels> Mixture<'_, K> {
                 d_weights.push(d_own_weights);
             }
         }
-        d_weights.extend(
-            self.biases.map(|biases| K::product(None, &[(&K::operand(d_output, precision), &K::transposed(biases))])),
-        );
+        let through_biases = |biases| K::product(None, &[(&K::operand(d_output, precision), &K::transposed(biases))]);
+        let d_routed = K::read(Vec::from_iter(self.biases.map(through_biases)))?.pop();
+        let d_routed = d_routed.unwrap_or_else(|| vec![0.0; self.rows * self.experts.count]);
 
-        let d_logits = self.router_gradients(&routing, &experts, K::read(d_weights)?);
+        let d_logits = self.router_gradients(&routing, &experts, K::read(d_weights)?, d_routed);
         let d_logits = Vec::from_iter(d_logits.into_iter().map(|values| self.upload(values, normed)));
         let router = self.projectors.of(Group::Router);
         Ok(d_normed
@@ -187,16 +187,16 @@ impl<K: Kernels> Mixture<'_, K> {
         [self.projectors.at(group).backward(input, &[d_gate_and_up], input_lows, input_sums), d_weights]
     }
 
-    /// The gradients of the router's logits, and then of the shared expert's. `d_weights` has a column for each expert,
-    /// and then a matrix for the biases, if there are any.
+    /// The gradients of the router's logits, and then of the shared expert's. `d_weights` has a column for each of
+    /// `experts`, which is added to `d_routed`, the gradient of [`Routing::weights`].
     fn router_gradients(
         &self,
         routing: &Routing,
         experts: &[ExpertPass<K>],
-        mut d_weights: Vec<Vec<f32>>,
+        d_weights: Vec<Vec<f32>>,
+        mut d_routed: Vec<f32>,
     ) -> Vec<Vec<f32>> {
         let count = self.experts.count;
-        let mut d_routed = d_weights.pop_if(|_| self.biases.is_some()).unwrap_or_else(|| vec![0.0; self.rows * count]);
         let mut d_shared = None;
         for (ExpertPass { number, assignment, .. }, d_own) in experts.iter().zip(d_weights) {
             // Padding repeats the last row.

@@ -128,6 +128,9 @@ impl Family {
             Some(kind) if kind != other_kind => {
                 refuse!("`layer_types` has `{kind}`, which is not supported in this architecture")
             }
+            Some(_) if self == Self::GptOss && json.get("sliding_window") == Some(&Value::Null) => {
+                refuse!("`sliding_window` is null, and layer {index} needs one")
+            }
             Some(_) if self == Self::GptOss => {
                 Ok(Mixer::Attention { window: Some(size_or(json, "sliding_window", 128)?) })
             }

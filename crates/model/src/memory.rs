@@ -11,6 +11,10 @@ use crate::linears::LinearShape;
 use crate::precision::Precision;
 
 const F32: usize = 4;
+/// An adapter's size is taken this many times by its factors and their gradients,
+const DEVICE_COPIES: usize = 5;
+/// and this many by its parameters, its optimizer and a checkpoint.
+const HOST_COPIES: usize = 7;
 /// One where the turn begins, one where it stands, one that is being written, and one where its context forks.
 pub(crate) const SNAPSHOTS_PER_TURN: usize = 4;
 
@@ -32,6 +36,8 @@ impl Budget {
 pub struct Footprint {
     /// The frozen weights, and the adapter with its gradients, optimizer and checkpoint.
     resident: usize,
+    /// The adapter's parameters.
+    adapter: usize,
     /// One training pass that computes every layer again.
     pass: usize,
     /// The activations of every layer in that pass.
@@ -146,7 +152,8 @@ impl Footprint {
         let attention = K::attention_bytes(config.attention_heads(), tokens);
         let states = config.recurrence().map_or(0, |recurrence| K::scan_bytes(recurrence.heads, tokens) / 2);
         Self {
-            resident: frozen + tables * table + 12 * F32 * adapter,
+            resident: frozen + tables * table + (DEVICE_COPIES + HOST_COPIES) * F32 * adapter,
+            adapter,
             pass: inputs + layer.unwrap_or(0) + table + 4 * logits,
             activations: layers.iter().map(|&layer| tokens * config.activation_bytes(layer, rank)).sum(),
             cached_token: config.cached_token_bytes::<K>(precision) * 3 / 2,
@@ -155,6 +162,12 @@ impl Footprint {
             largest_buffer: (F32 * tokens * widest).max(attention).max(logits).max(states),
             widest_cached_row: config.key_bytes::<K>(precision).max(F32 * hidden) * 3 / 2,
         }
+    }
+
+    /// For a device that has memory of its own.
+    #[doc(hidden)]
+    pub fn without_host_part(self) -> Self {
+        Self { resident: self.resident - HOST_COPIES * F32 * self.adapter, adapter: 0, ..self }
     }
 
     /// For a device on which this many samplers keep their caches between one another's passes, and the trainer's.

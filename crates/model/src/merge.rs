@@ -13,12 +13,13 @@ use safetensors::{Dtype, View};
 use serde_json::{Map, Value, json};
 
 use crate::adapter::{Adapter, AdapterFiles, Lora};
+use crate::config::Config;
 use crate::factors::Pair;
 use crate::files::{CONFIG, INDEX, ModelFiles};
 use crate::kernels::Cpu;
-use crate::linears::Coverage;
-use crate::saved_linear::{Layout, Rows, SavedLinear, SavedMatrix};
-use crate::shards::{Place, Shards};
+use crate::linears::{Coverage, LinearShape};
+use crate::saved_linear::{ProductWeights, SavedLinear, SavedMatrix, Storage};
+use crate::shards::{HEAD, Place, Shards};
 use crate::tensors::{Saved, is_float, pytorch_metadata, to_bytes};
 
 /// A tensor that is computed only as it is written, so that one at a time is in memory.
@@ -51,7 +52,7 @@ impl Merged<'_> {
         let outputs = self.rows.len();
         let mut all = Vec::with_capacity(self.matrices.len() * outputs * inputs);
         for (matrix, pair) in &self.matrices {
-            let base = Rows::new([outputs, inputs], self.bits, |output| (matrix, self.rows.start + output));
+            let base = ProductWeights::new([outputs, inputs], self.bits, |output| (matrix, self.rows.start + output));
             let mut values = vec![0.0; outputs * inputs];
             values.par_chunks_mut(inputs).enumerate().for_each(|(output, row)| {
                 base.read(output, row);
@@ -109,20 +110,36 @@ impl Output<'_> {
 /// The tensors of one file, by name.
 type Shard<'a> = BTreeMap<String, Output<'a>>;
 
+/// A model's files, and the adapter that is added to them.
+struct Merge<'a> {
+    config: &'a Config,
+    shards: Shards<'a>,
+    lora: Lora,
+    coverage: Coverage,
+    /// Those of each layer.
+    parameters: Vec<Vec<Vec<f32>>>,
+}
+
 impl ModelFiles {
-    /// Writes the configuration and the weights into `folder`, one tensor at a time. They are f32, because
+    /// Writes the configuration and the weights of the text model into `folder`, one tensor at a time. They are f32, because
     /// what RL changes is often smaller than a step of bf16. Experts in MXFP4 stay so, unless the adapter covers them.
     pub fn write_merged(&self, adapter: Option<&AdapterFiles>, folder: &Path) -> Result<()> {
         let config = &self.config;
-        let adapter = adapter.map(|files| Adapter::<Cpu>::from_peft(files, config, &Default::default())).transpose()?;
-        let adapter =
-            adapter.unwrap_or_else(|| Adapter::new(config, Lora { rank: 1, alpha: 1.0 }, 0, &Default::default()));
-        let parameters = adapter.by_layer(config);
-        let shards = Shards::new(&self.shards)?;
+        let adapter = match adapter {
+            Some(files) => Adapter::<Cpu>::from_peft(files, config, &Default::default())?,
+            None => Adapter::new(config, Lora { rank: 1, alpha: 1.0 }, 0, &Default::default()),
+        };
+        let merge = Merge {
+            config,
+            shards: Shards::new(&self.shards)?,
+            lora: adapter.lora,
+            coverage: adapter.coverage(config),
+            parameters: adapter.by_layer(config),
+        };
         let mut weight_map = Map::new();
         let mut total_size = 0;
         for path in &self.shards {
-            let tensors = self.merged_shard(&shards, path, &adapter, &parameters).blame(path.display())?;
+            let tensors = merge.shard(path).blame(path.display())?;
             let file = path.file_name().unwrap_or_default();
             weight_map.extend(tensors.keys().map(|name| (name.clone(), file.to_string_lossy().into())));
             total_size += tensors.values().map(View::data_len).sum::<usize>();
@@ -132,73 +149,81 @@ impl ModelFiles {
             let index = json!({"metadata": {"total_size": total_size}, "weight_map": weight_map});
             std::fs::write(folder.join(INDEX), serde_json::to_vec_pretty(&index)?)?;
         }
-        let mut settings: Value = serde_json::from_slice(&std::fs::read(self.folder.join(CONFIG))?)?;
-        let changes = json!({"dtype": "float32", "torch_dtype": "float32", "tie_word_embeddings": config.tied_head});
-        for place in ["", "/text_config"] {
-            if let Some(Value::Object(keys)) = settings.pointer_mut(place) {
-                keys.extend(changes.as_object().cloned().unwrap_or_default());
-                if adapter.coverage(config) == Coverage::LinearsAndExperts {
-                    keys.shift_remove("quantization_config");
-                }
-            }
-        }
+        let settings = merge.settings(serde_json::from_slice(&std::fs::read(self.folder.join(CONFIG))?)?);
         Ok(std::fs::write(folder.join(CONFIG), serde_json::to_vec_pretty(&settings)?)?)
     }
+}
 
-    fn merged_shard<'a>(
-        &self,
-        shards: &Shards<'_>,
-        path: &Path,
-        adapter: &Adapter<Cpu>,
-        parameters: &'a [Vec<Vec<f32>>],
-    ) -> Result<Shard<'a>> {
-        let config = &self.config;
-        let coverage = adapter.coverage(config);
+impl Merge<'_> {
+    /// From the base model's `config.json` to the merged one's.
+    fn settings(&self, mut settings: Value) -> Value {
+        if self.config.is_multimodal {
+            let has_experts = self.config.has_experts();
+            settings = settings["text_config"].take();
+            settings["model_type"] = json!(if has_experts { "qwen3_5_moe_text" } else { "qwen3_5_text" });
+            settings["architectures"] =
+                json!([if has_experts { "Qwen3_5MoeForCausalLM" } else { "Qwen3_5ForCausalLM" }]);
+        }
+        settings["dtype"] = "float32".into();
+        settings["torch_dtype"] = "float32".into();
+        settings["tie_word_embeddings"] = self.config.tied_head.into();
+        if let Some(keys) = settings.as_object_mut().filter(|_| self.coverage == Coverage::LinearsAndExperts) {
+            keys.shift_remove("quantization_config");
+        }
+        settings
+    }
+
+    /// What takes the place of the file at `path`.
+    fn shard(&self, path: &Path) -> Result<Shard<'_>> {
         let mut tensors = Shard::new();
-        let mut unpacked = Vec::new();
-        for (layer, &kind) in config.layers.iter().enumerate() {
-            let linears = config.linears(kind);
-            for (index, shape) in linears.iter().enumerate() {
-                let saved = SavedLinear::find(shards, config, layer, shape);
-                let is_packed = saved.layout == Layout::Mxfp4;
-                if is_packed && !shape.is_covered_by(coverage) {
-                    continue;
-                }
-                let is_transposed = is_packed || saved.layout == Layout::Transposed;
-                let sets = if saved.layout == Layout::Split { shape.matrices } else { 1 };
-                for part in (0..sets).flat_map(|expert| saved.parts(expert)) {
-                    let place =
-                        shards.place(&if is_packed { format!("{}_blocks", part.name) } else { part.name.clone() })?;
-                    if is_packed {
-                        unpacked.extend(["blocks", "scales"].map(|end| format!("{}_{end}", part.name)));
-                    }
-                    if place.path != path {
-                        continue;
-                    }
-                    let matrix =
-                        |expert| Ok((saved.matrix(expert)?, Pair::of(&linears, index, expert, adapter.lora, coverage)));
-                    let merged = Merged {
-                        matrices: part.experts.map(matrix).collect::<Result<_>>()?,
-                        rows: part.rows,
-                        inputs: shape.inputs,
-                        is_transposed,
-                        bits: config.quantize.filter(|_| shape.may_be_quantised()),
-                        lora: adapter.lora,
-                        parameters: &parameters[layer],
-                    };
-                    let shape = if is_packed {
-                        vec![shape.matrices, shape.inputs, shape.outputs]
-                    } else {
-                        place.info.shape.clone()
-                    };
-                    tensors.insert(part.name, Output { shape, source: Source::Merged(merged) });
-                }
+        for (layer, &kind) in self.config.layers.iter().enumerate() {
+            let linears = self.config.linears(kind);
+            for index in 0..linears.len() {
+                tensors.extend(self.linear(layer, &linears, index, path)?);
             }
         }
-        for (name, place) in shards.all().filter(|(name, place)| place.path == path && !unpacked.contains(name)) {
-            if !tensors.contains_key(name) {
+        let is_unpacked = |name: &str| {
+            self.coverage == Coverage::LinearsAndExperts && (name.ends_with("_blocks") || name.ends_with("_scales"))
+        };
+        let is_of_text =
+            |name: &str| !self.config.is_multimodal || name == HEAD || name.starts_with(&self.shards.in_trunk(""));
+        for (name, place) in self.shards.all().filter(|(_, place)| place.path == path) {
+            if is_of_text(name) && !is_unpacked(name) && !tensors.contains_key(name) {
                 tensors.insert(name.clone(), Output::unchanged(name, place)?);
             }
+        }
+        Ok(tensors)
+    }
+
+    /// The tensors that one of a layer's `linears` has in the file at `path`.
+    fn linear(&self, layer: usize, linears: &[LinearShape], index: usize, path: &Path) -> Result<Shard<'_>> {
+        let linear = &linears[index];
+        let saved = SavedLinear::find(&self.shards, self.config, layer, linear);
+        let is_packed = saved.storage == Storage::Mxfp4;
+        let mut tensors = Shard::new();
+        if is_packed && !linear.is_covered_by(self.coverage) {
+            return Ok(tensors);
+        }
+        let experts_apart = if saved.storage == Storage::Split { linear.matrices } else { 1 };
+        for part in (0..experts_apart).flat_map(|expert| saved.parts(expert)) {
+            let place = self.shards.place(&format!("{}{}", part.name, if is_packed { "_blocks" } else { "" }))?;
+            if place.path != path {
+                continue;
+            }
+            let matrix =
+                |expert| Ok((saved.matrix(expert)?, Pair::of(linears, index, expert, self.lora, self.coverage)));
+            let merged = Merged {
+                matrices: part.experts.map(matrix).collect::<Result<_>>()?,
+                rows: part.rows,
+                inputs: linear.inputs,
+                is_transposed: is_packed || saved.storage == Storage::Transposed,
+                bits: self.config.quantize.filter(|_| linear.may_be_quantised()),
+                lora: self.lora,
+                parameters: &self.parameters[layer],
+            };
+            let shape =
+                if is_packed { vec![linear.matrices, linear.inputs, linear.outputs] } else { place.info.shape.clone() };
+            tensors.insert(part.name, Output { shape, source: Source::Merged(merged) });
         }
         Ok(tensors)
     }

@@ -53,6 +53,12 @@ impl AdapterFiles {
         fingerprint(json!([sha256(&self.config), sha256(&self.weights)]))
     }
 
+    #[doc(hidden)]
+    pub fn covers_experts(&self) -> bool {
+        serde_json::from_slice(&self.config)
+            .is_ok_and(|settings| Coverage::from_peft(&settings) == Coverage::LinearsAndExperts)
+    }
+
     /// The same policy as an adapter on every linear layer. Those that it lacks start as in [`Adapter::new`].
     pub fn adopt(&self, config: &Config, seed: u64, base_model: &str, revision: Option<&str>) -> Result<Self> {
         let settings: Value = serde_json::from_slice(&self.config).context("adapter_config.json")?;
@@ -61,7 +67,7 @@ impl AdapterFiles {
         let lora = Lora::from_peft(&settings)?;
         let device = Default::default();
         let mut config = config.clone();
-        if Coverage::from_peft(&settings) == Coverage::LinearsAndExperts {
+        if self.covers_experts() {
             config.coverage = Coverage::LinearsAndExperts;
         }
         let mut adapter = Adapter::<Cpu>::new(&config, lora, seed, &device);
@@ -87,16 +93,16 @@ impl AdapterFiles {
         adapter.to_peft(&config, base_model, revision)
     }
 
-    /// The adapter as a server must have it. A server loads a model with its part for images, if it has one, and
-    /// would pass over names that lack that.
+    /// The adapter as a server must have it, if that differs. A server loads a model with its part for images, if it
+    /// has one, and would pass over names that lack that.
     #[doc(hidden)]
-    pub fn for_server(self, config: &Config) -> Result<Self> {
+    pub fn for_server(&self, config: &Config) -> Result<Option<Self>> {
         if !config.is_multimodal {
-            return Ok(self);
+            return Ok(None);
         }
         let file = SafeTensors::deserialize(&self.weights).context("adapter_model.safetensors")?;
         let renamed = file.iter().map(|(name, tensor)| (name.replace(LAYERS, MULTIMODAL_LAYERS), tensor));
-        Ok(Self { weights: safetensors::serialize(renamed, None)?, config: self.config })
+        Ok(Some(Self { weights: safetensors::serialize(renamed, None)?, config: self.config.clone() }))
     }
 }
 
@@ -109,10 +115,17 @@ fn check(settings: &Value) -> Result<()> {
         bail!("it was initialised by `{start}`, which changes the base model; convert it to plain LoRA with PEFT");
     }
     // PEFT names the two by their order, so one alone would be taken for the other.
-    let parameters = settings["target_parameters"].as_array().map_or(&[][..], Vec::as_slice);
-    let is_named = |end: &str| parameters.iter().filter_map(Value::as_str).any(|name| name.ends_with(end));
-    if !(parameters.is_empty() || parameters.len() == 2 && is_named("gate_up_proj") && is_named("down_proj")) {
-        bail!("its `target_parameters` must be the experts' `gate_up_proj` and `down_proj` of every layer, or nothing");
+    let parameters =
+        Vec::from_iter(settings["target_parameters"].as_array().into_iter().flatten().filter_map(Value::as_str));
+    for name in &parameters {
+        let module = name.strip_suffix("gate_up_proj").or(name.strip_suffix("down_proj"));
+        if !module.is_some_and(|module| {
+            ["gate_up_proj", "down_proj"].iter().all(|end| parameters.contains(&&*format!("{module}{end}")))
+        }) {
+            bail!(
+                "its `target_parameters` has `{name}`; of a layer's experts, cover both `gate_up_proj` and `down_proj`, and nothing else"
+            );
+        }
     }
     let unset = [json!(null), json!(false), json!([]), json!({}), json!("none")];
     let mut set = settings.as_object().into_iter().flatten().filter(|(_, value)| !unset.contains(value));
@@ -154,9 +167,14 @@ mod tests {
     fn only_settings_that_are_known_to_be_plain_lora_may_be_set() {
         let with = |key: &str, value: Value| check(&json!({"peft_type": "LORA", "bias": "none", key: value}));
         assert!(with("use_new_variant", json!(false)).is_ok() && with("init_lora_weights", json!("gaussian")).is_ok());
-        for (key, value) in
-            [("use_new_variant", json!(true)), ("bias", json!("all")), ("init_lora_weights", json!("new"))]
-        {
+        assert!(with("target_parameters", json!(["7.mlp.experts.down_proj", "7.mlp.experts.gate_up_proj"])).is_ok());
+        for (key, value) in [
+            ("use_new_variant", json!(true)),
+            ("target_parameters", json!(["experts.down_proj"])),
+            ("target_parameters", json!(["gate.weight"])),
+            ("bias", json!("all")),
+            ("init_lora_weights", json!("new")),
+        ] {
             assert!(with(key, value).is_err(), "{key}");
         }
     }

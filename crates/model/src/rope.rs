@@ -120,6 +120,9 @@ impl Rope {
             }
             other => refuse!("the RoPE scaling `{other}` is not supported"),
         }
+        if !frequencies.iter().chain([&magnitude]).all(|value| value.is_finite()) {
+            refuse!("`rope_theta` and the RoPE scaling `{kind}` give angles that are no numbers");
+        }
         let frequencies = frequencies.into_iter().map(|frequency| frequency as f32).collect();
         Ok(Self { frequencies, magnitude: magnitude as f32, head_size })
     }

@@ -47,8 +47,8 @@ fn likeliest(logits: &[f32], count: usize) -> Vec<u16> {
     experts
 }
 
-/// A server writes zeros where it has recorded nothing, so a choice that names an expert twice is not known.
-fn known(replayed: &[u16]) -> Option<Vec<u16>> {
+/// A server writes zeros where it has recorded nothing, so a choice that names an expert twice stands for none.
+fn recorded(replayed: &[u16]) -> Option<Vec<u16>> {
     let mut experts = replayed.to_vec();
     experts.sort_unstable();
     (!experts.is_empty() && experts.is_sorted_by(|a, b| a < b)).then_some(experts)
@@ -66,7 +66,7 @@ impl Routing {
         let rows = logits.chunks(experts.count).zip(routing.probabilities.chunks_mut(experts.count));
         for (row, (logits, probabilities)) in rows.enumerate() {
             let own = likeliest(logits, experts.active);
-            let samplers = known(replayed(row));
+            let samplers = recorded(replayed(row));
             routing.counts += RouteCounts {
                 choices: 1,
                 replayed: samplers.is_some().into(),

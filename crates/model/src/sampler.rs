@@ -59,14 +59,18 @@ impl<K: Kernels> TreeSampler<K> {
         &self.cache.tree
     }
 
-    /// The most that a turn can add to the cache beside its context, in tokens.
-    fn growth(&self, request: &Request<'_>) -> usize {
-        request.max_tokens.saturating_add(SNAPSHOTS_PER_TURN * self.snapshot_tokens)
+    /// Whether the cache has room for `nodes` more, and for the snapshots of `turns`.
+    fn has_room(&self, nodes: usize, turns: usize) -> bool {
+        let model = &self.policy.model;
+        let nodes = self.cache.tree.size().saturating_add(nodes);
+        let snapshots = self.cache.snapshot_count() + SNAPSHOTS_PER_TURN * turns;
+        nodes <= model.max_cached_nodes
+            && nodes.saturating_add(snapshots * self.snapshot_tokens) <= model.budget.cached_tokens
     }
 
-    /// The same, with its context.
+    /// The most nodes that answering `request` can add.
     fn needed(&self, request: &Request<'_>) -> usize {
-        self.cache.tree.missing(request.context).saturating_add(self.growth(request))
+        self.cache.tree.missing(request.context).saturating_add(request.max_tokens)
     }
 
     fn empty_cache(&mut self) {
@@ -183,25 +187,24 @@ impl<K: Kernels> Sampler for TreeSampler<K> {
 
     /// Requests go in waves that fit the cache, which is emptied when those that are left might not.
     fn sample_routed(&mut self, requests: &[Request<'_>], known: &[usize]) -> Vec<Result<RoutedCompletion>> {
-        let capacity = self.policy.model.budget.cached_tokens;
         let mut next = 0;
         let mut answers = Vec::new();
         while next < requests.len() {
             let needed = requests[next..].iter().map(|request| self.needed(request));
-            if needed.fold(self.cache.size(self.snapshot_tokens), usize::saturating_add) > capacity {
+            if !self.has_room(needed.fold(0, usize::saturating_add), requests.len() - next) {
                 self.empty_cache();
             }
             let mut streams = Vec::new();
             let mut reserved = 0;
             while let Some(request) = requests.get(next) {
                 if !streams.is_empty()
-                    && self.needed(request).saturating_add(self.cache.size(self.snapshot_tokens) + reserved) > capacity
+                    && !self.has_room(self.needed(request).saturating_add(reserved), streams.len() + 1)
                 {
                     break;
                 }
                 match self.open(next, request, known[next]) {
                     Ok(stream) => {
-                        reserved += self.growth(request);
+                        reserved += request.max_tokens;
                         streams.push(stream);
                     }
                     Err(error) => answers.push((next, Err(error))),

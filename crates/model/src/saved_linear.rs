@@ -13,7 +13,7 @@ use crate::shards::Shards;
 use crate::tensors::Saved;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Layout {
+pub(crate) enum Storage {
     /// `[outputs, inputs]`.
     Plain,
     /// `[experts, outputs, inputs]`.
@@ -30,7 +30,7 @@ pub(crate) enum Layout {
 pub(crate) struct SavedLinear<'a> {
     shards: &'a Shards<'a>,
     pub shape: &'a LinearShape,
-    pub layout: Layout,
+    pub storage: Storage,
     /// The whole name that transformers has for it.
     module: String,
     /// The name of its tensor, or the start of the names of several.
@@ -55,18 +55,18 @@ impl<'a> SavedLinear<'a> {
             _ => None,
         };
         let in_granite_3 = in_granite_3.filter(|name| shards.has(name));
-        let (layout, name) = if !shape.is_of_experts() {
-            (Layout::Plain, in_granite_3.unwrap_or(format!("{module}.weight")))
+        let (storage, name) = if !shape.is_of_experts() {
+            (Storage::Plain, in_granite_3.unwrap_or(format!("{module}.weight")))
         } else if shards.has(&format!("{module}_blocks")) {
-            (Layout::Mxfp4, module.clone())
+            (Storage::Mxfp4, module.clone())
         } else if shards.has(&in_layer("mlp.experts.0.down_proj.weight")) {
-            (Layout::Split, in_layer("mlp.experts"))
+            (Storage::Split, in_layer("mlp.experts"))
         } else if config.family == Family::GptOss {
-            (Layout::Transposed, module.clone())
+            (Storage::Transposed, module.clone())
         } else {
-            (Layout::Stacked, in_granite_3.unwrap_or(module.clone()))
+            (Storage::Stacked, in_granite_3.unwrap_or(module.clone()))
         };
-        Self { shards, shape, layout, module, name }
+        Self { shards, shape, storage, module, name }
     }
 
     /// The tensors that hold one expert's matrix. In MXFP4, the name lacks `_blocks` and `_scales`.
@@ -77,9 +77,9 @@ impl<'a> SavedLinear<'a> {
             experts: expert..expert + 1,
             rows,
         };
-        match (self.layout, role) {
-            (Layout::Split, Role::ExpertsDown) => vec![own("down_proj", 0..outputs)],
-            (Layout::Split, _) => vec![own("gate_proj", 0..outputs / 2), own("up_proj", outputs / 2..outputs)],
+        match (self.storage, role) {
+            (Storage::Split, Role::ExpertsDown) => vec![own("down_proj", 0..outputs)],
+            (Storage::Split, _) => vec![own("gate_proj", 0..outputs / 2), own("up_proj", outputs / 2..outputs)],
             _ => vec![Part { name: self.name.clone(), experts: 0..matrices, rows: 0..outputs }],
         }
     }
@@ -87,8 +87,8 @@ impl<'a> SavedLinear<'a> {
     pub(crate) fn matrix(&self, expert: usize) -> Result<SavedMatrix> {
         let LinearShape { outputs, inputs, matrices, .. } = *self.shape;
         let first_row = expert * outputs;
-        Ok(match self.layout {
-            Layout::Plain | Layout::Split => {
+        Ok(match self.storage {
+            Storage::Plain | Storage::Split => {
                 let parts = self.parts(expert);
                 let tensors = parts.iter().map(|part| self.shards.floats(&part.name, &[part.rows.len(), inputs]));
                 SavedMatrix::Rows {
@@ -97,15 +97,15 @@ impl<'a> SavedLinear<'a> {
                     first_row: 0,
                 }
             }
-            Layout::Stacked => {
+            Storage::Stacked => {
                 let tensors = vec![self.shards.floats(&self.name, &[matrices, outputs, inputs])?];
                 SavedMatrix::Rows { tensors, rows_in_each: outputs, first_row }
             }
-            Layout::Transposed => {
+            Storage::Transposed => {
                 let tensor = self.shards.floats(&self.name, &[matrices, inputs, outputs])?;
                 SavedMatrix::Columns { tensor, start: first_row * inputs, outputs }
             }
-            Layout::Mxfp4 => {
+            Storage::Mxfp4 => {
                 ensure!(
                     inputs.is_multiple_of(BLOCK),
                     "`{}` cannot be in MXFP4, since it has {inputs} inputs",
@@ -157,12 +157,12 @@ impl Mxfp4 {
 }
 
 /// The weights of a product, as the model is to use them.
-pub(crate) enum Rows<'a> {
+pub(crate) enum ProductWeights<'a> {
     Exact(Box<dyn Fn(usize, &mut [f32]) + Sync + 'a>),
     Quantised(Quantised),
 }
 
-impl<'a> Rows<'a> {
+impl<'a> ProductWeights<'a> {
     /// `locate` gives the matrix and the row of each output. They are rounded to `bits`, unless they are in MXFP4 already.
     pub(crate) fn new(
         shape: [usize; 2],

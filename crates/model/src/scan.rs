@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use rollbook_kernels::internal::Stretch;
 
+use crate::kernels::Kernels;
 use crate::tree::PrefixTree;
 
 /// The nodes whose snapshots are saved, and the slot of each. All recurrent layers use the same slots.
@@ -20,8 +21,12 @@ pub(crate) struct Snapshots {
 }
 
 impl Snapshots {
+    pub(crate) fn count(&self) -> usize {
+        self.slots.len()
+    }
+
     /// Counts the free ones too.
-    pub(crate) fn slot_count(&self) -> usize {
+    fn slot_count(&self) -> usize {
         self.slots.len() + self.free_slots.len()
     }
 
@@ -55,11 +60,11 @@ pub(crate) struct Scan {
 
 impl Scan {
     /// Saves and pins a snapshot wherever `nodes` fork, and saves one at each of `wanted`. Their parents must be among
-    /// them or have snapshots, and they must have none. The pass has `rows` rows, of which the last may be padding.
-    pub(crate) fn new(
+    /// them or have snapshots, and they must have none. The convolution reads `lags` ancestors.
+    pub(crate) fn new<K: Kernels>(
         tree: &PrefixTree,
         nodes: Range<usize>,
-        [rows, lags]: [usize; 2],
+        lags: usize,
         snapshots: &mut Snapshots,
         wanted: &HashSet<usize>,
     ) -> Self {
@@ -97,8 +102,14 @@ impl Scan {
             node = parent;
             lag -= 1;
         };
-        let taps = (1..=lags)
-            .map(|lag| nodes.clone().map(|node| source(node, lag)).chain(std::iter::repeat(0)).take(rows).collect());
+        let taps = (1..=lags).map(|lag| {
+            nodes
+                .clone()
+                .map(|node| source(node, lag))
+                .chain(std::iter::repeat(0))
+                .take(K::bucket(nodes.len()))
+                .collect()
+        });
         let mut tails = Vec::from_iter(0..first_own_row);
         tails.resize(1 + lags * snapshots.slot_count(), 0);
         for stretch in &stretches {
@@ -119,12 +130,12 @@ mod tests {
         for tokens in [&[1, 2, 3][..], &[1, 2, 4, 5], &[6]] {
             tree.insert(tokens);
         }
-        let scan = Scan::new(&tree, 0..6, [7, 2], &mut Snapshots::default(), &HashSet::new());
+        let scan = Scan::new::<crate::Native>(&tree, 0..6, 2, &mut Snapshots::default(), &HashSet::new());
         let stretches = scan.stretches.iter().map(|stretch| (stretch.rows.clone(), stretch.from, stretch.to));
         let expected = [(0..2, None, Some(0)), (2..3, Some(0), None), (3..5, Some(0), None), (5..6, None, None)];
         assert_eq!(Vec::from_iter(stretches), expected);
         // Node n is at n + 1, after the zeros.
-        assert_eq!(scan.taps, [[0, 1, 2, 2, 4, 0, 0], [0, 0, 1, 1, 2, 0, 0]]);
+        assert_eq!(scan.taps, [[0, 1, 2, 2, 4, 0], [0, 0, 1, 1, 2, 0]]);
         assert_eq!(scan.tails, [0, 2, 1]);
     }
 }

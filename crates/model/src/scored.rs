@@ -71,27 +71,13 @@ impl<'a> RoutedTree<'a> {
             let variant = if route.is_empty() { 0 } else { *self.variants.entry(route).or_insert(unused) };
             let node = self.tree.variant_of_child(nodes.last().copied(), token, variant);
             if node == self.routes.len() {
-                check_route(route, config)?;
+                config.check_route(route)?;
                 self.routes.push(route.to_vec());
             }
             nodes.push(node);
         }
         Ok(nodes)
     }
-}
-
-fn check_route(route: &[u16], config: &Config) -> Result<()> {
-    let Some(&largest) = route.iter().max() else { return Ok(()) };
-    let experts = config.experts().context("the sampler gave routes, and this model has no experts")?;
-    let layers = config.layers.len();
-    ensure!(
-        route.len() == layers * experts.active && usize::from(largest) < experts.count,
-        "the sampler's route for a token has {} experts, numbered up to {largest}, and this model takes {} of {} in each of {layers} layers",
-        route.len(),
-        experts.active,
-        experts.count
-    );
-    Ok(())
 }
 
 impl<K: Kernels> Policy<K> {
@@ -136,8 +122,7 @@ impl<K: Kernels> Policy<K> {
 
         let RoutedTree { tree, routes, .. } = routed;
         let scan = config.recurrence().map(|recurrence| {
-            let shape = [K::bucket(tree.size()), recurrence.lags];
-            Scan::new(&tree, 0..tree.size(), shape, &mut Snapshots::default(), &HashSet::new())
+            Scan::new::<K>(&tree, 0..tree.size(), recurrence.lags, &mut Snapshots::default(), &HashSet::new())
         });
         let pass = Pass { policy: self.clone(), nodes: Nodes::new(&self.model, &tree, 0..tree.size(), scan, routes) };
         let (passed, tape) = if requires_grad == RequiresGrad::None {

@@ -31,6 +31,7 @@ struct Node {
     token: u32,
     parent: Option<usize>,
     depth: usize,
+    child_count: usize,
 }
 
 impl PrefixTree {
@@ -48,9 +49,23 @@ impl PrefixTree {
     /// How many nodes [`Self::insert`] would add.
     #[doc(hidden)]
     pub fn missing(&self, tokens: &[u32]) -> usize {
+        tokens.len() - self.matching(tokens).count()
+    }
+
+    /// The nodes of the longest start of `tokens` that it has.
+    pub(crate) fn matching(&self, tokens: &[u32]) -> impl Iterator<Item = usize> {
         let mut parent = None;
-        tokens.len()
-            - tokens.iter().map_while(|&token| Some(*parent.insert(*self.children.get(&(parent, token, 0))?))).count()
+        tokens.iter().map_while(move |&token| Some(*parent.insert(*self.children.get(&(parent, token, 0))?)))
+    }
+
+    /// Keeps sequences that are inserted later from finding `node`, and so its descendants.
+    pub(crate) fn retire(&mut self, node: usize) {
+        let Node { token, parent, .. } = self.nodes[node];
+        self.children.remove(&(parent, token, 0));
+    }
+
+    pub(crate) fn is_fork(&self, node: usize) -> bool {
+        self.nodes[node].child_count > 1
     }
 
     /// The node for `token` after `parent`, which is added if it is new.
@@ -62,7 +77,8 @@ impl PrefixTree {
     pub(crate) fn variant_of_child(&mut self, parent: Option<usize>, token: u32, variant: u32) -> usize {
         *self.children.entry((parent, token, variant)).or_insert_with(|| {
             let depth = parent.map_or(0, |parent| self.nodes[parent].depth + 1);
-            self.nodes.push(Node { token, parent, depth });
+            parent.inspect(|&parent| self.nodes[parent].child_count += 1);
+            self.nodes.push(Node { token, parent, depth, child_count: 0 });
             self.nodes.len() - 1
         })
     }

@@ -11,7 +11,7 @@ use crate::kernels::{Kernels, Matrix};
 use crate::linears::Role;
 use crate::precision::Precision;
 use crate::projections::{Grouped, Product};
-use crate::saved_linear::{Rows, SavedLinear};
+use crate::saved_linear::{ProductWeights, SavedLinear};
 use crate::shards::{EMBEDDING, HEAD, Shards};
 use crate::tensors::{matrix, scaled};
 
@@ -152,9 +152,9 @@ impl<K: Kernels> Reader<'_, K> {
             let (place, row) = product.locate(output);
             (&matrices[place], row)
         };
-        let weight = match Rows::new(shape, bits, locate) {
-            Rows::Exact(read) => K::load(shape, &*read, self.precision, self.device),
-            Rows::Quantised(matrix) => K::load_quantised(&matrix, self.precision, self.device),
+        let weight = match ProductWeights::new(shape, bits, locate) {
+            ProductWeights::Exact(read) => K::load(shape, &*read, self.precision, self.device),
+            ProductWeights::Quantised(matrix) => K::load_quantised(&matrix, self.precision, self.device),
         };
         let mut bias = Vec::new();
         for projection in product.projections.iter().filter(|projection| !biases[projection.linear].is_empty()) {

@@ -2,7 +2,12 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod branches;
+mod checkpoints;
+mod quantised;
+mod real;
 mod reference;
+mod routes;
 #[path = "../../../tests/support.rs"]
 mod support;
 
@@ -10,8 +15,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use reference::{check_lora, whole};
-use rollbook_chat::Chat;
-use rollbook_core::{Finish, Message, Record, Request, Role, Sampler, Sampling, Sequence, ToolCall, ToolSpec};
+use rollbook_core::{Finish, Record, Request, Sampler, Sampling};
 use rollbook_model::{
     Adapter, Config, Cpu, Kernels, Lora, Model, ModelFiles, Native, Portable, Precision, TreeSampler,
 };
@@ -27,13 +31,14 @@ fn tiny(folder: &Path) -> Model<Native> {
     load(&ModelFiles::in_folder(folder).unwrap(), Precision::F32)
 }
 
-/// Runs a check under the CPU's kernels and under those that a GPU uses.
+/// Runs a check under the CPU's own kernels and under burn's operations.
 macro_rules! with_both_kernels {
     ($check:ident($($argument:expr),*)) => {
         $check::<Native>($($argument),*);
         $check::<Portable<Cpu>>($($argument),*);
     };
 }
+use with_both_kernels;
 
 fn neutral<K: Kernels>(model: &Model<K>) -> Adapter<K::Backend> {
     Adapter::new(&model.config, Lora { rank: 1, alpha: 1.0 }, 0, &model.device)
@@ -67,6 +72,9 @@ fn reference_logprobs_under_both_spellings_of_the_config() {
     for folder in tiny_models() {
         let expected = read_json(folder.join("expected.json"));
         for name in ["config.json", "config.legacy.json"] {
+            if !folder.join(name).exists() {
+                continue;
+            }
             let files = ModelFiles {
                 config: Config::read(&folder.join(name)).unwrap(),
                 ..ModelFiles::in_folder(&folder).unwrap()
@@ -107,7 +115,9 @@ fn reference_lora_logprobs_and_gradients_in_bf16() {
 #[test]
 #[ignore = "needs Python with transformers"]
 fn reference_logprobs_in_bf16_are_as_close_as_pytorchs() {
-    let questions = Vec::from_iter(tiny_models().into_iter().map(|folder| {
+    // With experts, the gap on so few tokens says only which side's rounding changed a route.
+    let dense = tiny_models().into_iter().filter(|folder| !ModelFiles::in_folder(folder).unwrap().config.has_experts());
+    let questions = Vec::from_iter(dense.map(|folder| {
         let expected = read_json(folder.join("expected.json"));
         json!({"folder": folder, "sequences": expected["input_ids"], "exact": expected["logprobs"]})
     }));
@@ -126,109 +136,8 @@ fn reference_logprobs_in_bf16_are_as_close_as_pytorchs() {
 }
 
 #[test]
-#[ignore = "downloads SmolLM2-135M-Instruct"]
-fn reference_smollm2_rendering_logprobs_and_greedy_output() {
-    let expected = read_json(vectors().join("smollm2.json"));
-    let [name, revision] = ["model", "revision"].map(|key| expected[key].as_str().unwrap());
-    let files = ModelFiles::from_hub(name, revision, &|_, _, _| {}).unwrap();
-    let model = load::<Native>(&files, Precision::F32);
-    let chat = Chat::read(&files.folder, &[], &Record::new()).unwrap();
-    let in_bf16 = load::<Native>(&files, files.saved_precision().unwrap());
-    assert!(!items(&expected["conversations"]).is_empty());
-    for case in items(&expected["conversations"]) {
-        let message = |saved: &Value| {
-            Message::new(serde_json::from_value(saved["role"].clone()).unwrap(), saved["content"].as_str().unwrap())
-        };
-        let mut messages: Vec<_> = items(&case["messages"]).iter().map(message).collect();
-        let text = chat.render(&messages, true).unwrap();
-        let tokens = ids(&case["token_ids"]);
-        assert_eq!(text, case["text"]);
-        assert_eq!(chat.encode(&text).unwrap(), tokens);
-        assert_close(
-            &base_logprobs(&model, &[case["token_ids"].clone()]),
-            &numbers(&case["logprobs"]),
-            [1e-3, 0.0],
-            "logprobs",
-        );
-        check_greedy(&model, &tokens, &case["greedy"], 1e-3);
-        let rounded = base_logprobs(&in_bf16, &[case["token_ids"].clone()]);
-        let exact = numbers(&case["logprobs"]);
-        assert_close(&rounded, &exact, [0.25, 0.0], "logprobs in bf16");
-        let mean = rounded.iter().zip(&exact).map(|(&a, b)| (f64::from(a) - b).abs()).sum::<f64>() / exact.len() as f64;
-        assert!((1e-4..0.03).contains(&mean), "bf16 is off by {mean} on average");
-
-        // Built turn by turn, the conversation has the same tokens, and the same ones carry loss.
-        messages.push(Message::new(Role::Assistant, "Done."));
-        let sequence = Sequence::from_turns(&chat.demonstrate(&messages).unwrap()).unwrap().remove(0);
-        assert_eq!(sequence.ids[..tokens.len()], tokens);
-        let mask =
-            (0..tokens.len()).map(|index| u32::from(sequence.targets.iter().any(|target| target.position == index)));
-        assert_eq!(mask.collect::<Vec<_>>(), ids(&case["assistant_mask"]));
-    }
-}
-
-#[test]
-#[ignore = "needs Python with transformers and PEFT"]
-fn new_random_granites_of_every_kind_match_transformers_and_peft() {
-    let unusual = json!({"position_embedding_type": null, "tie_word_embeddings": false, "attention_bias": true});
-    let with_biases = json!({"mlp_bias": true, "attention_bias": true});
-    for (seed, model_type, settings) in [(1, "granitemoehybrid", unusual), (2, "granite", with_biases)] {
-        let folder = tempfile::tempdir().unwrap();
-        let question = json!({"folder": folder.path(), "seed": seed, "model_type": model_type, "settings": settings});
-        ask_peer("granite_vectors.py", &question);
-        with_both_kernels!(check_lora(folder.path(), Precision::F32, [1e-4, 1e-4]));
-    }
-}
-
-#[test]
-#[ignore = "downloads Granite 4.0 350M, and needs Python with transformers and PEFT"]
-fn granite_has_the_tokens_logprobs_and_gradients_of_transformers_and_peft() {
-    let files = ModelFiles::from_hub("ibm-granite/granite-4.0-350m", "main", &|_, _, _| {}).unwrap();
-    let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}});
-    let tool = ToolSpec { name: "weather".into(), description: "Gives the <weather> & é.".into(), parameters };
-    let call = ToolCall { name: "weather".into(), arguments: Record::from_iter([("city".into(), "Århus".into())]) };
-    let said = [
-        (Role::System, "Be brief."),
-        (Role::User, "Rain in Århus?"),
-        (Role::Assistant, ""),
-        (Role::Tool, "dry"),
-        (Role::Assistant, "No."),
-    ];
-    let mut messages = said.map(|(role, text)| Message::new(role, text));
-    let mut saved = said.map(|(role, text)| json!({"role": role, "content": text}));
-    saved[2]["tool_calls"] = json!([{"type": "function", "function": call}]);
-    messages[2].tool_calls.push(call.clone());
-
-    let folder = tempfile::tempdir().unwrap();
-    let tools = json!([{"type": "function", "function": tool}]);
-    ask_peer(
-        "granite_vectors.py",
-        &json!({"folder": folder.path(), "seed": 0, "model": files.folder, "messages": saved, "tools": tools}),
-    );
-    let expected = read_json(folder.path().join("expected.json"));
-
-    let chat = Chat::read(&files.folder, &[tool], &Record::new()).unwrap();
-    let turn_by_turn = Sequence::from_turns(&chat.demonstrate(&messages).unwrap()).unwrap();
-    // The template ends on a newline, which follows the last turn.
-    assert_eq!([&turn_by_turn[0].ids[..], &chat.encode("\n").unwrap()].concat(), ids(&expected["input_ids"][0]));
-    let as_text = r#"<tool_call>{"name": "weather", "arguments": "{\"city\": \"Århus\"}"}</tool_call>"#;
-    assert_eq!(chat.parse(as_text).calls, [Ok(call)]);
-
-    check_lora::<Native>(folder.path(), Precision::F32, [1e-3, 1e-3]);
-    let rounded = base_logprobs(&load::<Native>(&files, Precision::Bf16), items(&expected["input_ids"]));
-    let mean_gap = |rounded: Vec<f64>| {
-        let gaps = rounded.iter().zip(numbers(&expected["logprobs"])).map(|(rounded, exact)| (rounded - exact).abs());
-        gaps.sum::<f64>() / rounded.len() as f64
-    };
-    let ours = mean_gap(rounded.into_iter().map(f64::from).collect());
-    let theirs = mean_gap(numbers(&expected["logprobs_in_bf16"]));
-    println!("in bf16, rollbook is off by {ours} nats on average, and transformers by {theirs}");
-    assert!((1e-4..theirs.min(0.08)).contains(&ours));
-}
-
-#[test]
 fn a_stored_head_is_used_although_the_config_ties_it() {
-    let source = repository().join("tests/vectors/tiny/llama");
+    let source = tiny_model("llama");
     let folder = tempfile::tempdir().unwrap();
     std::fs::copy(source.join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
     let mut config = read_json(source.join("config.json"));
@@ -240,7 +149,7 @@ fn a_stored_head_is_used_although_the_config_ties_it() {
 
 #[test]
 fn sharded_weights_give_the_same_model_and_a_lost_shard_is_named() {
-    let source = tiny_models().remove(0);
+    let source = tiny_model("granite4");
     let folder = tempfile::tempdir().unwrap();
     let bytes = std::fs::read(source.join("model.safetensors")).unwrap();
     let mut weight_map = Record::new();
@@ -261,7 +170,7 @@ fn sharded_weights_give_the_same_model_and_a_lost_shard_is_named() {
 
 #[test]
 fn a_shared_cache_changes_no_sample_and_computes_each_prefix_once() {
-    let model = tiny(&tiny_models()[0]);
+    let model = tiny(&tiny_model("granite4"));
     let prompts: Vec<Vec<u32>> = (0..3).map(|task| (0..40).chain([100 + task]).collect()).collect();
     let requests: Vec<_> = (0..12).map(|seed| request(&prompts[seed % 3], 0.5, seed as u64)).collect();
     let mut shared = sampler(&model);
@@ -279,7 +188,7 @@ fn a_shared_cache_changes_no_sample_and_computes_each_prefix_once() {
 
 #[test]
 fn a_small_cache_changes_no_sample_and_only_costs_work() {
-    let mut model = tiny(&tiny_models()[0]);
+    let mut model = tiny(&tiny_model("granite4"));
     let prompts: Vec<Vec<u32>> = (0..6).map(|task| (0..40).chain([100 + task]).collect()).collect();
     let requests = Vec::from_iter(prompts.iter().zip(0..).map(|(prompt, seed)| request(prompt, 1.0, seed)));
     let runs = [usize::MAX, 100, 1].map(|tokens| {
@@ -293,7 +202,7 @@ fn a_small_cache_changes_no_sample_and_only_costs_work() {
 
 #[test]
 fn a_bad_or_late_request_leaves_the_others_alone() {
-    let mut sampler = sampler(&tiny(&tiny_models()[0]));
+    let mut sampler = sampler(&tiny(&tiny_model("granite4")));
     let good = request(&[1, 2], 0.0, 0);
     let long = vec![1; sampler.context_length() - 3];
     let first = sampler.sample(std::slice::from_ref(&good)).remove(0).unwrap();

@@ -20,7 +20,7 @@ pub(crate) struct BenchArgs {
     /// A model on the hub or in a folder, on made-up tasks
     #[arg(long, group = "subject", value_name = "NAME")]
     model: Option<String>,
-    /// Random weights: tiny, smollm2-135m, qwen3-0.6b, qwen3-4b or qwen3-8b
+    /// Random weights: tiny, smollm2-135m, qwen3-0.6b, qwen3-4b, qwen3-8b, qwen3.5-0.8b or gpt-oss-20b
     #[arg(long, group = "subject", value_name = "NAME", default_value = "smollm2-135m")]
     shape: String,
     /// auto, cpu or cuda, in place of model.device

@@ -140,7 +140,7 @@ impl Job {
         if needed > memory {
             refuse!(
                 "passes of {} tokens through this model need about {:.1} GB, and {device} has {:.1} GB; \
-                 lower rollout.max_tokens_per_episode or optimizer.micro_batch_tokens, set model.quantize, or use a smaller model",
+                 lower rollout.max_tokens_per_episode or optimizer.micro_batch_tokens, or use a smaller model, or with the tuned kernels set model.quantize",
                 self.tokens,
                 needed as f64 / 1e9,
                 memory as f64 / 1e9

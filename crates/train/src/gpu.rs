@@ -41,6 +41,14 @@ pub(crate) fn load(hardware: &Hardware, files: &ModelFiles, job: Job) -> Result<
     }
 }
 
+/// How one GPU's memory is spent.
+struct Plan {
+    number: usize,
+    gpu: Arc<Gpu>,
+    budget: Budget,
+    max_cached_nodes: usize,
+}
+
 fn load_with<K: Kernels<Backend = Cuda>>(
     hardware: &Hardware,
     files: &ModelFiles,
@@ -50,7 +58,7 @@ fn load_with<K: Kernels<Backend = Cuda>>(
 ) -> Result<Box<dyn Learner>> {
     let training = if hardware.training.is_empty() { &[0][..] } else { &hardware.training };
     let sampling = if hardware.sampling.is_empty() { training } else { &hardware.sampling };
-    let footprint = Footprint::new::<K>(&files.config, precision, job.rank, job.tokens);
+    let footprint = Footprint::new::<K>(&files.config, precision, job.rank, job.tokens).without_host_part();
     let mut plans = Vec::new();
     for &number in BTreeSet::from_iter(training.iter().chain(sampling)) {
         let gpu = Gpu::open(number)?;
@@ -61,18 +69,25 @@ fn load_with<K: Kernels<Backend = Cuda>>(
         gpu.release()?;
         let footprint =
             footprint.beside_samplers(if sampling.contains(&number) { hardware.samplers_beside } else { 0 });
-        let budget = budget(footprint, gpu.memory()?, job, number)?;
-        plans.push((number, gpu, budget));
+        let memory = gpu.memory()?;
+        let budget = budget(footprint, memory, job, number)?;
+        plans.push(Plan {
+            number,
+            gpu,
+            budget,
+            max_cached_nodes: footprint.tokens_in_table(largest_usual_buffer(memory)),
+        });
     }
 
     let mut replicas = BTreeMap::new();
-    for (number, gpu, budget) in &plans {
+    for Plan { number, gpu, budget, max_cached_nodes } in &plans {
         check_arithmetic::<K>(gpu, files, precision).map_err(|error| error.context(format!("GPU {number}")))?;
         let mut replica = read::<K>(gpu, files, precision)?;
         replica.model.budget = *budget;
+        replica.model.max_cached_nodes = *max_cached_nodes;
         replicas.insert(*number, replica);
     }
-    let names = Vec::from_iter(plans.iter().map(|(number, gpu, _)| format!("GPU {number} ({})", gpu.name)));
+    let names = Vec::from_iter(plans.iter().map(|Plan { number, gpu, .. }| format!("GPU {number} ({})", gpu.name)));
     let placement = Placement {
         device: format!("{} with {kernels}", names.join(" and ")),
         precision,
@@ -90,14 +105,18 @@ fn read<K: Kernels<Backend = Cuda>>(gpu: &Arc<Gpu>, files: &ModelFiles, precisio
 
 /// CubeCL carves buffers out of pages, whose sizes are fixed shares of the card: a sixteenth, a quarter of that, and so on.
 /// A buffer of over half the first takes a page that is a quarter of the card.
-fn budget(footprint: Footprint, Memory { free, total }: Memory, job: Job, number: usize) -> Result<Budget> {
-    let largest_usual = total / 32;
+fn largest_usual_buffer(memory: Memory) -> usize {
+    memory.total / 32
+}
+
+fn budget(footprint: Footprint, memory: Memory, job: Job, number: usize) -> Result<Budget> {
+    let Memory { free, total } = memory;
+    let largest_usual = largest_usual_buffer(memory);
     let largest_possible = (total / 4).min(size_of::<f32>() * u32::MAX as usize);
     job.check_room(footprint.largest_buffer(), &format!("one buffer on GPU {number}"), largest_possible)?;
     let part_empty_pages = total / 12 + if footprint.largest_buffer() > largest_usual { total / 4 } else { 0 };
     job.check_room(footprint.least() + part_empty_pages, &format!("the free part of GPU {number}"), free)?;
-    let budget = footprint.budget(free - part_empty_pages, usize::MAX);
-    Ok(Budget { cached_tokens: budget.cached_tokens.min(footprint.tokens_in_table(largest_usual)), ..budget })
+    Ok(footprint.budget(free - part_empty_pages, usize::MAX))
 }
 
 /// Samples from and differentiates a small model with this one's heads and kinds of layers, on the GPU and on the CPU.

@@ -7,7 +7,7 @@ use burn::tensor::DType;
 use cubecl::prelude::*;
 use rollbook_kernels::internal::{DeltaHeads, DeltaInputs, Stretch};
 
-use super::Scan;
+use super::DeltaKernels;
 use super::steps::{
     COLUMNS, Layout, Rule, Step, THREADS, WARPS, advance, cells, column, head, load, own_values, save, under_key,
     value_place,
@@ -25,7 +25,7 @@ impl Layout {
     }
 }
 
-/// The size of the buffers that [`Scan::backward`] works in.
+/// The size of the buffers that [`DeltaKernels::backward`] works in.
 pub(crate) fn backward_bytes(heads: DeltaHeads, rows: usize) -> usize {
     let layout = Layout::of(heads);
     let shares = rows * heads.value_heads * layout.blocks_in_head() * layout.share_size();
@@ -173,7 +173,7 @@ fn delta_add_shares(
     }
 }
 
-impl Scan<'_> {
+impl DeltaKernels<'_> {
     /// The gradients of the inputs.
     pub(crate) fn backward(&self, d_outputs: &Buffer) -> DeltaInputs<Buffer> {
         let Layout { key_heads, key_size, value_heads, .. } = self.layout;

@@ -51,14 +51,14 @@ fn delta_forward(rule: &Rule, states: &mut Array<f32>, output: &mut Array<f32>, 
 }
 
 /// One layer's rule, with its inputs where the kernels can read them.
-pub(crate) struct Scan<'a> {
+pub(crate) struct DeltaKernels<'a> {
     layout: Layout,
     rates_and_biases: Buffer,
     inputs: DeltaInputs<Buffer>,
     stretches: &'a [Stretch],
 }
 
-impl<'a> Scan<'a> {
+impl<'a> DeltaKernels<'a> {
     pub(crate) fn new(delta: &Delta<'a, Tuned>) -> Self {
         Self {
             layout: Layout::of(delta.heads),

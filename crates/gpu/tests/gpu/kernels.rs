@@ -5,8 +5,9 @@ use half::bf16;
 use rollbook_core::{Rng, Sampling};
 use rollbook_gpu::{Gpu, Tuned};
 use rollbook_kernels::Heads;
+use rollbook_kernels::internal::{Activation, DeltaHeads, DeltaInputs, Quantised, Stretch};
 use rollbook_model::Precision::F32;
-use rollbook_model::internal::{Distribution, Draw, Shaping};
+use rollbook_model::internal::{Delta, Distribution, Draw, Shaping};
 use rollbook_model::{Cpu, Kernels, Matrix, Native, Portable, PrefixTree, RequiresGrad, to_floats};
 
 type Reference = Portable<Cpu>;
@@ -196,20 +197,27 @@ fn branching(nodes: usize) -> PrefixTree {
 #[test]
 #[ignore = "needs a GPU"]
 fn attention_and_its_gradients_agree_on_trees() {
-    for (heads, nodes) in HEADS.into_iter().flat_map(|heads| [3, 150, 530].map(|nodes| (heads, nodes))) {
+    let plain = HEADS.into_iter().flat_map(|heads| [3, 150, 530].map(|nodes| (heads, nodes, None)));
+    let large = Heads { kv: 1, group: 2, size: 144 };
+    for (heads, nodes, window) in
+        plain.chain([(HEADS[0], 530, Some(37)), (HEADS[1], 150, Some(2)), (large, 40, Some(9))])
+    {
         let tree = branching(nodes);
         let [gradient, ..] = of_heads(heads, tree.size(), 1);
         // The CPU's own kernels are tested against burn's, and need no padding.
-        fn attend<K: Kernels>(tree: &PrefixTree, heads: Heads, gradient: &Rows) -> [Rows; 5] {
-            let plan = K::plan_attention(tree, 0..tree.size(), heads, &Default::default());
+        fn attend<K: Kernels>(tree: &PrefixTree, heads: Heads, window: Option<usize>, gradient: &Rows) -> [Rows; 5] {
+            let plan = K::plan_attention(tree, 0..tree.size(), heads, window, &Default::default());
             let inputs = shaped::<K>(heads, tree.size());
-            let attended = K::attend(&plan, &inputs);
+            let mut attended = K::attend(&plan, &inputs);
+            if window.is_some() {
+                attended = K::add_sinks(attended, &put::<K>(&(random([1, heads.kv * heads.group], 7) * 2.0)), heads);
+            }
             let [d_q, d_k, d_v] = K::attend_backward(&plan, &put::<K>(gradient), &inputs, &attended).map(take::<K>);
             let [output, log_totals] = attended.map(take::<K>);
             [log_totals, unpadded(output, gradient.dims()[1]), d_q, d_k, d_v]
         }
-        let tuned = Gpu::open(0).unwrap().run(|| Ok(attend::<Tuned>(&tree, heads, &gradient))).unwrap();
-        let reference = attend::<Native>(&tree, heads, &gradient);
+        let tuned = Gpu::open(0).unwrap().run(|| Ok(attend::<Tuned>(&tree, heads, window, &gradient))).unwrap();
+        let reference = attend::<Native>(&tree, heads, window, &gradient);
         assert_close(&tuned[..1], &reference[..1], EXACT);
         assert_close(&tuned, &reference, ATTENDED);
     }
@@ -226,18 +234,90 @@ fn new_nodes_attend_to_a_cache_whose_sequences_are_interleaved() {
             tree.insert(sequence);
         }
     }
-    fn attend<K: Kernels>(tree: &PrefixTree, heads: Heads, new: usize) -> [Rows; 2] {
+    fn attend<K: Kernels>(tree: &PrefixTree, heads: Heads, window: Option<usize>, new: usize) -> [Rows; 2] {
         let [q, ..] = shaped::<K>(heads, new);
         let [_, k, v] = shaped::<K>(heads, tree.size());
-        let plan = K::plan_attention(tree, tree.size() - new..tree.size(), heads, &Default::default());
+        let plan = K::plan_attention(tree, tree.size() - new..tree.size(), heads, window, &Default::default());
         let [output, log_totals] = K::attend(&plan, &[q, k, v]).map(take::<K>);
         [log_totals, unpadded(output, heads.kv * heads.group * heads.size)]
     }
-    for (heads, new) in HEADS.into_iter().flat_map(|heads| [1, 20, 75].map(|new| (heads, new))) {
-        let tuned = Gpu::open(0).unwrap().run(|| Ok(attend::<Tuned>(&tree, heads, new))).unwrap();
-        let reference = attend::<Native>(&tree, heads, new);
+    let plain = HEADS.into_iter().flat_map(|heads| [1, 20, 75].map(|new| (heads, new, None)));
+    for (heads, new, window) in plain.chain([(HEADS[0], 20, Some(50)), (HEADS[0], 75, Some(3))]) {
+        let tuned = Gpu::open(0).unwrap().run(|| Ok(attend::<Tuned>(&tree, heads, window, new))).unwrap();
+        let reference = attend::<Native>(&tree, heads, window, new);
         assert_close(&tuned[..1], &reference[..1], EXACT);
         assert_close(&tuned, &reference, ATTENDED);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_experts_activation_agrees_with_and_without_clamping() {
+    for (width, activation) in [(3, Activation::SWIGLU), (301, Activation { sharpness: 1.7, limit: 1.2, shift: 1.0 })] {
+        let weights = [0.5, 1.0, 0.0, 0.25];
+        assert_agree!(ROUNDED, |K| {
+            let gate_and_up = put::<K>(&random([4, 2 * width], 0));
+            let gradient = put::<K>(&random([4, width], 1));
+            let (d_gate_and_up, d_weights) = K::activate_backward(&gradient, &gate_and_up, &weights, activation, F32);
+            [
+                operands::<K>(vec![K::activate(&gate_and_up, &weights, activation, F32)], width),
+                operands::<K>(vec![d_gate_and_up], 2 * width),
+                take::<K>(d_weights),
+            ]
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_quantised_matrix_has_the_same_weights_on_the_gpu() {
+    let shape @ [outputs, inputs] = [5, 333];
+    let values = to_floats(random(shape, 0)).unwrap();
+    for bits in [8, 4] {
+        let matrix =
+            Quantised::round(shape, bits, &|row, into| into.copy_from_slice(&values[row * inputs..][..inputs]));
+        assert_agree!(0.0, |K| {
+            [take::<K>(K::select(&K::load_quantised(&matrix, F32, &Default::default()), &Vec::from_iter(0..outputs)))]
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_delta_rule_agrees_across_forks_pieces_and_passes() {
+    let stretch = |rows, from, to| Stretch { rows, from, to };
+    let tree = [
+        stretch(0..3, None, Some(0)),
+        stretch(3..70, Some(0), Some(1)),
+        stretch(70..72, Some(0), None),
+        stretch(72..73, None, None),
+        stretch(73..75, Some(1), None),
+    ];
+    let later = [stretch(0..1, Some(1), Some(4)), stretch(1..3, Some(0), Some(2)), stretch(3..4, Some(4), None)];
+    let small = DeltaHeads { key_heads: 2, key_size: 5, value_heads: 4, value_size: 3 };
+    for heads in [small, DeltaHeads { key_heads: 1, key_size: 40, value_heads: 1, value_size: 70 }] {
+        let keys = heads.key_heads * heads.key_size;
+        let values = heads.value_heads * heads.value_size;
+        assert_agree!(EXACT, |K| {
+            let rates_and_biases = &put::<K>(&(random([1, 2 * heads.value_heads], 0).abs() * 0.1));
+            let delta = |rows: usize, stretches| {
+                let of = |width, seed, scale: f32| put::<K>(&(random([rows, width], seed) * scale));
+                let inputs = DeltaInputs {
+                    queries: of(keys, 1, 1.0),
+                    keys: of(keys, 2, 0.7 / (heads.key_size as f32).sqrt()),
+                    values: of(values, 3, 1.0),
+                    strength_logits: of(heads.value_heads, 4, 1.0),
+                    decay_logits: of(heads.value_heads, 5, 1.0),
+                };
+                Delta::<K> { heads, rates_and_biases, inputs, stretches }
+            };
+            let mut states = Default::default();
+            let first = K::scan(&delta(75, &tree), &mut states);
+            let second = K::scan(&delta(4, &later), &mut states);
+            let DeltaInputs { queries, keys, values, strength_logits, decay_logits } =
+                K::scan_backward(&delta(75, &tree), &put::<K>(&random([75, values], 6)));
+            [first, second, queries, keys, values, strength_logits, decay_logits].map(take::<K>)
+        });
     }
 }
 

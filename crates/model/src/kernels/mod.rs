@@ -11,17 +11,6 @@ mod portable_draw;
 mod portable_gates;
 mod portable_ops;
 mod separate;
-/// Plans attention in burn's own operations, with no padding after the nodes.
-pub fn plan_unpadded<B: Backend>(
-    tree: &PrefixTree,
-    nodes: Range<usize>,
-    heads: Heads,
-    window: Option<usize>,
-    device: &B::Device,
-) -> <Portable<B> as Kernels>::Plan {
-    Portable::<B>::plan_blocks(tree.blocks(nodes.clone(), window, portable_ops::blocking()), nodes.len(), heads, device)
-}
-
 #[cfg(test)]
 mod tests;
 
@@ -42,7 +31,7 @@ use crate::tree::{Blocking, PrefixTree};
 pub use device_draw::draw_anywhere;
 pub(crate) use device_draw::for_each_request;
 pub use native::Native;
-pub use portable::Portable;
+pub use portable::{Portable, plan_unpadded};
 
 /// burn's backend for CPUs.
 pub type Cpu = burn_flex::Flex;

@@ -34,6 +34,17 @@ fn inverse_rms<B: Backend>(rows: &Tensor<B, 2>, epsilon: f32) -> Tensor<B, 2> {
     ((rows.clone() * rows.clone()).mean_dim(1) + epsilon).sqrt().recip()
 }
 
+/// Plans attention in burn's own operations, with no padding after the nodes.
+pub fn plan_unpadded<B: Backend>(
+    tree: &PrefixTree,
+    nodes: Range<usize>,
+    heads: Heads,
+    window: Option<usize>,
+    device: &B::Device,
+) -> Plan<B> {
+    Portable::<B>::plan_blocks(tree.blocks(nodes.clone(), window, portable_ops::blocking()), nodes.len(), heads, device)
+}
+
 fn moved<From: Backend, To: Backend>(rows: &Tensor<From, 2>, device: &To::Device) -> Tensor<To, 2> {
     Tensor::from_data(rows.to_data(), device)
 }

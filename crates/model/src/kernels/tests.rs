@@ -78,6 +78,26 @@ fn products_agree_in_both_precisions_and_both_directions() {
 }
 
 #[test]
+fn a_quantised_matrix_multiplies_exactly_as_its_widened_weights_do() {
+    for [rows, outputs, inputs] in [[1, 1, 1], [13, 70, 33], [150, 129, 1601], [5, 1601, 48]] {
+        let weight = to_floats(random([outputs, inputs], 2)).unwrap();
+        let read = |row: usize, into: &mut [f32]| into.copy_from_slice(&weight[row * inputs..][..inputs]);
+        for (bits, precision) in [8, 4].into_iter().flat_map(|bits| [(bits, Precision::F32), (bits, Precision::Bf16)]) {
+            let matrix = Quantised::round([outputs, inputs], bits, &read);
+            let packed = Native::load_quantised(&matrix, precision, &Default::default());
+            let widened =
+                Native::load(matrix.shape, &|row, into| matrix.widen_row(row, into), precision, &Default::default());
+            let [x, d_y] = [inputs, outputs].map(|width| Native::operand(&random([rows, width], 0), precision));
+            let [packed, widened] = [packed, widened].map(|matrix| {
+                [Native::product(None, &[(&x, &matrix)]), Native::product(None, &[(&d_y, &matrix.transposed())])]
+                    .map(|rows| to_floats(rows).unwrap())
+            });
+            assert!(packed == widened, "{bits} bits in {precision} on {inputs} inputs");
+        }
+    }
+}
+
+#[test]
 fn the_kernels_on_rows_agree() {
     for [rows, width, head] in [[1, 6, 6], [700, 114, 38]] {
         let [x, up, gradient] = [0, 1, 2].map(|seed| random([rows, width], seed));

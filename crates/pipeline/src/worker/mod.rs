@@ -6,7 +6,7 @@ mod serving;
 use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use rollbook_core::{Episode, Progress, Replay, Rng, RoutedEpisode, Sampling, Split, StopReason, Task, list_counts};
 use rollbook_journal::{Event, Journal, PolicyId, Round};
 use rollbook_rollout::{Agent, Harness, Policy, SamplerKind, Start};
@@ -193,7 +193,12 @@ fn add_rows<'a>(
 ) -> Result<()> {
     let mut rows = EpisodeRows::default();
     let mut route_rows = Vec::new();
+    let is_served = context.settings().sampler.kind != SamplerKind::BuiltIn;
     for (member, RoutedEpisode { episode, routes }) in played {
+        // A route that does not fit would otherwise be found only once it is stored, and stop its step for good.
+        for route in routes.iter().flat_map(|(_, of_turn)| of_turn).filter(|_| is_served) {
+            context.model_files(journal)?.config.check_route(route)?;
+        }
         route_rows.extend(routes.into_iter().map(|(turn, experts)| RouteRow {
             run_id: journal.run().to_owned(),
             rollout_id: member.rollout_id.clone(),
@@ -219,6 +224,13 @@ fn add_rows<'a>(
         }
         rows.push(rollout, episode);
     }
+    // Arrow counts a column's list items in 31 bits.
+    let routed = route_rows.iter().flat_map(|row| &row.experts).map(Vec::len).sum::<usize>();
+    ensure!(
+        i32::try_from(routed).is_ok(),
+        "the routes of {} hold {routed} experts, more than one commit takes; lower rollout.max_concurrency",
+        plan.round
+    );
     draft.add_rows(&route_rows)?;
     rows.write(draft)
 }

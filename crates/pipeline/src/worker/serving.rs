@@ -76,10 +76,11 @@ impl Serving {
             // A server's cache can outlive an adapter, so no name is ever used for other weights.
             let name = name.insert(format!("{prefix}{ordinal}-{}", &sha256(&adapter.weights)[..8]));
             let adapter = AdapterFiles { config: adapter.config, weights: adapter.weights };
-            let adapter = adapter.for_server(&context.model_files(journal)?.config)?;
+            let adapter = adapter.for_server(&context.model_files(journal)?.config)?.unwrap_or(adapter);
+            let covers_experts = adapter.covers_experts();
             write_adapter(folder, name, adapter).with_context(|| format!("cannot write to {}", folder.display()))?;
             let seen = settings.server_adapter_folder.clone().map_or_else(|| std::path::absolute(folder), Ok)?;
-            self.server.load(name, &seen.join(&name).display().to_string())?;
+            self.server.load_adapter(name, &seen.join(&name).display().to_string(), covers_experts)?;
         }
         if !self.probed.contains(&(policy, is_training)) {
             self.check(context, journal, policy, name.as_deref(), probe)?;

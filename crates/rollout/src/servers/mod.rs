@@ -127,11 +127,20 @@ impl Server {
 
     /// Has it load the adapter in a folder of its own. A name stands for one adapter for ever, so it may have it already.
     pub fn load(&self, name: &str, folder: &str) -> Result<()> {
+        self.load_adapter(name, folder, false)
+    }
+
+    /// The same. vLLM must be told of an adapter that `covers_experts`, since PEFT keeps those of all experts in one pair.
+    #[doc(hidden)]
+    pub fn load_adapter(&self, name: &str, folder: &str, covers_experts: bool) -> Result<()> {
+        let mut body = json!({"lora_name": name, "lora_path": folder});
+        if covers_experts && self.kind == SamplerKind::Vllm {
+            body["is_3d_lora_weight"] = true.into();
+        }
         let is_there = |error: &anyhow::Error| {
             ["already been loaded", "already loaded"].iter().any(|words| format!("{error:#}").contains(words))
         };
-        self.order(&self.lora_route("load"), json!({"lora_name": name, "lora_path": folder}))
-            .or_else(|error| if is_there(&error) { Ok(()) } else { Err(error) })
+        self.order(&self.lora_route("load"), body).or_else(|error| if is_there(&error) { Ok(()) } else { Err(error) })
     }
 
     /// Has it forget an adapter.

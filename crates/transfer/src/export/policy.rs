@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use rollbook_chat::Chat;
 use rollbook_core::{BlameInput, Progress, Record, ToolSpec, refuse};
 use rollbook_journal::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, FoundPolicy, Journal, PolicyChoice, PolicyId};
-use rollbook_model::{AdapterFiles, ModelFiles, chat_files};
+use rollbook_model::{AdapterFiles, Config, ModelFiles, chat_files};
 use rollbook_store::Store;
 use rollbook_store::rows::PolicyRow;
 use serde::Deserialize;
@@ -91,14 +91,25 @@ fn write_files(
                     "the adapter was trained on weights of {bits} bits, so on the published ones it is not quite the same policy; --merged is"
                 ));
             }
+            if let Some(renamed) = adapter.for_server(&Config::read(&staged.join("config.json"))?)? {
+                write_adapter(renamed, &staged.join("vllm"))?;
+                progress.note(
+                    "give vLLM the folder `vllm` within the export; it would pass over the names that PEFT needs",
+                );
+            }
             // Beside an adapter, this would make transformers look for a whole model.
             std::fs::remove_file(staged.join("config.json"))?;
-            std::fs::write(staged.join(ADAPTER_CONFIG), adapter.config)?;
-            std::fs::write(staged.join(ADAPTER_WEIGHTS), adapter.weights)?;
+            write_adapter(adapter, staged)?;
         }
         (None, false) => refuse!("{} is the base model, and has no adapter; pass --merged", row.policy_version),
     }
     Ok(())
+}
+
+fn write_adapter(adapter: AdapterFiles, folder: &Path) -> std::io::Result<()> {
+    std::fs::create_dir_all(folder)?;
+    std::fs::write(folder.join(ADAPTER_CONFIG), adapter.config)?;
+    std::fs::write(folder.join(ADAPTER_WEIGHTS), adapter.weights)
 }
 
 /// The base model's own sampling defaults are replaced whole, since any of them would change the policy.

@@ -177,6 +177,9 @@ fn add_base_policy(
         add(name, std::fs::read(files.folder.join(name))?);
     }
     if let Some((adapter, folder)) = adapter.zip(context.settings().from.adapter.as_ref()) {
+        if adapter.covers_experts() && !context.settings().model.lora_experts {
+            refuse!("{}: the adapter covers experts; set model.lora_experts = true", folder.display());
+        }
         let revision = new_policy::hub_revision(context, journal)?;
         let adopted = adapter.adopt(&files.config, context.settings().seed, &context.pipeline.base_model()?, revision);
         let AdapterFiles { config, weights } = adopted.blame(folder.display())?;
