@@ -29,7 +29,7 @@ fn sampler_and_trainer_agree_on_each_architecture_in_bf16() {
 fn stale_rollouts_take_the_samplers_routes_and_the_metric_says_how_often_they_differ() {
     let crossing = Crossing::quick().with_model("granitemoe");
     let flags = "--set train.max_steps_off_policy=1 --set train.learning_rate=0.02";
-    crossing.stages("prepare sft rollout score advantage train", flags);
+    crossing.stages("run", &format!("--steps 2 {flags}"));
     let overruled = "select step, value > 0 from metrics where name = 'training/routes/overruled' order by 1";
     assert_eq!(crossing.rows(overruled), json!([[1, false], [2, true]]));
     assert!(metric(&crossing, "max", "mismatch/max") < 1e-5);
@@ -57,7 +57,7 @@ fn a_run_keeps_its_bits_and_a_fork_may_change_them() {
     let crossing = Crossing::quick();
     assert_says(&crossing.stages(&format!("prepare sft {STEP}"), "--set model.quantize=8"), &["weights of 8 bits"]);
     assert_says(&crossing.fails("rollout crossing.toml", 2), &["model.quantize changed", "from 8 to none", "--from"]);
-    crossing.stages("run", "--run exact --from crossing@1 --steps 2");
+    crossing.stages("run", "--set name=exact --from crossing@1 --steps 2");
     assert!(metric(&crossing, "max", "mismatch/max") < 1e-3);
     assert_says(&crossing.ok("export --policy crossing@1 -o adapter").1, &["weights of 8 bits", "--merged"]);
 }

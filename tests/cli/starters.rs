@@ -1,5 +1,7 @@
 //! The shipped pipelines and the projects of `init`. The tiny model stands in for the real one, so nothing is downloaded.
 
+use std::path::Path;
+
 use serde_json::json;
 
 use crate::crossing::Crossing;
@@ -82,7 +84,7 @@ fn the_examples_tools_agree_with_their_demonstrations() {
 #[test]
 fn every_shipped_pipeline_prepares() {
     let crossing = Crossing::new();
-    for name in ["order-changes", "text-to-sql", "research", "qwen3-8b"] {
+    for name in ["order-changes", "text-to-sql", "research", "qwen3-8b", "refund-desk-experts"] {
         finish(
             crossing
                 .command(&format!("prepare {}", small(&crossing)))
@@ -90,5 +92,16 @@ fn every_shipped_pipeline_prepares() {
             0,
         );
     }
-    assert_eq!(crossing.rows("select count(distinct run_id), count(*) from tasks"), json!([[4, 640]]));
+    assert_eq!(crossing.rows("select count(distinct run_id), count(*) from tasks"), json!([[5, 1840]]));
+}
+
+#[test]
+#[ignore = "needs SOP-Bench, in the folder ROLLBOOK_SOP_BENCH"]
+fn the_pipeline_for_gpt_oss_prepares_on_a_domain_of_sop_bench() {
+    let crossing = Crossing::new().with_model("gpt_oss");
+    let domain = Path::new(&std::env::var_os("ROLLBOOK_SOP_BENCH").unwrap()).join("referral_abuse_detection_v1");
+    let keys =
+        format!("--set model.name={} --set tasks.sop_bench={}", crossing.path("model").display(), domain.display());
+    finish(crossing.command(&format!("prepare {keys}")).arg(repository().join("pipelines/gpt-oss-sop-bench.toml")), 0);
+    assert_eq!(crossing.number("select count(*) from tasks"), 200.0);
 }

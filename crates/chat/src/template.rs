@@ -31,6 +31,8 @@ impl Template {
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", to_json);
+        // minijinja would take none for an empty list.
+        environment.add_test("iterable", |value: &minijinja::Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         // A fixed date, so that neither midnight nor resuming on another day changes a prompt.
         let now = chrono::DateTime::UNIX_EPOCH + chrono::Days::new(DAYS_TO_2025);

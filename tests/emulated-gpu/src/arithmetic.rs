@@ -143,12 +143,16 @@ fn rounded_down(exact: f64) -> f32 {
     if f64::from(nearest) > exact { nearest.next_down() } else { nearest }
 }
 
+fn rounded_to_zero(exact: f64) -> f32 {
+    rounded_down(exact.abs()).copysign(exact as f32)
+}
+
 fn convert(opcode: &Opcode<'_>, to: Type, from: Type) -> Option<Function> {
     if let (Type::F32, Type::Integer { .. }, mode @ ("rm" | "rp" | "rz")) = (to, from, opcode.0[1]) {
         let round: fn(f64) -> f32 = match mode {
             "rm" => rounded_down,
             "rp" => |exact| -rounded_down(-exact),
-            _ => |exact| rounded_down(exact.abs()).copysign(exact as f32),
+            _ => rounded_to_zero,
         };
         return Some(each(move |[a, ..]| to.encode(round(from.integer(a) as f64))));
     }
@@ -230,6 +234,8 @@ fn of_floats(opcode: &Opcode<'_>, kind: Type) -> Option<Function> {
     Some(match opcode.0[..] {
         // `expf` finds its exponent by rounding down.
         ["fma", "rm", ..] => apply(kind, move |a, b, c| rounded_down(exact(a, b, c))),
+        // `log1pf` finds its own by rounding to zero.
+        ["add", "rz", "f32"] => apply(kind, move |a, b, _| rounded_to_zero(exact(a, 1.0, b))),
         _ if ["rm", "rp", "rz", "sat"].iter().any(|word| opcode.has(word)) => return None,
         ["fma", ..] => apply(kind, move |a, b, c| exact(a, b, c) as f32),
         ["add", ..] => apply(kind, |a, b, _| a + b),

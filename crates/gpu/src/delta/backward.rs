@@ -109,7 +109,6 @@ fn delta_gradient(
     let mut shares_of_warps = SharedMemory::<f32>::new(comptime![WARPS * share_size]);
     let mut state = cells(layout);
     let mut d_state = cells(layout);
-    load(states, 0, &mut d_state, layout);
     for piece in 0..rule.stretch_count {
         save(d_states, piece + 1, &d_state, layout);
     }

@@ -130,9 +130,15 @@ impl Step {
     }
 }
 
+/// They start at zero.
 #[cube]
 pub fn cells(#[comptime] layout: Layout) -> Array<f32> {
-    Array::<f32>::new(comptime![layout.cells()])
+    let mut cells = Array::<f32>::new(comptime![layout.cells()]);
+    #[unroll]
+    for cell in 0..comptime![layout.cells()] {
+        cells[cell] = 0.0;
+    }
+    cells
 }
 
 #[cube]

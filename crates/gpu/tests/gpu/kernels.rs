@@ -218,7 +218,10 @@ fn attention_and_its_gradients_agree_on_trees() {
         }
         let tuned = Gpu::open(0).unwrap().run(|| Ok(attend::<Tuned>(&tree, heads, window, &gradient))).unwrap();
         let reference = attend::<Native>(&tree, heads, window, &gradient);
-        assert_close(&tuned[..1], &reference[..1], EXACT);
+        // Large heads go through burn's products, which round to TF32.
+        if heads.size < large.size {
+            assert_close(&tuned[..1], &reference[..1], EXACT);
+        }
         assert_close(&tuned, &reference, ATTENDED);
     }
 }
