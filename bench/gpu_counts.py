@@ -39,11 +39,12 @@ def write_model(folder: Path, shape: str, **sizes: int) -> Path:
     return folder
 
 
-def count(rollbook: str, model: Path, *flags: str, **switches: object) -> Counter[str]:
-    """`bench` does the work twice."""
+def count(rollbook: str, model: Path | str, *flags: str, **switches: object) -> Counter[str]:
+    """`model` is a folder, or the name of a shape. `bench` does the work twice."""
     with tempfile.NamedTemporaryFile("r") as log:
         env = {f"EMULATED_GPU_{name.upper()}": str(value) for name, value in (switches | {"log": log.name}).items()}
-        command = [rollbook, "bench", "--device=cuda", "--repeats=1", "--model", str(model), *flags]
+        subject = f"--model={model}" if isinstance(model, Path) else f"--shape={model}"
+        command = [rollbook, "bench", "--device=cuda", "--repeats=1", subject, *flags]
         subprocess.run(command, env=os.environ | env, check=True, stdout=subprocess.DEVNULL)
         counts: Counter[str] = Counter()
         for _, kind, *details in map(str.split, log):
@@ -85,15 +86,22 @@ def show_counts(rollbook: str, scratch: Path) -> None:
 
 
 def show_memory(rollbook: str, scratch: Path) -> None:
-    print("| Shape | Tokens | Peak, GB |\n|---|--:|--:|")
-    for shape, lengths in (("qwen3-0.6b", (TOKENS, 2 * TOKENS)), ("qwen3-8b", (TOKENS, 3 * TOKENS // 2, 2 * TOKENS))):
-        model = write_model(scratch / shape, shape)
-        for tokens in lengths:
-            try:
-                peak = f"{count(rollbook, model, f'--train=1x{tokens}', blocks=0)['peak'] / 1e9:.0f}"
-            except subprocess.CalledProcessError as error:
-                peak = "refused" if error.returncode == 2 else "failed"
-            print(f"| {shape} | {tokens:,} | {peak} |", flush=True)
+    def show(name: str, model: Path | str, card_gib: int, tokens: int, *flags: str) -> None:
+        try:
+            counts = count(rollbook, model, f"--train=1x{tokens}", *flags, blocks=0, memory=card_gib << 30)
+            peak = f"{counts['peak'] / 1e9:.0f}"
+        except subprocess.CalledProcessError as error:
+            peak = "refused" if error.returncode == 2 else "failed"
+        print(f"| {name} | {card_gib} | {tokens:,} | {peak} |", flush=True)
+
+    print("| Shape | Card, GiB | Tokens | Peak, GB |\n|---|--:|--:|--:|")
+    small, large = (write_model(scratch / shape, shape) for shape in ("qwen3-0.6b", "qwen3-8b"))
+    for tokens in (TOKENS, 2 * TOKENS):
+        show("qwen3-0.6b", small, 80, tokens)
+    for tokens in (TOKENS, 3 * TOKENS // 2, 2 * TOKENS):
+        show("qwen3-8b", large, 80, tokens)
+    show("qwen3-8b in 4 bits", large, 24, TOKENS // 4, "--set=model.quantize=4")
+    show("gpt-oss-20b, rank 32", "gpt-oss-20b", 80, TOKENS, "--set=model.lora_rank=32")
 
 
 def show_registers(rollbook: str, scratch: Path) -> None:

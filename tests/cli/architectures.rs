@@ -29,7 +29,7 @@ fn sampler_and_trainer_agree_on_each_architecture_in_bf16() {
 fn stale_rollouts_take_the_samplers_routes_and_the_metric_says_how_often_they_differ() {
     let crossing = Crossing::quick().with_model("granitemoe");
     let flags = "--set train.max_steps_off_policy=1 --set train.learning_rate=0.02";
-    crossing.stages("run", &format!("--steps 2 {flags}"));
+    crossing.stages("prepare sft rollout rollout score advantage train", flags);
     let overruled = "select step, value > 0 from metrics where name = 'training/routes/overruled' order by 1";
     assert_eq!(crossing.rows(overruled), json!([[1, false], [2, true]]));
     assert!(metric(&crossing, "max", "mismatch/max") < 1e-5);

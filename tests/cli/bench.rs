@@ -56,7 +56,10 @@ fn verify_sees_the_rounding_of_bf16_and_next_to_none_in_f32() {
 fn a_job_that_cannot_fit_the_memory_is_refused_before_the_weights_are_read() {
     let crossing = Crossing::new();
     crossing.edit("model/config.json", |text| {
-        text.replace(r#""num_hidden_layers":2"#, r#""num_hidden_layers":2000000000"#)
+        let mut config: serde_json::Value = serde_json::from_str(&text).unwrap();
+        config["num_hidden_layers"] = 1000.into();
+        config["intermediate_size"] = 16_000_000.into();
+        config.to_string()
     });
     crossing.stages("prepare", "");
     assert_says(&crossing.fails("sft crossing.toml", 2), &["need about", "GB", "lower rollout.max_tokens_per_episode"]);
