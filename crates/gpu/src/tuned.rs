@@ -40,6 +40,7 @@ impl Tuned {
 }
 
 /// Which keys each query attends to.
+#[expect(clippy::large_enum_variant, reason = "a pass has one or two")]
 pub enum Plan {
     Tiled(attention::Plan),
     ForLargeHeads(<Fallback as Kernels>::Plan),
@@ -55,6 +56,7 @@ pub struct Frozen {
 }
 
 #[derive(Clone)]
+#[expect(clippy::large_enum_variant, reason = "it is small beside the weights")]
 enum Values {
     Bf16(Buffer),
     Coded(Coded),

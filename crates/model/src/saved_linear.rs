@@ -156,9 +156,12 @@ impl Mxfp4 {
     }
 }
 
+/// Writes the weights of an output, given its number.
+type ReadRow<'a> = dyn Fn(usize, &mut [f32]) + Sync + 'a;
+
 /// The weights of a product, as the model is to use them.
 pub(crate) enum ProductWeights<'a> {
-    Exact(Box<dyn Fn(usize, &mut [f32]) + Sync + 'a>),
+    Exact(Box<ReadRow<'a>>),
     Quantised(Quantised),
 }
 
