@@ -57,7 +57,7 @@ fn a_job_that_cannot_fit_the_memory_is_refused_before_the_weights_are_read() {
     let crossing = Crossing::new();
     crossing.edit("model/config.json", |text| {
         let mut config: serde_json::Value = serde_json::from_str(&text).unwrap();
-        config["num_hidden_layers"] = 1000.into();
+        config["num_hidden_layers"] = 100.into();
         config["intermediate_size"] = 16_000_000.into();
         config.to_string()
     });

@@ -99,6 +99,9 @@ fn every_shipped_pipeline_prepares() {
 #[ignore = "needs SOP-Bench, in the folder ROLLBOOK_SOP_BENCH"]
 fn the_pipeline_for_gpt_oss_prepares_on_a_domain_of_sop_bench() {
     let crossing = Crossing::new().with_model("gpt_oss");
+    crossing.edit("model/config.json", |text| {
+        text.replace("\"max_position_embeddings\":256", "\"max_position_embeddings\":16384")
+    });
     let domain = Path::new(&std::env::var_os("ROLLBOOK_SOP_BENCH").unwrap()).join("referral_abuse_detection_v1");
     let keys =
         format!("--set model.name={} --set tasks.sop_bench={}", crossing.path("model").display(), domain.display());
