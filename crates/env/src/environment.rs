@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use rollbook_core::{BlameInput, Task, ToolSpec, did_you_mean, fingerprint, refuse};
+use rollbook_core::{BlameInput, Progress, Task, ToolSpec, did_you_mean, fingerprint, refuse};
 use serde_json::{Value, json};
 
 use crate::code::Sandbox;
 use crate::gather::{CODE, Gathered, SQL, gather};
+use crate::openenv::{OpenEnv, SeededTasks};
 use crate::replay::Recordings;
 use crate::settings::{EnvironmentSettings, ToolSettings};
 use crate::sql_text::keep_code;
@@ -52,6 +53,10 @@ pub struct Environment {
     pub(crate) validators: Validators,
     pub(crate) recordings: Recordings,
     pub(crate) user: Option<User>,
+    /// It is one of `toolsets` too.
+    openenv: Option<Arc<OpenEnv>>,
+    /// Whether each task's column `prompt` stands for what the OpenEnv environment opens with.
+    pub(crate) has_seeded_tasks: bool,
     pub(crate) seed: u64,
     pub(crate) call_time: Duration,
     pub(crate) result_bytes: usize,
@@ -71,7 +76,7 @@ impl Environment {
                 1 << 26
             );
         }
-        let Gathered { specs, mut tools, others, python_files, sessionless_servers } = gather(settings, &inputs)?;
+        let Gathered { specs, mut tools, others, python_files, sessionless_servers, openenv } = gather(settings, &inputs)?;
         let of = |toolset| {
             Vec::from_iter(
                 specs
@@ -97,6 +102,8 @@ impl Environment {
             };
             let is_recorded = recordings.is_recording() && (!has_state || tool.settings.key.is_some());
             tool.is_replayed = (recorded.contains(&spec.name) || is_recorded) && !sql.writers.contains(&spec.name);
+            let other = tool.toolset.and_then(|toolset| others.get(toolset.checked_sub(CODE + 1)?));
+            tool.is_replayed &= tool.settings.key.is_some() || !other.is_some_and(|other| other.gives_rewards);
             if tool.toolset.is_none() && inputs.agent.is_none() && recorded.is_empty() {
                 refuse!(
                     "nothing can answer the tool `{}`: give it `python`, `sql` or `run`, or set environment.replay",
@@ -106,8 +113,11 @@ impl Environment {
             tool.is_replayed |= tool.toolset.is_none();
         }
         let user = User::new(&settings.user).blame("environment.user")?;
+        if user.is_some() && settings.openenv.reply.is_some() {
+            refuse!("environment.user and environment.openenv.reply would both answer the policy; set one of them");
+        }
         if inputs.agent.is_some()
-            && (user.is_some() || !recorded.is_empty() || tools.iter().any(|tool| tool.toolset.is_some()))
+            && (user.is_some() || openenv.is_some() || !recorded.is_empty() || tools.iter().any(|tool| tool.toolset.is_some()))
         {
             refuse!(
                 "an outside agent runs its own tools and user; beside [agent], [environment] can only describe tools, for the warm-up"
@@ -131,6 +141,12 @@ impl Environment {
         if !python_files.is_empty() {
             identity["python"] = python_files.into();
         }
+        if openenv.is_some() {
+            let crate::settings::OpenEnvSettings { command, seeds, reset, reply, observation, tell_errors, .. } =
+                &settings.openenv;
+            let files = rollbook_remote::files_named(command, inputs.folder);
+            identity["openenv"] = json!([files, seeds, reset, reply, observation, tell_errors]);
+        }
         if let Some(template) = &settings.database {
             identity["task_database"] = template.as_str().into();
         }
@@ -153,6 +169,8 @@ impl Environment {
             tools,
             recordings,
             user,
+            openenv,
+            has_seeded_tasks: settings.openenv.seeds.is_some(),
             seed: inputs.seed,
             call_time: Duration::from_secs_f64(settings.max_call_seconds),
             result_bytes: settings.max_result_bytes,
@@ -183,6 +201,18 @@ impl Environment {
         &self.sessionless_servers
     }
 
+    /// Whether it is an OpenEnv environment, which gives rewards and says when an episode is done.
+    #[doc(hidden)]
+    pub fn gives_rewards(&self) -> bool {
+        self.openenv.is_some()
+    }
+
+    /// Gives the tasks of `openenv.seeds`, if that is set.
+    #[doc(hidden)]
+    pub fn seeded_tasks(&self, progress: &dyn Progress) -> Result<Option<SeededTasks>> {
+        self.openenv.as_ref().filter(|_| self.has_seeded_tasks).map(|openenv| openenv.seeded_tasks(progress)).transpose()
+    }
+
     /// Fails if some task cannot be set up. Otherwise gives what its user should know before training on them.
     pub fn check(&self, tasks: &[Task]) -> Result<Vec<String>> {
         let script = if let Some(User::Scripted(column)) = &self.user { Some(column) } else { None };
@@ -200,6 +230,9 @@ impl Environment {
             user.check(task).blame(format!("the task `{}`", task.task_id))?;
         }
         let mut notes = Vec::new();
+        if let Some(openenv) = &self.openenv {
+            notes.extend(openenv.check(tasks)?);
+        }
         let mut strangers = self.recordings.tasks();
         let recorded = self.recordings.tools();
         notes.extend(self.recordings.conflicts.iter().map(|(count, example)| {

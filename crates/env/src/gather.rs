@@ -1,6 +1,7 @@
 //! Collects the tools from everywhere that a pipeline can declare them, and finds what runs each.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use anyhow::Result;
 use indexmap::IndexMap;
@@ -9,6 +10,7 @@ use serde_json::Value;
 
 use crate::environment::{Inputs, Tool};
 use crate::mcp::McpServer;
+use crate::openenv::OpenEnv;
 use crate::python::PythonTools;
 use crate::settings::{EnvironmentSettings, Language, ToolSettings};
 use crate::{Toolset, specs};
@@ -25,6 +27,8 @@ pub(crate) struct Gathered {
     /// What identifies the code of each Python toolset.
     pub python_files: Vec<Value>,
     pub sessionless_servers: Vec<String>,
+    /// It is one of `others` too.
+    pub openenv: Option<Arc<OpenEnv>>,
 }
 
 /// A server, or a user's Python.
@@ -32,6 +36,8 @@ pub(crate) struct OtherToolset {
     pub toolset: Box<dyn Toolset>,
     /// Whether its answers can depend on what an episode has done.
     pub has_state: bool,
+    /// Whether its calls earn rewards, which a recording does not hold.
+    pub gives_rewards: bool,
 }
 
 #[derive(Default)]
@@ -67,9 +73,20 @@ pub(crate) fn gather(settings: &EnvironmentSettings, inputs: &Inputs<'_>) -> Res
     for (name, server) in &settings.mcp {
         let (toolset, specs) = McpServer::new(name, server, inputs.folder.to_owned())?;
         sessionless_servers.extend(toolset.lacks_sessions.then(|| name.clone()));
-        let other = OtherToolset { toolset: Box::new(toolset), has_state: server.stateful };
+        let other = OtherToolset { toolset: Box::new(toolset), has_state: server.stateful, gives_rewards: false };
         if let Some(twice) = found.add(other, specs, &ToolSettings::default()) {
             refuse!("two MCP servers have the tool `{twice}`; choose with environment.mcp.{name}.tools");
+        }
+    }
+
+    let mut openenv = None;
+    if settings.openenv.is_set() {
+        let (toolset, specs) =
+            OpenEnv::new(&settings.openenv, inputs.folder, inputs.seed).blame("environment.openenv")?;
+        let toolset = openenv.insert(Arc::new(toolset)).clone();
+        let other = OtherToolset { toolset: Box::new(toolset), has_state: true, gives_rewards: true };
+        if let Some(twice) = found.add(other, specs, &ToolSettings::default()) {
+            refuse!("the OpenEnv server and an MCP server both have the tool `{twice}`");
         }
     }
 
@@ -97,7 +114,7 @@ pub(crate) fn gather(settings: &EnvironmentSettings, inputs: &Inputs<'_>) -> Res
         }
         python_files.push(toolset.identity.clone());
         let shared = if labels.contains(name) { declared } else { &ToolSettings::default() };
-        let other = OtherToolset { has_state: toolset.is_class, toolset: Box::new(toolset) };
+        let other = OtherToolset { has_state: toolset.is_class, gives_rewards: false, toolset: Box::new(toolset) };
         if let Some(twice) = found.add(other, specs, shared) {
             refuse!("{place}: there is another tool `{twice}` already; a class needs naming only once");
         }
@@ -118,5 +135,5 @@ pub(crate) fn gather(settings: &EnvironmentSettings, inputs: &Inputs<'_>) -> Res
         found.tools.insert(name.clone(), (spec, tool(declared.clone(), toolset)));
     }
     let (specs, tools) = found.tools.into_values().unzip();
-    Ok(Gathered { specs, tools, others: found.others, python_files, sessionless_servers })
+    Ok(Gathered { specs, tools, others: found.others, python_files, sessionless_servers, openenv })
 }

@@ -12,6 +12,7 @@ mod gather;
 mod gold;
 mod mcp;
 mod mcp_lines;
+mod openenv;
 mod python;
 mod recording_file;
 mod replay;
@@ -31,6 +32,8 @@ use anyhow::Result;
 use rollbook_core::{CallStatus, Record, Task, ToolCall};
 
 pub use environment::{Environment, Inputs};
+#[doc(hidden)]
+pub use openenv::SeededTasks;
 pub use session::{Answer, Session};
 pub use settings::EnvironmentSettings;
 pub use specs::read_specs;
@@ -83,9 +86,20 @@ impl Allowance {
         Outcome::failed("out of time")
     }
 
+    fn bound(self, outcome: Outcome) -> Outcome {
+        if outcome.text.len() > self.bytes { self.too_long() } else { outcome }
+    }
+
     fn too_long(self) -> Outcome {
         Outcome::failed(format_args!("the result is over {} bytes", self.bytes))
     }
+}
+
+/// What an environment that gives rewards said of one action.
+#[derive(Clone, Copy)]
+struct Step {
+    reward: f64,
+    is_done: bool,
 }
 
 /// Tools that run in one way.
@@ -98,6 +112,21 @@ trait Toolset: Send + Sync {
 trait Live {
     /// What it has to add to the prompt.
     fn observation(&self) -> Option<&str> {
+        None
+    }
+
+    /// The problem that it poses, if it poses one.
+    fn opening(&self) -> Option<&str> {
+        None
+    }
+
+    /// Its answer to a turn that makes no call, if it takes that as an action.
+    fn hear(&mut self, _reply: &str, _: Allowance) -> Result<Option<Outcome>> {
+        Ok(None)
+    }
+
+    /// Its steps so far, if it gives rewards.
+    fn steps(&self) -> Option<&[Step]> {
         None
     }
 

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rollbook_core::{CallStatus, Message, Record, Replay, Rng, Task, ToolCall};
 
 use crate::environment::Environment;
-use crate::{Allowance, Live, Outcome};
+use crate::{Allowance, Live, Outcome, Step};
 
 /// The environment of one episode. Dropping it tears that down.
 pub struct Session<'a> {
@@ -47,6 +47,46 @@ impl Session<'_> {
         self.live.iter().filter_map(|live| live.observation()).collect()
     }
 
+    /// Gives the messages that the episode starts with.
+    #[doc(hidden)]
+    pub fn opening(&self) -> Vec<Message> {
+        let mut messages = self.task.opening();
+        let Some(Message { content: prompt, .. }) = messages.last_mut() else { return messages };
+        let stored = self.task.input.get("prompt").and_then(|prompt| prompt.as_str());
+        let stored = stored.filter(|stored| self.environment.has_seeded_tasks && prompt.contains(stored));
+        match (self.live.iter().find_map(|live| live.opening()), stored) {
+            (Some(posed), Some(stored)) => *prompt = prompt.replacen(stored, posed, 1),
+            (Some(""), None) | (None, _) => {}
+            (Some(posed), None) => *prompt += &format!("\n\n{posed}"),
+        }
+        *prompt += &self.observation();
+        messages
+    }
+
+    fn steps(&self) -> &[Step] {
+        self.live.iter().find_map(|live| live.steps()).unwrap_or_default()
+    }
+
+    /// Gives the reward of each step so far.
+    #[doc(hidden)]
+    pub fn rewards(&self) -> Vec<f64> {
+        self.steps().iter().map(|step| step.reward).collect()
+    }
+
+    /// Whether the environment has said that the episode is over.
+    #[doc(hidden)]
+    pub fn is_done(&self) -> bool {
+        self.steps().last().is_some_and(|step| step.is_done)
+    }
+
+    /// Gives the environment's answer to a turn that makes no call, if it takes that as an action.
+    #[doc(hidden)]
+    pub fn hear(&mut self, reply: &str, deadline: Instant) -> Result<Option<String>> {
+        let allowance = self.allowance(deadline);
+        let answer = self.live.iter_mut().find_map(|live| live.hear(reply, allowance).transpose()).transpose()?;
+        Ok(answer.map(|outcome| allowance.bound(outcome).text))
+    }
+
     /// Whether the episode is complete once a call of this tool succeeds.
     pub fn is_ended_by(&self, tool: &str) -> bool {
         let mut tools = self.environment.tools().iter().zip(&self.environment.tools);
@@ -72,12 +112,17 @@ impl Session<'_> {
         }
         let tool = &environment.tools[index];
         let recordings = &environment.recordings;
-        let bounded =
-            |outcome: Outcome| if outcome.text.len() > allowance.bytes { allowance.too_long() } else { outcome };
+        let bounded = |outcome| allowance.bound(outcome);
         if let Some(recorded) = tool.is_replayed.then(|| recordings.find(task_id, call)).flatten() {
             return Ok(Answer { outcome: Some(bounded(recorded)), replay: Some(Replay::Hit) });
         }
+        let steps_before = self.steps().len();
         let live = tool.toolset.map(|toolset| self.live[toolset].call(call, allowance).map(bounded)).transpose()?;
+        ensure!(
+            !tool.is_replayed || self.steps()[steps_before..].iter().all(|step| step.reward == 0.0 && !step.is_done),
+            "`{}` earned a reward or ended the episode, which a recording cannot; remove its `key`",
+            call.name
+        );
         let outcome =
             live.map(|outcome| if tool.is_replayed { recordings.record(task_id, call, outcome) } else { Ok(outcome) });
         Ok(Answer { outcome: outcome.transpose()?, replay: tool.is_replayed.then_some(Replay::Miss) })

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
-use rollbook_core::sections;
+use rollbook_core::{Record, sections};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -27,6 +27,8 @@ sections! {
         tools: IndexMap<String, ToolSettings> = IndexMap::new(),
         /// MCP servers, by name.
         mcp: IndexMap<String, McpSettings> = IndexMap::new(),
+        /// An OpenEnv environment.
+        openenv: OpenEnvSettings = OpenEnvSettings::default(),
         /// Whether to check arguments against their schemas. By default true, except for SOP-Bench.
         validate: Option<bool> = None,
         /// Time per call.
@@ -83,6 +85,26 @@ sections! {
         stateful: bool = true,
         /// The tools to offer. By default, all.
         tools: Option<Vec<String>> = None,
+    }
+
+    /// An [OpenEnv environment](standards.md#openenv), with either `command` or `url`.
+    pub OpenEnvSettings {
+        /// A program and its arguments, which listens on the loopback port `$PORT`.
+        command: Vec<String> = Vec::new(),
+        /// The address of one that is running.
+        url: Option<String> = None,
+        /// The variable that holds its bearer token.
+        api_key_env: Option<String> = None,
+        /// In place of a file of tasks: make this many, by resetting it with the seeds from 0.
+        seeds: Option<usize> = None,
+        /// The arguments of each reset. A task's columns `seed` and `reset` add to them.
+        reset: Record = Record::new(),
+        /// The field of an action that takes the policy's whole reply. By default, actions are tool calls.
+        reply: Option<String> = None,
+        /// The fields of an observation that the policy sees. By default, all but `metadata`.
+        observation: Option<Vec<String>> = None,
+        /// Tell the policy of an exception in a step. By default it ends the episode, with no reward.
+        tell_errors: bool = false,
     }
 
     /// Recorded responses, which answer in place of a tool.
@@ -184,6 +206,13 @@ impl Language {
             Self::Python => "code",
             Self::Arithmetic => "expression",
         }
+    }
+}
+
+impl OpenEnvSettings {
+    /// Whether the pipeline has an OpenEnv environment.
+    pub fn is_set(&self) -> bool {
+        serde_json::json!(self) != serde_json::json!(Self::default())
     }
 }
 

@@ -64,6 +64,33 @@ pub struct TaskSettings {
     pub gold_query: Option<String>,
 }
 
+impl Default for TaskSettings {
+    fn default() -> Self {
+        Self {
+            path: None,
+            source: None,
+            query: None,
+            sop_bench: None,
+            val_path: None,
+            test_path: None,
+            val_share: a_tenth(),
+            test_share: a_tenth(),
+            val_count: None,
+            test_count: None,
+            split_by: None,
+            val_values: Vec::new(),
+            test_values: Vec::new(),
+            id: None,
+            family: None,
+            system: None,
+            system_template: None,
+            prompt: prompt_column(),
+            expected: expected_column(),
+            gold_query: None,
+        }
+    }
+}
+
 /// Where the expected answer is.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a column's name, or a list of them")]

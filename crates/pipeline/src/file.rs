@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, refuse};
-use rollbook_ingest::SopBench;
+use rollbook_ingest::{Expected, SopBench};
 use rollbook_journal::PolicyChoice;
 use rollbook_query::{Script, ScriptKind};
-use rollbook_settings::{LineEnds, RewardChoice, Settings, parse, validate};
+use rollbook_settings::{LineEnds, RewardChoice, Settings, is_stated, parse, validate};
 use rollbook_store::is_url;
 
 use crate::scripts::Scripts;
@@ -56,6 +56,9 @@ impl Pipeline {
         }
         environment.resolve(folder);
         adopt_sop_bench(&mut settings)?;
+        if settings.has_own_rewards() {
+            adopt_own_rewards(&mut settings, |keys| is_stated(path, overrides, keys))?;
+        }
 
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
         let mut name = settings.name.clone().unwrap_or_else(|| stem.into());
@@ -122,6 +125,21 @@ fn adopt_sop_bench(Settings { tasks, environment, score, eval, .. }: &mut Settin
         {
             params.entry("tag").or_insert(domain.tag.as_str().into());
         }
+    }
+    Ok(())
+}
+
+/// Unless the file says otherwise, such an environment's rewards train and evaluate, and its tasks need no answers.
+fn adopt_own_rewards(settings: &mut Settings, is_stated: impl Fn(&[&str]) -> Result<bool>) -> Result<()> {
+    let reported = RewardChoice::One("reported".to_owned());
+    if !is_stated(&["score", "reward"])? {
+        settings.score.reward = reported.clone();
+    }
+    if !is_stated(&["eval", "evaluation"])? {
+        settings.eval.evaluation = reported;
+    }
+    if !is_stated(&["tasks", "expected"])? {
+        settings.tasks.expected = Expected::Fields(Vec::new());
     }
     Ok(())
 }

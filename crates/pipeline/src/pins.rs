@@ -38,7 +38,6 @@ pub(crate) fn of_settings(pipeline: &Pipeline) -> Pins {
 
 /// Gives the value of [`Pin::TaskQuery`]. It leaves out paths, which differ with the working folder.
 pub(crate) fn of_task_query(pipeline: &Pipeline, journal: &Journal) -> String {
-    let Some(query) = &pipeline.scripts.tasks else { return "none".to_owned() };
     let tasks = &pipeline.settings.tasks;
     let first =
         json!([tasks.val_share, tasks.test_share, tasks.id, tasks.family, tasks.system, tasks.prompt, tasks.expected]);
@@ -46,6 +45,9 @@ pub(crate) fn of_task_query(pipeline: &Pipeline, journal: &Journal) -> String {
     let later = json!([tasks.val_count, tasks.test_count, tasks.split_by, tasks.system_template, tasks.gold_query]);
     let is_unused = later.as_array().into_iter().flatten().all(Value::is_null);
     let reading = if is_unused { first } else { json!([first, later, tasks.val_values, tasks.test_values]) };
+    let Some(query) = &pipeline.scripts.tasks else {
+        return if pipeline.settings.makes_tasks() { fingerprint(reading) } else { "none".to_owned() };
+    };
     // Release d311aea hashed the query's comments and spacing too.
     let verbatim = fingerprint(json!([query.text, reading]));
     if journal.has_pinned(Pin::TaskQuery, &verbatim) { verbatim } else { fingerprint(json!([query.code(), reading])) }

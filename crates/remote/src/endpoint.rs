@@ -128,9 +128,17 @@ impl Endpoint {
 
     /// As [`Self::post_for`], for an answer in JSON.
     pub fn post(&self, path: &str, body: &Value, deadline: Option<Instant>) -> Result<Value> {
-        self.post_for(path, body, deadline, |_, text| {
-            serde_json::from_str(text).map_err(|_| anyhow!("the answer is not JSON: {text:.300}"))
-        })
+        self.post_for(path, body, deadline, |_, text| as_json(text))
+    }
+
+    /// Gets the JSON at its URL with `path` appended, in one try.
+    #[doc(hidden)]
+    pub fn get(&self, path: &str) -> Result<Value> {
+        let key = key_from(self.api_key_env.as_deref())?;
+        match self.send(path, None, key.as_deref(), None) {
+            Ok((_, text)) => as_json(&text),
+            Err(Failure::Lasting(cause) | Failure::Passing(cause, _)) => Err(cause),
+        }
     }
 
     /// Posts to its URL with `path` appended, and gives `read` the status and text of a success. If that cannot read
@@ -146,7 +154,7 @@ impl Endpoint {
         let key = key_from(self.api_key_env.as_deref())?;
         let mut retries = 0;
         loop {
-            let sent = self.semaphore.pass(|| self.send(path, &body, key.as_deref(), deadline));
+            let sent = self.semaphore.pass(|| self.send(path, Some(&body), key.as_deref(), deadline));
             match sent.and_then(|(status, text)| read(status, &text).map_err(|cause| Failure::Passing(cause, None))) {
                 Ok(answer) => return Ok(answer),
                 Err(Failure::Lasting(cause)) => return Err(cause),
@@ -175,11 +183,11 @@ impl Endpoint {
         *next = Instant::now() + Duration::from_secs_f64(rate.recip());
     }
 
-    /// One request.
+    /// Sends one request, which is a GET if it has no `body`.
     fn send(
         &self,
         path: &str,
-        body: &str,
+        body: Option<&str>,
         key: Option<&str>,
         deadline: Option<Instant>,
     ) -> Result<(u16, String), Failure> {
@@ -189,9 +197,10 @@ impl Endpoint {
         }
         let limit = left().clamp(Duration::from_millis(1), Duration::from_secs_f64(self.limits.max_seconds));
         let url = if path.is_empty() { self.url.clone() } else { format!("{}{path}", self.url.trim_end_matches('/')) };
+        let request = if body.is_some() { self.agent.post(&url) } else { self.agent.get(&url).force_send_body() };
+        let mut request = request.config().timeout_global(Some(limit)).build().content_type("application/json");
+        let body = body.unwrap_or_default();
         let signed = self.signer.as_ref().map_or(Ok(Vec::new()), |sign| sign(&url, body)).map_err(Failure::Lasting)?;
-        let mut request =
-            self.agent.post(url).config().timeout_global(Some(limit)).build().content_type("application/json");
         if let Some((name, value)) = &self.header {
             request = request.header(*name, value);
         }
@@ -229,6 +238,10 @@ impl Endpoint {
             _ => Err(Failure::Lasting(anyhow!(cause))),
         }
     }
+}
+
+fn as_json(text: &str) -> Result<Value> {
+    serde_json::from_str(text).map_err(|_| anyhow!("the answer is not JSON: {text:.300}"))
 }
 
 /// The header holds seconds, or a date.

@@ -8,6 +8,7 @@
 mod endpoint;
 mod guard;
 mod imports;
+mod local_server;
 mod process;
 mod python;
 mod semaphore;
@@ -18,6 +19,8 @@ pub use endpoint::{Endpoint, Limits, is_loopback, key_from};
 #[doc(hidden)]
 pub use imports::Sources;
 pub use imports::imported_by;
+#[doc(hidden)]
+pub use local_server::LocalServer;
 pub use process::{Process, files_named, without_secrets};
 pub use python::{PythonWorker, Unanswered, split_reference};
 pub use semaphore::Semaphore;

@@ -29,7 +29,8 @@ pub use servers::{SamplerKind, SamplerSettings, Served, Server};
 
 use crate::recorder::{Recorder, Seat, environment_failed};
 
-/// An outside agent may never call again, so the sampler waits only this long for more calls to join a batch.
+/// An outside agent may never call again, and an episode may be waiting for another's OpenEnv session. With either, the
+/// sampler waits only this long for more calls to join a batch.
 const LINGER: Duration = Duration::from_millis(150);
 
 /// The budgets of one episode. Each has its own stop reason.
@@ -90,8 +91,8 @@ impl Harness<'_> {
     pub fn play_routed(&self, policy: Policy<'_>, starts: &[Start<'_>], wants_routes: bool) -> Vec<RoutedEpisode> {
         let (seats, local): (Vec<_>, _) = match policy {
             Policy::Local(sampler) => {
-                let (seats, batcher) =
-                    batcher::seats(starts.len(), sampler.context_length(), self.agent.map(|_| LINGER));
+                let linger = (self.agent.is_some() || self.environment.gives_rewards()).then_some(LINGER);
+                let (seats, batcher) = batcher::seats(starts.len(), sampler.context_length(), linger);
                 (seats.into_iter().map(Seat::Local).collect(), Some((batcher, sampler)))
             }
             Policy::Served(served) => (starts.iter().map(|_| Seat::Served(served)).collect(), None),

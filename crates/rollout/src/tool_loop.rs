@@ -7,6 +7,7 @@ use anyhow::anyhow;
 use rollbook_chat::{Chat, Malformed};
 use rollbook_core::{CallStatus, Message, Role, StopReason, Task, ToolCall, Turn};
 use rollbook_env::{Environment, Outcome, Session};
+use serde_json::json;
 
 use crate::recorder::{Prompt, Recorder, Stop, environment_failed};
 
@@ -16,36 +17,54 @@ pub(crate) fn play(chat: &Chat, environment: &Environment, task: &Task, recorder
         Ok(session) => session,
         Err(cause) => return environment_failed(cause),
     };
-    if let Some(prompt) = recorder.episode.messages.last_mut() {
-        prompt.content += &session.observation();
-    }
+    recorder.episode.messages = session.opening();
     // The n-th assistant message belongs to turn n, even if it came with the prompt.
     let examples = recorder.episode.messages.iter().filter(|message| message.role == Role::Assistant).count();
     recorder.episode.turns.resize(examples, Turn::default());
-    let Err(stop) = converse(chat, &mut session, recorder);
+    let mut first_steps = vec![0; examples];
+    let Err(stop) = converse(chat, environment, &mut session, recorder, &mut first_steps);
+    if environment.gives_rewards() {
+        first_steps.truncate(recorder.episode.turns.len());
+        recorder.episode.agent_report = Some(report(&session, &first_steps));
+    }
     match session.finish().map(|state| recorder.episode.final_state = state) {
         Err(cause) if !stop.0.is_failure() => environment_failed(cause),
         _ => stop,
     }
 }
 
-fn converse(chat: &Chat, session: &mut Session<'_>, recorder: &mut Recorder<'_>) -> Result<Infallible, Stop> {
+/// Writes the environment's rewards as an agent would report them, with each turn's steps added up.
+fn report(session: &Session<'_>, first_steps: &[usize]) -> String {
+    let of_steps = session.rewards();
+    let ends = first_steps.iter().skip(1).copied().chain([of_steps.len()]);
+    let of_turns = first_steps.iter().zip(ends).map(|(&first, end)| of_steps[first..end].iter().fold(0.0, |a, b| a + b));
+    let rewards = Some(Vec::from_iter(of_turns)).filter(|rewards| !rewards.is_empty());
+    json!({"rewards": rewards, "metrics": {"done": f64::from(session.is_done())}}).to_string()
+}
+
+/// `first_steps` gets, for each turn, how many steps the environment had taken before it.
+fn converse(
+    chat: &Chat,
+    environment: &Environment,
+    session: &mut Session<'_>,
+    recorder: &mut Recorder<'_>,
+    first_steps: &mut Vec<usize>,
+) -> Result<Infallible, Stop> {
     let last_turn = recorder.episode.turns.len() + recorder.budgets.turns.saturating_sub(1);
     let mut parent = None;
     loop {
         let messages = recorder.episode.messages.clone();
         let turn = recorder.episode.turns.len();
+        first_steps.push(session.rewards().len());
         let taken = recorder.take_turn(&Prompt { chat, messages: &messages, parent, max_tokens: None, stops: &[] })?;
         taken.cut_by.map_or(Ok(()), Err)?;
         parent = taken.is_closed.then_some([turn, messages.len()]);
 
         let attempts = taken.reply.calls;
-        let mut said = None;
-        if attempts.is_empty() {
-            let reply = session.user_reply(&recorder.episode.messages, recorder.seed, recorder.deadline());
-            said = Some(reply.map_err(environment_failed)?.ok_or(StopReason::Completed)?);
-        }
-        let can_end = attempts.iter().flatten().any(|call| session.is_ended_by(&call.name));
+        let said = attempts.is_empty().then(|| respond(session, recorder, &taken.reply.message.content)).transpose()?;
+        // Only an environment that gives rewards can say which call will be the last.
+        let can_end = environment.gives_rewards() && !attempts.is_empty()
+            || attempts.iter().flatten().any(|call| session.is_ended_by(&call.name));
         if turn >= last_turn && !can_end {
             return Err(StopReason::TurnLimit.into());
         }
@@ -54,7 +73,7 @@ fn converse(chat: &Chat, session: &mut Session<'_>, recorder: &mut Recorder<'_>)
         for (index, attempt) in (recorder.episode.calls.len() - attempts.len()..).zip(&attempts) {
             answer(session, recorder, index, attempt)?;
             let has_succeeded = recorder.episode.calls[index].status == CallStatus::Ok;
-            if has_succeeded && attempt.as_ref().is_ok_and(|call| session.is_ended_by(&call.name)) {
+            if session.is_done() || has_succeeded && attempt.as_ref().is_ok_and(|call| session.is_ended_by(&call.name)) {
                 return Err(StopReason::Completed.into());
             }
         }
@@ -67,6 +86,18 @@ fn converse(chat: &Chat, session: &mut Session<'_>, recorder: &mut Recorder<'_>)
             return Err(StopReason::InvalidCallLimit.into());
         }
     }
+}
+
+/// Gives what the environment or the user says to a turn that makes no call.
+fn respond(session: &mut Session<'_>, recorder: &Recorder<'_>, reply: &str) -> Result<String, Stop> {
+    let deadline = recorder.deadline();
+    let said = match session.hear(reply, deadline).map_err(environment_failed)? {
+        Some(_) if session.is_done() => None,
+        Some(_) if Instant::now() >= deadline => return Err(StopReason::TimeLimit.into()),
+        Some(observation) => Some(observation),
+        None => session.user_reply(&recorder.episode.messages, recorder.seed, deadline).map_err(environment_failed)?,
+    };
+    Ok(said.ok_or(StopReason::Completed)?)
 }
 
 fn answer(

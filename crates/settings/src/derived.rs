@@ -13,6 +13,16 @@ use crate::fullness::Fullness;
 use crate::settings::{ModelSettings, RolloutSettings, Settings};
 
 impl Settings {
+    /// Whether the environment makes the tasks, so that no file has them.
+    pub fn makes_tasks(&self) -> bool {
+        self.environment.openenv.seeds.is_some()
+    }
+
+    /// Whether the environment follows a standard by which it gives its own rewards.
+    pub fn has_own_rewards(&self) -> bool {
+        self.environment.openenv.is_set()
+    }
+
     pub fn limits(&self) -> Limits {
         let train = &self.train;
         let eval = &self.eval;

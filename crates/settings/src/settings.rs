@@ -27,6 +27,7 @@ pub struct Settings {
     pub model: ModelSettings,
     #[serde(default)]
     pub from: FromSettings,
+    #[serde(default)]
     pub tasks: TaskSettings,
     #[serde(default)]
     pub environment: EnvironmentSettings,

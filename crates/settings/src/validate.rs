@@ -45,10 +45,11 @@ pub fn validate(settings: &Settings) -> Result<()> {
     if model.name.is_empty() {
         refuse!("model.name must name a model on the Hugging Face hub, or a folder");
     }
-    if [tasks.path.is_some(), tasks.query.is_some(), tasks.sop_bench.is_some()].iter().filter(|&&is_set| is_set).count()
-        != 1
-    {
-        refuse!("set one of tasks.path, tasks.query and tasks.sop_bench");
+    let sources = [tasks.path.is_some(), tasks.query.is_some(), tasks.sop_bench.is_some(), settings.makes_tasks()];
+    if sources.into_iter().filter(|&is_set| is_set).count() != 1 {
+        refuse!(
+            "set one of tasks.path, tasks.query and tasks.sop_bench, unless environment.openenv.seeds or [verifiers] makes the tasks"
+        );
     }
     if tasks.gold_query.is_some() && !matches!(&tasks.expected, Expected::Column(column) if column == "expected") {
         refuse!("set tasks.expected or tasks.gold_query, not both");

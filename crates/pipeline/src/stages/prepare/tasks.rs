@@ -28,14 +28,16 @@ pub(super) struct TaskRows {
 }
 
 impl TaskRows {
-    /// A query runs only once, since the store that it reads keeps growing.
+    /// A query runs only once, since the store that it reads keeps growing. An environment, too, makes its tasks only once.
     pub(super) fn read(context: &Context<'_>, journal: &Journal) -> Result<Self> {
         let settings = &context.settings().tasks;
-        if context.scripts().tasks.is_some() && journal.is_prepared() {
+        if (context.scripts().tasks.is_some() || context.settings().makes_tasks()) && journal.is_prepared() {
             return Ok(Self { rows: context.tasks(journal)?.to_vec(), ..Self::default() });
         }
-        let mut tasks = read_with_databases(context, journal)?;
-        let mut notes = Vec::from_iter(settings.system.as_deref().and_then(|system| unfilled_braces(system, &tasks)));
+        let mut notes = Vec::new();
+        let records = records(context, journal, &mut notes)?;
+        let mut tasks = read_with_databases(context, journal, records)?;
+        notes.extend(settings.system.as_deref().and_then(|system| unfilled_braces(system, &tasks)));
         if let Some(column) = &settings.gold_query {
             notes.extend(run_gold_queries(context.environment(journal)?, column, &mut tasks)?);
         }
@@ -64,14 +66,30 @@ pub(super) fn first_change<'a>(old: impl IntoIterator<Item = &'a TaskRow>, new: 
     })
 }
 
-/// Where tasks have databases of their own, a prompt can show each one's schema.
-fn read_with_databases(context: &Context<'_>, journal: &Journal) -> Result<Vec<PreparedTask>> {
+/// Gives the rows of tasks that come from no file of the user's.
+fn records(context: &Context<'_>, journal: &Journal, notes: &mut Vec<String>) -> Result<Option<Vec<Record>>> {
     let settings = context.settings();
-    let records = match (&context.scripts().tasks, &settings.tasks.sop_bench) {
-        (Some(query), _) => Some(Snapshot::of_store(journal.store())?.query(query)?.records()?),
-        (None, Some(folder)) => Some(SopBench::read(folder)?.tasks()?),
-        (None, None) => None,
-    };
+    if let Some(query) = &context.scripts().tasks {
+        return Snapshot::of_store(journal.store())?.query(query)?.records().map(Some);
+    } else if let Some(folder) = &settings.tasks.sop_bench {
+        return SopBench::read(folder)?.tasks().map(Some);
+    } else if !settings.makes_tasks() {
+        return Ok(None);
+    }
+    let made = context.environment(journal)?.seeded_tasks(context.progress)?;
+    Ok(made.map(|made| {
+        notes.extend(made.notes);
+        made.records
+    }))
+}
+
+/// Where tasks have databases of their own, a prompt can show each one's schema.
+fn read_with_databases(
+    context: &Context<'_>,
+    journal: &Journal,
+    records: Option<Vec<Record>>,
+) -> Result<Vec<PreparedTask>> {
+    let settings = context.settings();
     let environment = settings.environment.database.as_ref().map(|_| context.environment(journal)).transpose()?;
     let describe =
         |columns: &Record| environment.map_or(Ok(None), |environment| environment.describe_database(columns));
