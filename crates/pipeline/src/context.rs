@@ -4,7 +4,7 @@
 
 use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use rollbook_chat::Chat;
@@ -110,6 +110,16 @@ impl<'a> Context<'a> {
     pub(crate) fn environment(&self, journal: &Journal) -> Result<&Environment> {
         journal.check_pin(Pin::Environment, self.environment_pin(journal)?)?;
         once(&self.loaded.environment, || self.new_environment(journal))
+    }
+
+    /// Gives the outside agent, with its gateway listening, if the pipeline has one.
+    pub(crate) fn agent(&self) -> Result<Option<Arc<Agent>>> {
+        let mut agent = self.shared.agent.lock().unwrap_or_else(PoisonError::into_inner);
+        if agent.is_none() && self.pipeline.has_agent() {
+            let started = agent.insert(Arc::new(Agent::new(&self.settings().agent, &self.pipeline.folder)?));
+            self.progress.note(&format!("gateway: at {}", started.gateway_url()));
+        }
+        Ok(agent.clone())
     }
 
     /// Gives the environment's fingerprint, in the form that the run's line began with.

@@ -107,25 +107,6 @@ pub(crate) fn write_messages(messages: &[Message], strays: &[usize]) -> Vec<Valu
     [written, held].concat()
 }
 
-/// A whole completion as server-sent events.
-pub(crate) fn as_events(mut completion: Value, with_usage: bool) -> String {
-    let mut choice = completion["choices"][0].take();
-    let usage = completion["usage"].take();
-    let mut delta = choice["message"].take();
-    let calls = delta.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
-    calls.enumerate().for_each(|(index, call)| call["index"] = index.into());
-    completion["object"] = "chat.completion.chunk".into();
-    let chunks = [
-        (json!([{"index": 0, "delta": delta, "finish_reason": null}]), Value::Null),
-        (json!([{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]), Value::Null),
-    ];
-    let events = chunks.into_iter().chain(with_usage.then(|| (json!([]), usage))).map(|(choices, usage)| {
-        (completion["choices"], completion["usage"]) = (choices, usage);
-        format!("data: {completion}\n\n")
-    });
-    events.chain(["data: [DONE]\n\n".to_owned()]).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -61,8 +61,18 @@ pub(crate) struct Taken {
     pub cut_by: Option<StopReason>,
     /// Whether its tokens close its message, so that a later turn can continue from them.
     pub is_closed: bool,
-    /// Those of its context, and its own.
-    pub tokens: [usize; 2],
+    /// The text among the prompt's `stops` that ended it.
+    pub stop: Option<String>,
+    pub context_tokens: usize,
+    pub sampled_tokens: usize,
+}
+
+/// A sampled turn, as text.
+struct Written {
+    reply: Reply,
+    finish: Finish,
+    is_closed: bool,
+    stop: Option<String>,
 }
 
 pub(crate) struct Recorder<'a> {
@@ -79,6 +89,22 @@ pub(crate) struct Recorder<'a> {
 impl<'a> Recorder<'a> {
     pub(crate) fn new(seat: &'a Seat<'a>, sampling: Sampling, budgets: Budgets, seed: u64) -> Self {
         Self { episode: Episode::new(Vec::new()), budgets, sampling, seed, routes: None, seat, started: Instant::now() }
+    }
+
+    /// Gives one with the same seat, budgets and deadline, and no turn.
+    pub(crate) fn blank(&self) -> Self {
+        Self { episode: Episode::new(Vec::new()), routes: self.routes.as_ref().map(|_| Vec::new()), ..*self }
+    }
+
+    /// Undoes the last [`Self::take_turn`], if nothing has been added to the episode since.
+    pub(crate) fn withdraw_turn(&mut self) {
+        self.episode.turns.pop();
+        self.episode.messages.pop();
+        let number = self.episode.turns.len();
+        self.episode.calls.retain(|call| call.turn != number);
+        if let Some(routes) = &mut self.routes {
+            routes.pop_if(|(turn, _)| *turn == number);
+        }
     }
 
     pub(crate) fn finish(self, stop: Stop) -> RoutedEpisode {
@@ -147,17 +173,18 @@ impl<'a> Recorder<'a> {
             (Some(server), _) => {
                 let malformed = self.episode.calls.iter().filter(|call| call.status == CallStatus::Malformed);
                 let strays = Vec::from_iter(malformed.filter_map(|call| call.result_index));
-                server.converse(prompt, &strays, request).map(|(reply, finish)| (reply, finish, false))
+                let said = server.converse(prompt, &strays, request);
+                said.map(|(reply, finish)| Written { reply, finish, is_closed: false, stop: None })
             }
             (_, Seat::Local(seat)) => seat.sample(request, known_routes).and_then(&mut take),
             (_, Seat::Served(served)) => served.sample(request, known_routes).and_then(&mut take),
         };
-        let (mut reply, finish, is_closed) = answer.map_err(sampler_failed)?;
+        let Written { mut reply, finish, is_closed, stop } = answer.map_err(sampler_failed)?;
 
         // Calls are recorded before any budget is checked. A turn that was cut off is no fault of syntax.
         reply.calls.retain(|call| call.is_ok() || finish == Finish::Stop);
         let message = self.episode.messages.len();
-        let tokens = [context.len(), turn.sampled_ids.len()];
+        let sampled_tokens = turn.sampled_ids.len();
         let calls =
             reply.calls.iter().enumerate().map(|(index, attempt)| unanswered([number, index, message], attempt));
         self.episode.calls.extend(calls);
@@ -171,7 +198,7 @@ impl<'a> Recorder<'a> {
             Finish::Length => Some(tightest),
             Finish::Deadline => Some(StopReason::TimeLimit),
         };
-        Ok(Taken { reply, cut_by, is_closed, tokens })
+        Ok(Taken { reply, cut_by, is_closed, stop, context_tokens: context.len(), sampled_tokens })
     }
 }
 
@@ -181,24 +208,28 @@ fn read(
     answer: RoutedCompletion,
     turn: &mut Turn,
     routes: &mut Vec<Route>,
-) -> anyhow::Result<(Reply, Finish, bool)> {
+) -> anyhow::Result<Written> {
     let chat = prompt.chat;
     let Completion { mut ids, mut logprobs, mut kept_ids, finish } = answer.completion;
     *routes = answer.routes;
     let stop_in = |ids: &[u32]| {
         let text = chat.decode(ids).ok()?;
-        prompt.stops.iter().filter_map(|stop| text.find(stop)).min().map(|at| text[..at].to_owned())
+        let (at, stop) = prompt.stops.iter().filter_map(|stop| Some((text.find(stop)?, stop))).min()?;
+        Some((text[..at].to_owned(), stop))
     };
     let answer = match (!prompt.stops.is_empty()).then(|| stop_in(&ids)).flatten() {
-        Some(before) => {
+        Some((before, stop)) => {
             let count = 1 + Vec::from_iter(1..=ids.len()).partition_point(|&count| stop_in(&ids[..count]).is_none());
             routes.truncate(routes.len().saturating_sub(ids.len() - count));
             ids.truncate(count);
             logprobs.truncate(count);
             kept_ids.iter_mut().for_each(|sets| sets.truncate(count));
-            (chat.parse(&before), Finish::Stop, false)
+            Written { reply: chat.parse(&before), finish: Finish::Stop, is_closed: false, stop: Some(stop.clone()) }
         }
-        None => (chat.reply(&ids)?, finish, ids.last().is_some_and(|last| chat.stop_ids().contains(last))),
+        None => {
+            let is_closed = ids.last().is_some_and(|last| chat.stop_ids().contains(last));
+            Written { reply: chat.reply(&ids)?, finish, is_closed, stop: None }
+        }
     };
     turn.sampled_ids = ids;
     turn.logprobs = logprobs;

@@ -3,13 +3,12 @@
 mod claims;
 mod serving;
 
-use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use rollbook_core::{Episode, Progress, Replay, Rng, RoutedEpisode, Sampling, Split, StopReason, Task, list_counts};
 use rollbook_journal::{Event, Journal, PolicyId, Round};
-use rollbook_rollout::{Agent, Harness, Policy, SamplerKind, Start};
+use rollbook_rollout::{Harness, Policy, SamplerKind, Start};
 use rollbook_settings::Settings;
 use rollbook_store::rows::{RolloutRow, RouteRow, Source};
 use rollbook_store::{Draft, EpisodeRows};
@@ -97,6 +96,9 @@ impl Worker {
             unless_all_fail(journal.run(), plan, &starts, |starts| self.play(context, journal, learner, plan, starts))?;
         tracing::debug!(round = %plan.round, episodes = episodes.len(), seconds = started.elapsed().as_secs_f64(), "sampled");
         note_trouble(plan.round, episodes.iter().map(|routed| &routed.episode), context.progress);
+        for note in context.agent()?.iter().flat_map(|agent| agent.take_notes()) {
+            context.progress.note(&format!("{}: {note}", plan.round));
+        }
 
         let mut draft =
             Event::Rollout { round: plan.round, policy: plan.policy, groups: groups.to_vec(), of: plan.tasks.len() }
@@ -121,7 +123,7 @@ impl Worker {
     ) -> Result<Vec<RoutedEpisode>> {
         let chat = context.chat(journal)?;
         let environment = context.environment(journal)?;
-        let agent = outside_agent(context)?;
+        let agent = context.agent()?;
         if let Some(agent) = &agent {
             agent.wake()?;
         }
@@ -148,16 +150,6 @@ impl Worker {
         );
         Ok(episodes)
     }
-}
-
-/// Gives the user's own agent, with its gateway listening, if the pipeline has one.
-fn outside_agent(context: &Context<'_>) -> Result<Option<Arc<Agent>>> {
-    let mut agent = context.shared.agent.lock().unwrap_or_else(PoisonError::into_inner);
-    if agent.is_none() && context.pipeline.has_agent() {
-        let started = agent.insert(Arc::new(Agent::new(&context.settings().agent, &context.pipeline.folder)?));
-        context.progress.note(&format!("gateway: at {}", started.gateway_url()));
-    }
-    Ok(agent.clone())
 }
 
 /// One rollout of a group, before it is played.

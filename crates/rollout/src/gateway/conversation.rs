@@ -4,15 +4,15 @@
 //! context, so an edited history starts a branch, and no token is trained under a context that it did not have.
 
 use std::collections::HashSet;
-use std::time::SystemTime;
 
 use rollbook_chat::Chat;
-use rollbook_core::{BlameInput, CallStatus, Message, Role, StopReason, ToolSpec};
-use serde_json::{Value, json};
+use rollbook_core::{CallStatus, Episode, Message, Role, StopReason, ToolSpec};
+use serde_json::Value;
 
-use super::Refusal;
-use crate::openai::{CALL_ID, read_message, read_tools, write_message};
-use crate::recorder::{Prompt, Recorder, Stop, Taken};
+use super::call::{Ending, IS_ERROR, ModelAnswer, ModelCall, Refusal};
+use super::contract::Contract;
+use crate::openai::CALL_ID;
+use crate::recorder::{Prompt, Recorder, Stop};
 
 /// A turn that a later request can continue.
 struct Served {
@@ -24,40 +24,23 @@ struct Served {
     messages: Vec<Message>,
 }
 
-/// The model calls of one episode.
-#[derive(Default)]
-pub(crate) struct Conversation {
+/// The calls that one episode makes to one model.
+pub(super) struct Conversation {
+    /// It is in the id of each tool call, since agents take equal ids for the same call.
+    nonce: String,
     served: Vec<Served>,
-    /// How the latest call ended, if not well.
-    pub stop: Option<Stop>,
+    /// Whether the episode's messages end with its last turn.
+    ends_on_turn: bool,
+    /// The last two turns, since the last may be withdrawn.
+    latest: Vec<Latest>,
+    /// Why it can have no further turn, and what each further call is told.
+    spent: Option<(Stop, Refusal)>,
 }
 
-struct Asked {
-    messages: Vec<Message>,
-    tools: Vec<ToolSpec>,
-    max_tokens: Option<usize>,
-    stops: Vec<String>,
-}
-
-fn read(body: &Value) -> anyhow::Result<Asked> {
-    let listed = body["messages"].as_array().filter(|messages| !messages.is_empty());
-    let listed = listed.ok_or(anyhow::anyhow!("`messages` must be a list of at least one"))?.iter().enumerate();
-    let messages =
-        listed.map(|(index, message)| Ok(read_message(message).blame(format!("messages[{index}]"))?.message));
-    anyhow::ensure!(body["n"].as_u64().is_none_or(|count| count == 1), "`n` must be 1");
-    let stops = body["stop"].as_array().map_or(std::slice::from_ref(&body["stop"]), Vec::as_slice);
-    Ok(Asked {
-        messages: messages.collect::<anyhow::Result<_>>()?,
-        tools: if body["tool_choice"] == "none" { Vec::new() } else { read_tools(&body["tools"])? },
-        max_tokens: body["max_completion_tokens"].as_u64().or(body["max_tokens"].as_u64()).map(|most| most as usize),
-        stops: stops
-            .iter()
-            .filter_map(Value::as_str)
-            .filter(|stop| !stop.is_empty())
-            .take(64)
-            .map(str::to_owned)
-            .collect(),
-    })
+struct Latest {
+    contract: Contract,
+    /// The budget that cut it off.
+    cut_by: Option<StopReason>,
 }
 
 /// Agents trim what the policy wrote, drop its reasoning and write its arguments anew. None of that is an edit.
@@ -73,14 +56,25 @@ fn repeats(sent: &Message, kept: &Message) -> bool {
         && (sent.reasoning.is_none() || sent.reasoning == kept.reasoning)
 }
 
-fn call_id(turn: usize, index: usize) -> String {
-    format!("call_{turn}_{index}")
+/// Counts the tokens that `call` would be sampled after, if none were reused.
+pub(super) fn count_tokens(call: ModelCall, chat: &Chat) -> Result<usize, Refusal> {
+    let context = chat.with_tools(call.tools).and_then(|chat| chat.context_after(&call.messages, None));
+    Ok(context.map_err(Refusal::invalid)?.ids.len())
 }
 
 impl Conversation {
-    /// Of the turns that `asked` repeats, the one that covers the most, with the number of messages that it covers.
+    pub(super) fn new() -> Self {
+        let nonce = format!("{:.12}", uuid::Uuid::new_v4().simple().to_string());
+        Self { nonce, served: Vec::new(), ends_on_turn: true, latest: Vec::new(), spent: None }
+    }
+
+    fn call_id(&self, turn: usize, index: usize) -> String {
+        format!("call_{}_{turn}_{index}", self.nonce)
+    }
+
+    /// Of the turns that `call` repeats, the one that covers the most, with the number of messages that it covers.
     /// Those are replaced by the messages as they were served.
-    fn continued(&self, asked: &mut Asked) -> Option<(usize, usize)> {
+    fn continued(&self, call: &mut ModelCall) -> Option<(usize, usize)> {
         let mut covered: Vec<Option<usize>> = Vec::new();
         for served in &self.served {
             let span = served
@@ -89,119 +83,129 @@ impl Conversation {
                 .map(|start| start..start + served.messages.len());
             let is_repeated =
                 |sent: &[Message]| sent.iter().zip(&served.messages).all(|(sent, kept)| repeats(sent, kept));
-            let span = span.filter(|span| {
-                served.tools == asked.tools && asked.messages.get(span.clone()).is_some_and(is_repeated)
-            });
+            let span = span
+                .filter(|span| served.tools == call.tools && call.messages.get(span.clone()).is_some_and(is_repeated));
             covered.push(span.map(|span| span.end));
         }
         let (end, index) = covered.iter().enumerate().filter_map(|(index, end)| Some(((*end)?, index))).max()?;
         let line = std::iter::successors(Some(index), |&index| self.served[index].parent);
         let kept = line.flat_map(|index| self.served[index].messages.iter().rev());
-        asked.messages[..end].iter_mut().rev().zip(kept).for_each(|(sent, kept)| sent.clone_from(kept));
+        call.messages[..end].iter_mut().rev().zip(kept).for_each(|(sent, kept)| sent.clone_from(kept));
         Some((index, end))
     }
 
-    /// Answers one request for a chat completion.
-    pub(crate) fn complete(
+    /// Samples one turn. Once a budget has refused a call, it refuses all, or a shorter retry would erase that.
+    pub(super) fn answer(
         &mut self,
-        body: &Value,
+        mut call: ModelCall,
         chat: &Chat,
         recorder: &mut Recorder<'_>,
-    ) -> Result<Value, Refusal> {
-        let mut asked = read(body).map_err(Refusal::invalid)?;
-        let chat = &chat.with_tools(asked.tools.clone()).map_err(Refusal::invalid)?;
+    ) -> Result<ModelAnswer, Refusal> {
+        if let Some((_, refusal)) = &self.spent {
+            return Err(refusal.clone());
+        }
+        let chat = &chat.with_tools(call.tools.clone()).map_err(Refusal::invalid)?;
         let turn = recorder.episode.turns.len();
-        let (parent, covered) = self.continued(&mut asked).map_or((None, 0), |(index, end)| (Some(index), end));
+        let (parent, covered) = self.continued(&mut call).map_or((None, 0), |(index, end)| (Some(index), end));
         // What a template refuses, such as roles out of order, is the request's fault and not the sampler's.
-        chat.render(&asked.messages, true).map_err(Refusal::invalid)?;
-        let Asked { mut messages, tools, max_tokens, stops } = asked;
+        chat.render(&call.messages, true).map_err(Refusal::invalid)?;
+        let ModelCall { mut messages, tools, tool_choice, schema, max_tokens, stops, .. } = call;
         let link = parent.map(|index| [self.served[index].turn, covered - 1]);
-        log(recorder, &messages[covered..], link.map(|[parent, _]| parent + 1).unwrap_or(0) == turn);
+        let is_straight_on = self.ends_on_turn && link.map_or(0, |[parent, _]| parent + 1) == turn;
+        self.log(&mut recorder.episode, &messages[covered..], is_straight_on);
 
-        let taken = match turn < recorder.budgets.turns {
-            true => recorder.take_turn(&Prompt { chat, messages: &messages, parent: link, max_tokens, stops: &stops }),
-            false => Err(StopReason::TurnLimit.into()),
+        let taken = if turn < recorder.budgets.turns {
+            recorder.take_turn(&Prompt { chat, messages: &messages, parent: link, max_tokens, stops: &stops })
+        } else {
+            Err(StopReason::TurnLimit.into())
         };
-        let taken = taken.map_err(|stop| {
-            let refusal = match &stop {
-                Stop(_, Some(cause)) => Refusal(500, "sampler_error", format!("{cause:#}")),
-                Stop(StopReason::TurnLimit, _) => {
-                    Refusal(400, "turn_limit", format!("this rollout has had its {turn} turns"))
-                }
-                Stop(reason, _) => {
-                    Refusal(400, "context_length_exceeded", format!("the conversation leaves no room: {reason}"))
-                }
-            };
-            self.stop = Some(stop);
-            refusal
-        })?;
-        // A call that the agent itself kept short has met no budget.
-        let is_own_limit = max_tokens.is_some_and(|most| most < recorder.budgets.tokens_per_turn);
-        self.stop = taken.cut_by.filter(|&by| !(is_own_limit && by == StopReason::TurnTokenLimit)).map(Stop::from);
+        let taken = taken.map_err(|stop| self.spend(stop, turn))?;
+        self.ends_on_turn = true;
+        let well_formed = taken.reply.calls.iter().enumerate().filter(|(_, call)| call.is_ok());
+        let answer = ModelAnswer {
+            message: taken.reply.message.clone(),
+            call_ids: well_formed.map(|(index, _)| self.call_id(turn, index)).collect(),
+            ending: if taken.cut_by.is_some() { Ending::CutOff } else { taken.stop.map_or(Ending::Whole, Ending::At) },
+            input_tokens: taken.context_tokens,
+            output_tokens: taken.sampled_tokens,
+        };
         if taken.is_closed {
             messages.push(taken.reply.message.clone());
-            self.served.push(Served { turn, tools, parent, messages: messages.split_off(covered) });
+            self.served.push(Served { turn, tools: tools.clone(), parent, messages: messages.split_off(covered) });
         }
-        Ok(completion(&taken, turn, &body["model"]))
+        // A call that the agent itself kept short has met no budget.
+        let is_own_limit = max_tokens.is_some_and(|most| most < recorder.budgets.tokens_per_turn);
+        let cut_by = taken.cut_by.filter(|&by| !(is_own_limit && by == StopReason::TurnTokenLimit));
+        self.latest.drain(..self.latest.len().saturating_sub(1));
+        self.latest.push(Latest { contract: Contract { tools, tool_choice, schema, reply: taken.reply }, cut_by });
+        Ok(answer)
     }
-}
 
-/// Adds what the agent has newly said to the episode's messages, and pairs results with calls. The assistant messages
-/// there are those that were sampled; any other is in the tokens alone.
-fn log(recorder: &mut Recorder<'_>, sent: &[Message], is_straight_on: bool) {
-    let episode = &mut recorder.episode;
-    let earlier: HashSet<_> = episode
-        .messages
-        .iter()
-        .filter(|_| !is_straight_on)
-        .map(|old| (old.role.to_string(), old.content.clone()))
-        .collect();
-    for message in sent.iter().filter(|message| message.role != Role::Assistant) {
-        if message.role == Role::Tool {
-            let id = message.metadata.get(CALL_ID).and_then(Value::as_str);
-            let last = episode.turns.len().saturating_sub(1);
-            let named = episode.calls.iter().rposition(|call| Some(&*call_id(call.turn, call.call_index)) == id);
-            let next = || {
-                episode
-                    .calls
-                    .iter()
-                    .position(|call| is_straight_on && call.turn == last && call.status == CallStatus::Unanswered)
-            };
-            if let Some(call) =
-                named.or_else(next).map(|index| &mut episode.calls[index]).filter(|call| call.result.is_none())
-            {
-                let is_error =
-                    serde_json::from_str::<Value>(&message.content).is_ok_and(|result| !result["error"].is_null());
+    fn spend(&mut self, stop: Stop, turns: usize) -> Refusal {
+        let refusal = match &stop {
+            Stop(_, Some(cause)) => Refusal::new(500, "sampler_error", cause),
+            Stop(StopReason::TurnLimit, _) => {
+                Refusal::new(400, "turn_limit", format_args!("this rollout has had its {turns} turns"))
+            }
+            Stop(reason, _) => {
+                Refusal::new(400, "context_length_exceeded", format_args!("the conversation leaves no room: {reason}"))
+            }
+        };
+        let later = if stop.0.is_failure() { Refusal::ended() } else { refusal.clone() };
+        self.spent = Some((stop, later));
+        refusal
+    }
+
+    /// Forgets the last turn, which its client never received.
+    pub(super) fn withdraw(&mut self, recorder: &mut Recorder<'_>) {
+        recorder.withdraw_turn();
+        self.served.pop_if(|served| served.turn == recorder.episode.turns.len());
+        self.latest.pop();
+        self.ends_on_turn = false;
+    }
+
+    /// Gives the budget or the failure that ended it, if one did.
+    pub(super) fn take_stop(&mut self) -> Option<Stop> {
+        self.spent.take().map(|(stop, _)| stop).or_else(|| Some(self.latest.last()?.cut_by?.into()))
+    }
+
+    /// Says how the last turn is not what its call asked for, if it is not.
+    pub(super) fn breach(&self) -> Option<String> {
+        self.latest.last()?.contract.breach()
+    }
+
+    /// Adds what the agent has newly said to the episode's messages, and pairs results with calls. The assistant messages
+    /// there are those that were sampled; any other is in the tokens alone.
+    fn log(&mut self, episode: &mut Episode, sent: &[Message], is_straight_on: bool) {
+        self.ends_on_turn = false;
+        let earlier = episode.messages.iter().filter(|_| !is_straight_on);
+        let earlier = HashSet::<_>::from_iter(earlier.map(|old| (old.role.to_string(), old.content.clone())));
+        for message in sent.iter().filter(|message| message.role != Role::Assistant) {
+            let answered = self.call_answered_by(episode, message, is_straight_on);
+            if let Some(call) = answered.map(|index| &mut episode.calls[index]) {
+                let is_error = message.metadata.contains_key(IS_ERROR)
+                    || serde_json::from_str::<Value>(&message.content).is_ok_and(|result| !result["error"].is_null());
                 call.status = if is_error { CallStatus::Error } else { CallStatus::Ok };
                 call.result = Some(message.content.clone());
                 call.result_index = Some(episode.messages.len());
-                episode.messages.push(Message::new(Role::Tool, &message.content));
+            } else if earlier.contains(&(message.role.to_string(), message.content.clone())) {
                 continue;
             }
-        }
-        if !earlier.contains(&(message.role.to_string(), message.content.clone())) {
             episode.messages.push(Message::new(message.role, &message.content));
         }
     }
-}
 
-fn completion(Taken { reply, cut_by, tokens: [context, sampled], .. }: &Taken, turn: usize, model: &Value) -> Value {
-    let ids = reply.calls.iter().enumerate().filter(|(_, call)| call.is_ok()).map(|(index, _)| call_id(turn, index));
-    let mut message = write_message(&reply.message, ids);
-    if let Some(reasoning) = &reply.message.reasoning {
-        message["reasoning_content"] = reasoning.as_str().into();
+    /// Finds the open call that `message` is the result of: by its id, or else as the next of the last turn.
+    fn call_answered_by(&self, episode: &Episode, message: &Message, is_straight_on: bool) -> Option<usize> {
+        if message.role != Role::Tool {
+            return None;
+        }
+        let id = message.metadata.get(CALL_ID).and_then(Value::as_str);
+        let named = episode.calls.iter().rposition(|call| Some(&*self.call_id(call.turn, call.call_index)) == id);
+        let next = || {
+            let mut calls = episode.calls.iter();
+            calls.position(|call| call.turn + 1 == episode.turns.len() && call.status == CallStatus::Unanswered)
+        };
+        named.or_else(|| next().filter(|_| is_straight_on)).filter(|&index| episode.calls[index].result.is_none())
     }
-    let finish = match cut_by {
-        Some(_) => "length",
-        None if reply.message.tool_calls.is_empty() => "stop",
-        None => "tool_calls",
-    };
-    json!({
-        "id": format!("chatcmpl-{}", uuid::Uuid::new_v4().simple()),
-        "object": "chat.completion",
-        "created": SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()),
-        "model": model.as_str().unwrap_or("default"),
-        "choices": [{"index": 0, "message": message, "finish_reason": finish, "logprobs": null}],
-        "usage": {"prompt_tokens": context, "completion_tokens": sampled, "total_tokens": context + sampled},
-    })
 }

@@ -1,14 +1,14 @@
-//! The gateway's routes. A request that has its rollout's token goes to that rollout's thread.
+//! The gateway's routes. A request that has its rollout's key goes to that rollout's thread.
 
-use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use axum::body::to_bytes;
+use axum::body::{Body, Bytes, to_bytes};
 use axum::extract::{Request, State};
+use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use rollbook_core::{BlameInput, sha256};
@@ -16,163 +16,221 @@ use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
 
+use super::call::{Attempt, DEFAULT_MODEL, Letter, Refusal, Sender};
+use super::keys::{Claims, Keys, Rollout};
+use super::other_models::OtherModels;
+use super::protocol::Protocol;
 use super::report::field;
-use crate::openai::as_events;
 
 const TRAJECTORY_HEADER: &str = "x-amzn-sagemaker-trajectory-id";
+/// OpenAI's and Anthropic's clients count their tries here, from 0.
+const RETRY_HEADER: &str = "x-stainless-retry-count";
 const TIME_TO_SEND: Duration = Duration::from_secs(60);
-/// How many ended rollouts are remembered, so that a repeated report is still answered.
-const MAX_ENDED: usize = 65_536;
+/// A report may have its key in its body, which must then be read before the sender is known.
+const MAX_STRANGERS_BYTES: usize = 256 << 10;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Action {
-    Chat,
+#[derive(Clone, Copy)]
+enum Route {
+    Call(Protocol),
+    CountTokens(Protocol),
+    Embeddings,
+    Models,
     Complete,
     Reward,
 }
 
-/// An HTTP status, the code of an error, and its message.
-pub(crate) struct Refusal(pub u16, pub &'static str, pub String);
-
-impl Refusal {
-    pub(crate) fn invalid(cause: impl std::fmt::Display) -> Self {
-        Self(400, "invalid_request", format!("{cause:#}"))
+impl Route {
+    fn of(method: &Method, path: &str) -> Option<Self> {
+        Some(match (method, path) {
+            (&Method::POST, "chat/completions") => Self::Call(Protocol::Chat),
+            (&Method::POST, "responses") => Self::Call(Protocol::Responses),
+            (&Method::POST, "messages") => Self::Call(Protocol::Messages),
+            (&Method::POST, "responses/input_tokens") => Self::CountTokens(Protocol::Responses),
+            (&Method::POST, "messages/count_tokens") => Self::CountTokens(Protocol::Messages),
+            (&Method::POST, "embeddings") => Self::Embeddings,
+            (&Method::POST, "complete-rollout") => Self::Complete,
+            (&Method::POST, "update-reward") => Self::Reward,
+            (&Method::GET, "models") => Self::Models,
+            _ => return None,
+        })
     }
 
-    /// Clients try a 409 again, and this will never pass.
-    pub(crate) fn ended() -> Self {
-        Self(400, "rollout_ended", "this rollout has ended".to_owned())
+    fn is_report(self) -> bool {
+        matches!(self, Self::Complete | Self::Reward)
     }
-}
-
-/// A request, and the way back.
-pub(crate) struct Letter {
-    pub action: Action,
-    pub body: Value,
-    pub answer: oneshot::Sender<Result<Value, Refusal>>,
-}
-
-#[derive(Default)]
-struct Routes {
-    /// By a hash of the token, so that the time of a look-up tells nothing of it: the rollout's id and its mailbox.
-    known: HashMap<String, (String, Sender<Letter>)>,
-    ended: VecDeque<String>,
 }
 
 struct Shared {
-    routes: Mutex<Routes>,
+    keys: Mutex<Keys>,
+    other_models: OtherModels,
     max_request_bytes: usize,
 }
 
-impl Shared {
-    fn routes(&self) -> MutexGuard<'_, Routes> {
-        self.routes.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// It listens until it is dropped.
 pub(crate) struct Gateway {
     pub address: SocketAddr,
     shared: Arc<Shared>,
-    _runtime: Runtime,
+    runtime: Option<Runtime>,
 }
 
 impl Gateway {
-    pub(crate) fn start(listen: &str, max_request_bytes: usize) -> Result<Self> {
+    pub(crate) fn start(listen: &str, max_request_bytes: usize, other_models: OtherModels) -> Result<Self> {
         let runtime = Runtime::new()?;
-        let shared = Arc::new(Shared { routes: Mutex::default(), max_request_bytes });
+        let shared = Arc::new(Shared { keys: Mutex::default(), other_models, max_request_bytes });
         let listener =
             runtime.block_on(tokio::net::TcpListener::bind(listen)).blame(format!("cannot listen on {listen}"))?;
         let address = listener.local_addr()?;
         let router = axum::Router::new().fallback(handle).with_state(shared.clone());
         runtime.spawn(axum::serve(listener, router).into_future());
-        Ok(Self { address, shared, _runtime: runtime })
+        Ok(Self { address, shared, runtime: Some(runtime) })
     }
 
-    /// Requests that bear `token` arrive here. An empty `id` serves those that name no rollout.
-    pub(crate) fn open(&self, id: &str, token: &str) -> Receiver<Letter> {
-        let (sender, letters) = mpsc::channel();
-        self.shared.routes().known.insert(sha256(token.as_bytes()), (id.to_owned(), sender));
-        letters
+    /// Requests that bear `key` arrive here. An empty `id` serves those that name no rollout.
+    pub(crate) fn open(&self, id: &str, key: &str) -> Receiver<Letter> {
+        lock(&self.shared.keys).open(id, key)
     }
 
-    pub(crate) fn close(&self, token: &str) {
-        let mut routes = self.shared.routes();
-        routes.ended.push_back(sha256(token.as_bytes()));
-        if let Some(oldest) = (routes.ended.len() > MAX_ENDED).then(|| routes.ended.pop_front()).flatten() {
-            routes.known.remove(&oldest);
+    pub(crate) fn close(&self, key: &str) {
+        lock(&self.shared.keys).close(key);
+    }
+}
+
+impl Drop for Gateway {
+    /// Another model's server may still be thinking, and nobody waits for it any more.
+    fn drop(&mut self) {
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_timeout(Duration::from_secs(1));
         }
     }
 }
 
 async fn handle(State(shared): State<Arc<Shared>>, request: Request) -> Response {
-    route(&shared, request).await.unwrap_or_else(|Refusal(status, code, message)| {
-        let kind = if status < 500 { "invalid_request_error" } else { "server_error" };
-        let body = json!({"error": {"message": message, "type": kind, "code": code}});
-        (StatusCode::from_u16(status).unwrap_or_default(), as_json(&body)).into_response()
+    let (head, body) = request.into_parts();
+    let whole = head.uri.path();
+    if whole == "/health" {
+        return as_json(&json!({"status": "ok"}));
+    }
+    let under_rollout = whole.strip_prefix("/rollouts/").and_then(|rest| rest.split_once('/'));
+    let (id, path) = under_rollout.map_or((None, whole), |(id, rest)| (Some(id), rest));
+    let path = path.trim_matches('/').trim_start_matches("v1/");
+    let route = Route::of(&head.method, path);
+    let answered = match admit(&shared, &head, id, route, body).await {
+        Ok(request) => answer(shared, path, request).await,
+        Err(refusal) => Err(refusal),
+    };
+    answered.unwrap_or_else(|refusal| {
+        let protocol = if path.starts_with("messages") { Protocol::Messages } else { Protocol::Chat };
+        (StatusCode::from_u16(refusal.status).unwrap_or_default(), as_json(&protocol.error(&refusal))).into_response()
     })
 }
 
-fn as_json(body: &Value) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
+/// A request whose rollout is known.
+struct Admitted {
+    route: Route,
+    rollout: Rollout,
+    body: Value,
+    attempt: Attempt,
 }
 
-async fn route(shared: &Shared, request: Request) -> Result<Response, Refusal> {
-    let (head, body) = request.into_parts();
-    let path = head.uri.path();
+async fn admit(
+    shared: &Shared,
+    head: &Parts,
+    id_in_path: Option<&str>,
+    route: Option<Route>,
+    body: Body,
+) -> Result<Admitted, Refusal> {
     let text = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
-    if path == "/health" {
-        return Ok(as_json(&json!({"status": "ok"})));
-    }
-    let (in_path, path) = path
-        .strip_prefix("/rollouts/")
-        .and_then(|rest| rest.split_once('/'))
-        .map_or((None, path), |(id, rest)| (Some(id), rest));
-    let token = text("authorization").and_then(|value| value.split_once(' ')).map_or("", |(_, token)| token.trim());
-    let unauthorised = || Refusal(401, "invalid_api_key", "the bearer token is not this rollout's".to_owned());
-    let (id, mailbox) = shared.routes().known.get(&sha256(token.as_bytes())).cloned().ok_or_else(unauthorised)?;
-
-    let action = match (&head.method, path.trim_matches('/').trim_start_matches("v1/")) {
-        (&Method::POST, "chat/completions") => Action::Chat,
-        (&Method::POST, "complete-rollout") => Action::Complete,
-        (&Method::POST, "update-reward") => Action::Reward,
-        (&Method::GET, "models") => {
-            let model = json!({"id": "default", "object": "model", "created": 0, "owned_by": "rollbook"});
-            return Ok(as_json(&json!({"object": "list", "data": [model]})));
-        }
-        _ => {
-            return Err(Refusal(
-                404,
-                "not_found",
-                "POST to chat/completions, complete-rollout or update-reward".to_owned(),
-            ));
-        }
+    let bearer = text("authorization").and_then(|value| value.split_once(' ')).map(|(_, key)| key.trim());
+    let mut claims = Claims {
+        keys: [text("x-api-key"), bearer].into_iter().flatten().collect(),
+        ids: [id_in_path, text(TRAJECTORY_HEADER)].into_iter().flatten().collect(),
     };
-    let most = shared.max_request_bytes;
-    let too_large =
-        || Refusal(413, "request_too_large", format!("a request can have {most} bytes, and take a minute to send"));
-    let bytes = tokio::time::timeout(TIME_TO_SEND, to_bytes(body, most))
-        .await
-        .ok()
-        .and_then(Result::ok)
-        .ok_or_else(too_large)?;
-    let body: Value =
-        serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes }).map_err(Refusal::invalid)?;
-    let in_body = field(&body, "trajectory_id").and_then(Value::as_str);
-    if [in_path, text(TRAJECTORY_HEADER), in_body].into_iter().flatten().any(|named| named != id) {
+    let unauthorised = || Refusal::new(401, "invalid_api_key", "the key is not this rollout's");
+    let is_known = lock(&shared.keys).find(&claims).is_some();
+    if !is_known && !route.is_some_and(Route::is_report) {
         return Err(unauthorised());
     }
+    let route = route.ok_or_else(|| {
+        Refusal::new(404, "not_found", "POST to chat/completions, responses, messages, complete-rollout or update-reward")
+    })?;
+    let most = if is_known { shared.max_request_bytes } else { MAX_STRANGERS_BYTES };
+    let read = read_body(body, most).await;
+    let (bytes, body) = read.map_err(|refusal| if is_known { refusal } else { unauthorised() })?;
+    claims.ids.extend(field(&body, "trajectory_id").and_then(Value::as_str));
+    let rollout = lock(&shared.keys).find(&claims).ok_or_else(unauthorised)?;
+    let attempt = Attempt { digest: sha256(&bytes), is_retry: text(RETRY_HEADER).is_some_and(|count| count != "0") };
+    Ok(Admitted { route, rollout, body, attempt })
+}
 
+async fn read_body(body: Body, most: usize) -> Result<(Bytes, Value), Refusal> {
+    let Ok(Ok(bytes)) = tokio::time::timeout(TIME_TO_SEND, to_bytes(body, most)).await else {
+        let cause = format!("a request can have {most} bytes, and take a minute to send");
+        return Err(Refusal::new(413, "request_too_large", cause));
+    };
+    let body = serde_json::from_slice(if bytes.is_empty() { b"{}" } else { &bytes }).map_err(Refusal::invalid)?;
+    Ok((bytes, body))
+}
+
+async fn answer(shared: Arc<Shared>, path: &str, request: Admitted) -> Result<Response, Refusal> {
+    let Admitted { route, rollout, body, attempt } = request;
     let is_streamed = body["stream"] == true;
-    let with_usage = body["stream_options"]["include_usage"] == true;
-    let (answer, answered) = oneshot::channel();
-    mailbox.send(Letter { action, body, answer }).ok();
-    match (answered.await, action) {
-        (Ok(completion), Action::Chat) if is_streamed => {
-            Ok(([(header::CONTENT_TYPE, "text/event-stream")], as_events(completion?, with_usage)).into_response())
-        }
-        (Ok(answer), _) => Ok(as_json(&answer?)),
-        (Err(_), Action::Chat) => Err(Refusal::ended()),
-        (Err(_), _) => Ok(as_json(&json!({"status": "skipped"}))),
+    let responses = || rollout.responses.as_ref().ok_or_else(Refusal::ended);
+    if !route.is_report() && body["model"].as_str().is_some_and(|model| shared.other_models.has(model)) {
+        responses()?;
+        let path = path.to_owned();
+        let forwarded = tokio::task::spawn_blocking(move || shared.other_models.forward(&path, &body)).await;
+        return Ok(as_text(forwarded.map_err(|_| Refusal::ended())??, is_streamed));
     }
+    let reported = |answer: Option<Result<(), Refusal>>| {
+        Ok(as_json(&json!({"status": if answer.transpose()?.is_some() { "ok" } else { "skipped" }})))
+    };
+    match route {
+        Route::Call(protocol) => {
+            let call = protocol.read(&body, &lock(responses()?))?;
+            let answer = ask(&rollout, |client| Letter::Call(call, attempt, client)).await;
+            let answer = answer.ok_or_else(Refusal::ended)??;
+            let written = protocol.write(&answer, &body, &mut lock(responses()?));
+            Ok(if is_streamed { as_text(protocol.events(written, &body), true) } else { as_json(&written) })
+        }
+        Route::CountTokens(protocol) => {
+            let call = protocol.read(&body, &lock(responses()?))?;
+            let count = ask(&rollout, |client| Letter::CountTokens(call, client)).await;
+            Ok(as_json(&protocol.token_count(count.ok_or_else(Refusal::ended)??)))
+        }
+        Route::Complete => reported(ask(&rollout, |client| Letter::Complete(body, client)).await),
+        Route::Reward => reported(ask(&rollout, |client| Letter::Reward(body, client)).await),
+        Route::Models => Ok(as_json(&models())),
+        Route::Embeddings => {
+            let cause = "the policy makes no embeddings; give the model's server under agent.other_models";
+            Err(Refusal::new(404, "model_not_found", cause))
+        }
+    }
+}
+
+/// Gives `None` if the rollout has ended. The server drops this future if the client hangs up, which closes the way back.
+async fn ask<T>(rollout: &Rollout, letter: impl FnOnce(Sender<T>) -> Letter) -> Option<Result<T, Refusal>> {
+    let (client, answered) = oneshot::channel();
+    rollout.mailbox.send(letter(client)).ok();
+    answered.await.ok()
+}
+
+/// It has the fields of OpenAI's list and of Anthropic's.
+fn models() -> Value {
+    let model = json!({
+        "id": DEFAULT_MODEL, "object": "model", "created": 0, "owned_by": "rollbook",
+        "type": "model", "display_name": DEFAULT_MODEL, "created_at": "1970-01-01T00:00:00Z",
+    });
+    json!({"object": "list", "data": [model], "has_more": false})
+}
+
+fn as_json(body: &Value) -> Response {
+    as_text(body.to_string(), false)
+}
+
+fn as_text(text: String, is_streamed: bool) -> Response {
+    ([(header::CONTENT_TYPE, if is_streamed { "text/event-stream" } else { "application/json" })], text).into_response()
 }

@@ -8,9 +8,10 @@ use std::time::Duration;
 use anyhow::Result;
 use rollbook_chat::Chat;
 use rollbook_core::{Sampler, Sampling};
-use serde_json::Value;
 
-use super::{Action, Conversation, Gateway, Letter, Refusal};
+use super::call::{ModelAnswer, ModelCall};
+use super::conversation::{Conversation, count_tokens};
+use super::{Gateway, Letter, OtherModels, Refusal};
 use crate::recorder::{Recorder, Seat};
 use crate::{AgentSettings, Budgets, batcher};
 
@@ -26,7 +27,7 @@ pub struct PolicyServer {
 impl PolicyServer {
     /// Requests must bear `token`.
     pub fn listen(listen: &str, token: &str) -> Result<Self> {
-        let gateway = Gateway::start(listen, AgentSettings::default().max_request_bytes)?;
+        let gateway = Gateway::start(listen, AgentSettings::default().max_request_bytes, OtherModels::default())?;
         Ok(Self { letters: Mutex::new(gateway.open("", token)), gateway })
     }
 
@@ -54,12 +55,15 @@ impl PolicyServer {
         std::thread::scope(|scope| {
             for seat in seats.into_iter().map(Seat::Local) {
                 scope.spawn(move || {
-                    while let Some(Letter { action, body, answer }) = next() {
-                        let completion = match action {
-                            Action::Chat => complete(&body, chat, &seat, sampling, budgets),
-                            _ => Err(Refusal::invalid("there is no rollout to report on")),
-                        };
-                        answer.send(completion).ok();
+                    while let Some(letter) = next() {
+                        match letter {
+                            Letter::Call(.., client) if client.is_closed() => {}
+                            Letter::Call(call, _, client) => _ = client.send(answer(call, chat, &seat, sampling, budgets)),
+                            Letter::CountTokens(call, client) => _ = client.send(count_tokens(call, chat)),
+                            Letter::Complete(_, client) | Letter::Reward(_, client) => {
+                                client.send(Err(Refusal::invalid("there is no rollout to report on"))).ok();
+                            }
+                        }
                     }
                 });
             }
@@ -68,20 +72,18 @@ impl PolicyServer {
     }
 }
 
-fn complete(body: &Value, chat: &Chat, seat: &Seat<'_>, usual: Sampling, budgets: Budgets) -> Result<Value, Refusal> {
+fn answer(call: ModelCall, chat: &Chat, seat: &Seat<'_>, usual: Sampling, budgets: Budgets) -> Result<ModelAnswer, Refusal> {
+    let asked = &call.sampling;
     let sampling = Sampling {
-        temperature: body["temperature"]
-            .as_f64()
-            .map_or(usual.temperature, |asked| if asked.abs() < 0.01 { 0.0 } else { asked }),
-        top_p: body["top_p"].as_f64().unwrap_or(usual.top_p),
-        top_k: body["top_k"].as_i64().map_or(usual.top_k, |asked| asked.max(0) as usize),
+        temperature: asked.temperature.map_or(usual.temperature, |asked| if asked.abs() < 0.01 { 0.0 } else { asked }),
+        top_p: asked.top_p.unwrap_or(usual.top_p),
+        top_k: asked.top_k.map_or(usual.top_k, |asked| asked.max(0) as usize),
     };
     if !(0.0..=10.0).contains(&sampling.temperature) || !(f64::MIN_POSITIVE..=1.0).contains(&sampling.top_p) {
         return Err(Refusal::invalid("`temperature` must be from 0 to 10, and `top_p` above 0 and at most 1"));
     }
-    let has_limit = body["max_tokens"].is_u64() || body["max_completion_tokens"].is_u64();
-    let tokens_per_turn = if has_limit { usize::MAX } else { budgets.tokens_per_turn };
-    let seed = body["seed"].as_i64().map_or_else(|| uuid::Uuid::new_v4().as_u64_pair().0, |seed| seed as u64);
+    let tokens_per_turn = if call.max_tokens.is_some() { usize::MAX } else { budgets.tokens_per_turn };
+    let seed = asked.seed.map_or_else(|| uuid::Uuid::new_v4().as_u64_pair().0, |seed| seed as u64);
     let budgets = Budgets { tokens_per_turn, tokens_per_episode: usize::MAX, ..budgets };
-    Conversation::default().complete(body, chat, &mut Recorder::new(seat, sampling, budgets, seed))
+    Conversation::new().answer(call, chat, &mut Recorder::new(seat, sampling, budgets, seed))
 }
