@@ -87,6 +87,11 @@ pub(crate) fn python() -> String {
     std::env::var("ROLLBOOK_PYTHON").unwrap_or("python3".into())
 }
 
+/// Names the Python that has `package`, which is `SDK`, `OPENENV` or `VERIFIERS`.
+pub(crate) fn python_with(package: &str) -> String {
+    std::env::var(format!("ROLLBOOK_{package}_PYTHON")).unwrap_or("python3".into())
+}
+
 /// The processes whose command lines hold `word`.
 pub(crate) fn processes_with(word: &str) -> usize {
     let commands =

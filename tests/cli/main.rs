@@ -52,10 +52,12 @@ mod rules;
 mod samplers;
 mod scale;
 mod schedule;
+mod sdks;
 mod server;
 mod simulated;
 mod spider;
 mod stages;
+mod standards;
 mod starters;
 #[path = "../support.rs"]
 mod support;

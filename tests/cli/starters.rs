@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::crossing::Crossing;
 use crate::folder::{Folder, assert_says, finish};
-use crate::support::repository;
+use crate::support::{python, python_with, repository};
 
 /// Flags for a run of one small step.
 fn small(crossing: &Crossing) -> String {
@@ -17,13 +17,14 @@ fn small(crossing: &Crossing) -> String {
     format!("--set model.name={} --set {}", crossing.path("model").display(), keys.replace(' ', " --set "))
 }
 
-fn starts(template: &str) {
+/// `python` is the one that has what the project needs, and `stages` end with its first scores.
+fn starts(template: &str, python: &str, stages: &str) {
     let crossing = Crossing::new();
     let project = Folder::new();
     assert_says(&project.ok(&format!("init --template {template}")).0, &["rollbook run pipeline.toml"]);
     assert_says(&project.fails("init", 2), &["pipeline.toml already exists"]);
-    let python = std::path::PathBuf::from(crate::support::python()).with_file_name("");
-    for stage in ["prepare", "sft", "rollout", "score"] {
+    let python = Path::new(python).with_file_name("");
+    for stage in stages.split(' ') {
         let mut command = project.command(&format!("{stage} pipeline.toml {}", small(&crossing)));
         finish(command.env("PATH", format!("{}:{}", python.display(), std::env::var("PATH").unwrap())), 0);
     }
@@ -32,13 +33,23 @@ fn starts(template: &str) {
 
 #[test]
 fn the_project_with_declared_tools_starts() {
-    starts("tools");
+    starts("tools", &python(), "prepare sft rollout score");
 }
 
 #[test]
 #[ignore = "needs Python with the MCP SDK and the openai package"]
 fn the_projects_with_a_server_with_an_agent_and_with_python_start() {
-    ["mcp", "agent", "python"].into_iter().for_each(starts);
+    for template in ["mcp", "agent", "python"] {
+        starts(template, &python(), "prepare sft rollout score");
+    }
+}
+
+#[test]
+#[ignore = "needs the Pythons that ROLLBOOK_VERIFIERS_PYTHON and ROLLBOOK_OPENENV_PYTHON name"]
+fn the_projects_for_verifiers_and_openenv_start() {
+    for template in ["verifiers", "openenv"] {
+        starts(template, &python_with(&template.to_uppercase()), "prepare rollout score");
+    }
 }
 
 /// A chat endpoint plays each pipeline's own demonstrations, as tasks, so the tools must answer as those say.

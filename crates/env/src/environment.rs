@@ -76,7 +76,8 @@ impl Environment {
                 1 << 26
             );
         }
-        let Gathered { specs, mut tools, others, python_files, sessionless_servers, openenv } = gather(settings, &inputs)?;
+        let Gathered { specs, mut tools, others, python_files, sessionless_servers, openenv } =
+            gather(settings, &inputs)?;
         let of = |toolset| {
             Vec::from_iter(
                 specs
@@ -117,7 +118,10 @@ impl Environment {
             refuse!("environment.user and environment.openenv.reply would both answer the policy; set one of them");
         }
         if inputs.agent.is_some()
-            && (user.is_some() || openenv.is_some() || !recorded.is_empty() || tools.iter().any(|tool| tool.toolset.is_some()))
+            && (user.is_some()
+                || openenv.is_some()
+                || !recorded.is_empty()
+                || tools.iter().any(|tool| tool.toolset.is_some()))
         {
             refuse!(
                 "an outside agent runs its own tools and user; beside [agent], [environment] can only describe tools, for the warm-up"
@@ -210,7 +214,11 @@ impl Environment {
     /// Gives the tasks of `openenv.seeds`, if that is set.
     #[doc(hidden)]
     pub fn seeded_tasks(&self, progress: &dyn Progress) -> Result<Option<SeededTasks>> {
-        self.openenv.as_ref().filter(|_| self.has_seeded_tasks).map(|openenv| openenv.seeded_tasks(progress)).transpose()
+        self.openenv
+            .as_ref()
+            .filter(|_| self.has_seeded_tasks)
+            .map(|openenv| openenv.seeded_tasks(progress))
+            .transpose()
     }
 
     /// Fails if some task cannot be set up. Otherwise gives what its user should know before training on them.

@@ -102,7 +102,8 @@ impl<'a> Context<'a> {
         let folder = &self.pipeline.folder;
         let numbered = (1..).zip(self.recordings(journal)?);
         let queried = numbered.map(|(number, row)| (format!("environment.replay.query, row {number}"), row.clone()));
-        let agent = settings.agent.identity(folder);
+        let verifiers = self.pipeline.verifiers().map(|verifiers| verifiers.identity()).transpose()?;
+        let agent = verifiers.or_else(|| settings.agent.identity(folder));
         let inputs = Inputs { seed: settings.seed, folder, read: &read_records, queried: queried.collect(), agent };
         Environment::new(&settings.environment, inputs)
     }
@@ -116,7 +117,12 @@ impl<'a> Context<'a> {
     pub(crate) fn agent(&self) -> Result<Option<Arc<Agent>>> {
         let mut agent = self.shared.agent.lock().unwrap_or_else(PoisonError::into_inner);
         if agent.is_none() && self.pipeline.has_agent() {
-            let started = agent.insert(Arc::new(Agent::new(&self.settings().agent, &self.pipeline.folder)?));
+            let settings = &self.settings().agent;
+            let started = match self.pipeline.verifiers() {
+                Some(verifiers) => verifiers.agent(settings),
+                None => Agent::new(settings, &self.pipeline.folder),
+            };
+            let started = agent.insert(Arc::new(started?));
             self.progress.note(&format!("gateway: at {}", started.gateway_url()));
         }
         Ok(agent.clone())

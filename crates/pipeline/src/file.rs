@@ -7,6 +7,7 @@ use rollbook_core::{BlameInput, refuse};
 use rollbook_ingest::{Expected, SopBench};
 use rollbook_journal::PolicyChoice;
 use rollbook_query::{Script, ScriptKind};
+use rollbook_rollout::Verifiers;
 use rollbook_settings::{LineEnds, RewardChoice, Settings, is_stated, parse, validate};
 use rollbook_store::is_url;
 
@@ -94,7 +95,12 @@ impl Pipeline {
 
     /// Whether an outside agent plays its episodes.
     pub fn has_agent(&self) -> bool {
-        self.settings.agent.identity(&self.folder).is_some()
+        self.settings.agent.identity(&self.folder).is_some() || self.settings.uses_verifiers()
+    }
+
+    pub(crate) fn verifiers(&self) -> Option<Verifiers<'_>> {
+        let Settings { verifiers, seed, .. } = &self.settings;
+        self.settings.uses_verifiers().then_some(Verifiers { settings: verifiers, folder: &self.folder, seed: *seed })
     }
 
     /// The name of its run.

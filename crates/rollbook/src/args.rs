@@ -42,7 +42,7 @@ pub(crate) struct Args {
 pub(crate) enum Command {
     /// Write a small working project into this folder
     Init {
-        /// Where its tools are: declared in the pipeline file, on an MCP server, or in an agent of your own
+        /// Where its tools are: in the pipeline file, on an MCP server, in your own agent, in Python, or in a verifiers or OpenEnv environment
         #[arg(long, value_enum, default_value_t = Template::Tools)]
         template: Template,
     },

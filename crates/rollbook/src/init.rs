@@ -1,4 +1,4 @@
-//! `rollbook init`: the refund desk, as a project to start from.
+//! `rollbook init`: a small project to start from.
 
 use std::io::Write;
 use std::path::Path;
@@ -12,6 +12,8 @@ pub(crate) enum Template {
     Mcp,
     Agent,
     Python,
+    Verifiers,
+    Openenv,
 }
 
 /// Each file's name and text.
@@ -29,8 +31,17 @@ pub(crate) fn run(template: Template, out: &mut impl Write) -> Result<()> {
         Template::Agent => {
             (files!("pipelines/starters/agent": "pipeline.toml", "agent.py", "tools.json"), "  pip install openai\n")
         }
+        Template::Verifiers => {
+            (files!("pipelines/starters/verifiers": "pipeline.toml", "desk.py"), "  pip install 'verifiers>=0.4' uv\n")
+        }
+        Template::Openenv => {
+            (files!("pipelines/starters/openenv": "pipeline.toml", "game.py"), "  pip install openenv\n")
+        }
     };
-    files.extend(files!("data/refund-desk": "tasks.jsonl", "orders.csv", "demonstrations.jsonl"));
+    // These two make their own tasks.
+    if !matches!(template, Template::Verifiers | Template::Openenv) {
+        files.extend(files!("data/refund-desk": "tasks.jsonl", "orders.csv", "demonstrations.jsonl"));
+    }
     if let Some((name, _)) = files.iter().find(|(name, _)| Path::new(name).symlink_metadata().is_ok()) {
         refuse!("{name} already exists here, and nothing was written; run this in an empty folder");
     }

@@ -57,7 +57,10 @@ pub(crate) fn run(args: ServeArgs, console: &Console, out: &mut impl Write) -> R
     serve.run(&store.open()?, &stop, console, |version, address| {
         let key = if given.is_some() { format!("${KEY_VARIABLE}") } else { token.clone() };
         writeln!(out, "# Serving {version}\nexport OPENAI_BASE_URL=http://{address}/v1 OPENAI_API_KEY={key}")?;
-        writeln!(out, "export ANTHROPIC_BASE_URL=http://{address} ANTHROPIC_API_KEY={key} OPENAI_AGENTS_DISABLE_TRACING=1")?;
+        writeln!(
+            out,
+            "export ANTHROPIC_BASE_URL=http://{address} ANTHROPIC_API_KEY={key} OPENAI_AGENTS_DISABLE_TRACING=1"
+        )?;
         Ok(out.flush()?)
     })
 }

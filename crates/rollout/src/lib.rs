@@ -10,9 +10,11 @@ mod agent;
 mod batcher;
 mod gateway;
 mod openai;
+mod recital;
 mod recorder;
 mod servers;
 mod tool_loop;
+mod verifiers;
 
 use std::time::Duration;
 
@@ -24,8 +26,12 @@ use rollbook_env::Environment;
 pub use agent::{Agent, AgentSettings};
 pub use gateway::PolicyServer;
 #[doc(hidden)]
+pub use recital::Recital;
+#[doc(hidden)]
 pub use servers::probe::ServerProbe;
 pub use servers::{SamplerKind, SamplerSettings, Served, Server};
+#[doc(hidden)]
+pub use verifiers::{Verifiers, VerifiersSettings};
 
 use crate::recorder::{Recorder, Seat, environment_failed};
 

@@ -34,6 +34,10 @@ impl Stop {
     }
 }
 
+pub(crate) fn turn_seed(episode_seed: u64, turn: usize) -> u64 {
+    Rng::new(episode_seed, turn).bits()
+}
+
 fn sampler_failed(cause: Error) -> Stop {
     Stop(StopReason::SamplerError, Some(cause))
 }
@@ -155,7 +159,7 @@ impl<'a> Recorder<'a> {
         if max_tokens == 0 {
             return Err(tightest.into());
         }
-        let seed = Rng::new(self.seed, number).bits();
+        let seed = turn_seed(self.seed, number);
         let deadline = self.deadline();
         let request = Request {
             context: &context,

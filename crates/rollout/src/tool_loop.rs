@@ -37,7 +37,8 @@ pub(crate) fn play(chat: &Chat, environment: &Environment, task: &Task, recorder
 fn report(session: &Session<'_>, first_steps: &[usize]) -> String {
     let of_steps = session.rewards();
     let ends = first_steps.iter().skip(1).copied().chain([of_steps.len()]);
-    let of_turns = first_steps.iter().zip(ends).map(|(&first, end)| of_steps[first..end].iter().fold(0.0, |a, b| a + b));
+    let of_turns =
+        first_steps.iter().zip(ends).map(|(&first, end)| of_steps[first..end].iter().fold(0.0, |a, b| a + b));
     let rewards = Some(Vec::from_iter(of_turns)).filter(|rewards| !rewards.is_empty());
     json!({"rewards": rewards, "metrics": {"done": f64::from(session.is_done())}}).to_string()
 }
@@ -73,7 +74,8 @@ fn converse(
         for (index, attempt) in (recorder.episode.calls.len() - attempts.len()..).zip(&attempts) {
             answer(session, recorder, index, attempt)?;
             let has_succeeded = recorder.episode.calls[index].status == CallStatus::Ok;
-            if session.is_done() || has_succeeded && attempt.as_ref().is_ok_and(|call| session.is_ended_by(&call.name)) {
+            if session.is_done() || has_succeeded && attempt.as_ref().is_ok_and(|call| session.is_ended_by(&call.name))
+            {
                 return Err(StopReason::Completed.into());
             }
         }

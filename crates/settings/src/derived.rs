@@ -15,12 +15,16 @@ use crate::settings::{ModelSettings, RolloutSettings, Settings};
 impl Settings {
     /// Whether the environment makes the tasks, so that no file has them.
     pub fn makes_tasks(&self) -> bool {
-        self.environment.openenv.seeds.is_some()
+        self.environment.openenv.seeds.is_some() || self.uses_verifiers()
     }
 
     /// Whether the environment follows a standard by which it gives its own rewards.
     pub fn has_own_rewards(&self) -> bool {
-        self.environment.openenv.is_set()
+        self.environment.openenv.is_set() || self.uses_verifiers()
+    }
+
+    pub fn uses_verifiers(&self) -> bool {
+        !self.verifiers.taskset.is_empty()
     }
 
     pub fn limits(&self) -> Limits {

@@ -8,7 +8,7 @@ use rollbook_core::{Record, StopReason, refuse, sections};
 use rollbook_env::EnvironmentSettings;
 use rollbook_ingest::TaskSettings;
 use rollbook_model::Precision;
-use rollbook_rollout::{AgentSettings, SamplerSettings};
+use rollbook_rollout::{AgentSettings, SamplerSettings, VerifiersSettings};
 use rollbook_train::{Aggregation, Device, KernelSet, KlEstimator, Surrogate};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,8 @@ pub struct Settings {
     pub environment: EnvironmentSettings,
     #[serde(default)]
     pub agent: AgentSettings,
+    #[serde(default)]
+    pub verifiers: VerifiersSettings,
     #[serde(default)]
     pub sampler: SamplerSettings,
     #[serde(default)]

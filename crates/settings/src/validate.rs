@@ -5,10 +5,11 @@ use std::ops::RangeBounds;
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, refuse};
-use rollbook_ingest::Expected;
+use rollbook_ingest::{Expected, TaskSettings};
 use rollbook_journal::Stage;
-use rollbook_rollout::Server;
+use rollbook_rollout::{Server, VerifiersSettings};
 use rollbook_train::{Aggregation, Surrogate};
+use serde_json::json;
 
 use crate::cadence::Cadence;
 use crate::settings::Settings;
@@ -45,6 +46,7 @@ pub fn validate(settings: &Settings) -> Result<()> {
     if model.name.is_empty() {
         refuse!("model.name must name a model on the Hugging Face hub, or a folder");
     }
+    validate_verifiers(settings)?;
     let sources = [tasks.path.is_some(), tasks.query.is_some(), tasks.sop_bench.is_some(), settings.makes_tasks()];
     if sources.into_iter().filter(|&is_set| is_set).count() != 1 {
         refuse!(
@@ -138,6 +140,32 @@ pub fn validate(settings: &Settings) -> Result<()> {
     eval.temperature
         .filter(|&value| value != 0.0)
         .map_or(Ok(()), |value| real("eval.temperature, unless 0,", value, 0.01..=10.0))
+}
+
+fn validate_verifiers(settings: &Settings) -> Result<()> {
+    let Settings { verifiers, agent, tasks, environment, .. } = settings;
+    if !settings.uses_verifiers() {
+        if json!(verifiers) != json!(VerifiersSettings::default()) {
+            refuse!("verifiers.taskset must name an installed environment");
+        }
+        return Ok(());
+    }
+    if !agent.command.is_empty() || agent.url.is_some() || environment.openenv.is_set() {
+        refuse!(
+            "a verifiers environment has its own loop, so agent.command, agent.url and environment.openenv cannot be set"
+        );
+    }
+    if tasks.system.is_some() || tasks.system_template.is_some() || tasks.prompt != TaskSettings::default().prompt {
+        refuse!(
+            "a verifiers environment writes its own prompts; change them under verifiers.config.taskset, not [tasks]"
+        );
+    }
+    if tasks.val_path.is_some() || tasks.test_path.is_some() {
+        refuse!(
+            "a verifiers environment plays only its own tasks, so tasks.val_path and tasks.test_path cannot be set"
+        );
+    }
+    whole("verifiers.max_tasks", verifiers.max_tasks.unwrap_or(MILLION), 3, MILLION)
 }
 
 fn validate_loss(settings: &Settings) -> Result<()> {

@@ -57,7 +57,9 @@ impl OpenEnv {
         let has_own_tools = text::is_tool_call(&action);
         // The observation of a reset need not be of the type that a tool's is.
         for field in settings.observation.iter().flatten().filter(|_| !has_own_tools) {
-            text::check_field(&schemas["observation"], field, "observation")?;
+            if schemas["reset_observation"]["properties"].get(field).is_none() {
+                text::check_field(&schemas["observation"], field, "observation")?;
+            }
         }
         let environment = Self { server, settings: settings.clone(), action, seed };
         let specs = match &settings.reply {
@@ -71,7 +73,8 @@ impl OpenEnv {
     fn list_tools(&self) -> Result<Vec<ToolSpec>> {
         let (mut connection, _) = self.server.reset(&self.reset_arguments(&Task::default())?)?;
         let request = json!({"type": "step", "data": {"type": "list_tools"}});
-        let reply = connection.ask(request, Instant::now() + TIME_TO_LIST_TOOLS)?.context("it did not list its tools")?;
+        let reply =
+            connection.ask(request, Instant::now() + TIME_TO_LIST_TOOLS)?.context("it did not list its tools")?;
         let tools = text::listed_tools(&reply["data"]["observation"]);
         if tools.is_empty() {
             refuse!("it lists no tools: {}", complaint(&reply));

@@ -76,7 +76,7 @@ fn play(environment: &Environment, task: &Task, call: Option<&ToolCall>) -> Epis
     let mut episode = Episode::new(task.opening());
     let mut act = || {
         let mut session = environment.start(task)?;
-        episode.messages.last_mut().into_iter().for_each(|prompt| prompt.content += &session.observation());
+        episode.messages = session.opening();
         if let Some(call) = call {
             let Some(outcome) = session.call(call, Instant::now() + Duration::from_secs(3600))?.outcome else {
                 episode.stop_reason = StopReason::ReplayMiss;

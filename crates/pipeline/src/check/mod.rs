@@ -2,6 +2,7 @@
 
 mod baseline;
 mod lazy;
+mod recital;
 mod reward;
 mod tools;
 
@@ -25,14 +26,19 @@ pub(crate) fn check(
     let set = RolloutSet::Round(Round { policy: journal.starting_policy(), split: Split::Val });
     let baseline = EpisodeRows::read_all(journal.store(), &journal.set_files(set, |_| false))?;
     let mut findings = static_checks(context, journal)?;
-    findings.extend(tools::replay(context, journal, &baseline)?);
+    let has_own_rewards = context.settings().has_own_rewards();
+    if has_own_rewards {
+        findings.push(recital::determinism(context, journal, &baseline)?);
+    } else {
+        findings.extend(tools::replay(context, journal, &baseline)?);
+    }
     // All that rests on the evaluation would be misleading.
     if let Some(misfit) = evaluation_misfit(context, journal, &baseline)? {
         findings.push(misfit);
     } else {
         findings.extend(baseline::check(context, journal, set, &baseline, evaluate_base)?);
         findings.push(reward::probe(context, journal, &baseline)?);
-        findings.push(lazy::check(context, journal)?);
+        findings.push(if has_own_rewards { recital::lazy(context, journal) } else { lazy::check(context, journal) }?);
     }
     let found = Diagnosis { findings, ..Diagnosis::default() };
     let reward = &context.scripts().reward;

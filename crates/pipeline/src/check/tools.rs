@@ -20,7 +20,12 @@ pub(super) fn simulated(pipeline: &Pipeline) -> Finding {
     let environment = &pipeline.settings.environment;
     let mut live = Vec::from_iter(environment.mcp.keys().map(|name| format!("the MCP server `{name}`")));
     live.extend(environment.tools.values().filter_map(|tool| Some(format!("`{}`", tool.python.as_ref()?))));
-    live.extend(pipeline.has_agent().then(|| "your agent".to_owned()));
+    live.extend(environment.openenv.is_set().then(|| "the OpenEnv server".to_owned()));
+    if pipeline.settings.uses_verifiers() {
+        live.push("the verifiers environment".to_owned());
+    } else if pipeline.has_agent() {
+        live.push("your agent".to_owned());
+    }
     if live.is_empty() {
         return Finding::new("simulated", Severity::Ok, "Every tool is replayed, or runs in isolation.", "");
     }

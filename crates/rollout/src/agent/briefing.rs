@@ -49,7 +49,8 @@ impl Access {
     pub(super) fn assignment(&self, start: &Start<'_>, sampling: Sampling, tokens_per_turn: usize) -> Value {
         let task = start.task;
         let gateway = &self.gateway;
-        let messages = task.opening().into_iter().map(|message| json!({"role": message.role, "content": message.content}));
+        let messages =
+            task.opening().into_iter().map(|message| json!({"role": message.role, "content": message.content}));
         let trajectory = trajectory_id(&self.id, &self.key);
         let Sampling { temperature, top_p, .. } = sampling;
         json!({
@@ -79,7 +80,9 @@ impl Access {
     /// Points the SDKs of a process that plays this one episode at the gateway.
     pub(super) fn set_variables(&self, command: &mut Command) {
         command.envs(["OPENAI_BASE_URL", "OPENAI_API_BASE"].map(|name| (name, self.base_url())));
-        command.envs(["ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"].map(|name| (name, self.root_url())));
+        command.envs(
+            ["ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"].map(|name| (name, self.root_url())),
+        );
         command.envs(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"].map(|name| (name, &self.key)));
         command.env_remove("ANTHROPIC_AUTH_TOKEN");
     }

@@ -72,7 +72,8 @@ impl Agent {
             refuse!("set either agent.command, perhaps with agent.persistent, or agent.url");
         } else if !(1 << 10..=1 << 30).contains(&settings.max_request_bytes) {
             refuse!("agent.max_request_bytes must be from 1024 to {}", 1 << 30);
-        } else if let Some(name) = settings.policy_models.iter().find(|name| settings.other_models.contains_key(*name)) {
+        } else if let Some(name) = settings.policy_models.iter().find(|name| settings.other_models.contains_key(*name))
+        {
             refuse!("`{name}` is in both agent.policy_models and agent.other_models");
         }
         let other_models = OtherModels::new(&settings.other_models)?;
@@ -117,7 +118,10 @@ impl Agent {
             )
         }));
         notes.extend((untrained.unreceived > 0).then(|| {
-            format!("the agent stopped waiting for {} turns, which are left out; raise its time-out", untrained.unreceived)
+            format!(
+                "the agent stopped waiting for {} turns, which are left out; raise its time-out",
+                untrained.unreceived
+            )
         }));
         notes
     }

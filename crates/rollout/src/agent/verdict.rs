@@ -35,7 +35,9 @@ impl Evidence {
             // An agent that gives up on meeting a budget was ended by that budget, or rambling would go unpunished.
             (Some(Stop(budget, _)), Exit::Failed(cause), ..) => because(budget, cause),
             (Some(budget), ..) => budget,
-            (_, Exit::Failed(cause), Some(breach), _) => because(StopReason::InvalidCallLimit, format!("{breach}; {cause}")),
+            (_, Exit::Failed(cause), Some(breach), _) => {
+                because(StopReason::InvalidCallLimit, format!("{breach}; {cause}"))
+            }
             (_, Exit::Failed(cause), ..) | (.., Some(cause)) => because(failure, cause),
             (_, Exit::OutOfTime, ..) => StopReason::TimeLimit.into(),
             (_, Exit::Finished, ..) => StopReason::Completed.into(),

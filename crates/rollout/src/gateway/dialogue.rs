@@ -119,7 +119,12 @@ impl<'a> Dialogue<'a> {
         if !may_be_policy {
             recorder.seed = Rng::new(recorder.seed, name).bits();
         }
-        self.models.push(Model { name: name.to_owned(), has_had_tools: false, conversation: Conversation::new(), recorder });
+        self.models.push(Model {
+            name: name.to_owned(),
+            has_had_tools: false,
+            conversation: Conversation::new(),
+            recorder,
+        });
         Ok(self.models.len() - 1)
     }
 

@@ -155,7 +155,11 @@ async fn admit(
         return Err(unauthorised());
     }
     let route = route.ok_or_else(|| {
-        Refusal::new(404, "not_found", "POST to chat/completions, responses, messages, complete-rollout or update-reward")
+        Refusal::new(
+            404,
+            "not_found",
+            "POST to chat/completions, responses, messages, complete-rollout or update-reward",
+        )
     })?;
     let most = if is_known { shared.max_request_bytes } else { MAX_STRANGERS_BYTES };
     let read = read_body(body, most).await;

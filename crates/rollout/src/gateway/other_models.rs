@@ -12,7 +12,8 @@ use super::call::Refusal;
 use crate::agent::OtherModelSettings;
 
 /// The agent's own client tries again.
-const LIMITS: Limits = Limits { max_seconds: 600.0, max_retries: 0, max_concurrency: 64, max_requests_per_second: None };
+const LIMITS: Limits =
+    Limits { max_seconds: 600.0, max_retries: 0, max_concurrency: 64, max_requests_per_second: None };
 
 #[derive(Default)]
 pub(crate) struct OtherModels(HashMap<String, Endpoint>);

@@ -58,7 +58,9 @@ impl PolicyServer {
                     while let Some(letter) = next() {
                         match letter {
                             Letter::Call(.., client) if client.is_closed() => {}
-                            Letter::Call(call, _, client) => _ = client.send(answer(call, chat, &seat, sampling, budgets)),
+                            Letter::Call(call, _, client) => {
+                                _ = client.send(answer(call, chat, &seat, sampling, budgets))
+                            }
                             Letter::CountTokens(call, client) => _ = client.send(count_tokens(call, chat)),
                             Letter::Complete(_, client) | Letter::Reward(_, client) => {
                                 client.send(Err(Refusal::invalid("there is no rollout to report on"))).ok();
@@ -72,7 +74,13 @@ impl PolicyServer {
     }
 }
 
-fn answer(call: ModelCall, chat: &Chat, seat: &Seat<'_>, usual: Sampling, budgets: Budgets) -> Result<ModelAnswer, Refusal> {
+fn answer(
+    call: ModelCall,
+    chat: &Chat,
+    seat: &Seat<'_>,
+    usual: Sampling,
+    budgets: Budgets,
+) -> Result<ModelAnswer, Refusal> {
     let asked = &call.sampling;
     let sampling = Sampling {
         temperature: asked.temperature.map_or(usual.temperature, |asked| if asked.abs() < 0.01 { 0.0 } else { asked }),

@@ -1,83 +1,14 @@
 //! Outside agents, through the gateway.
 
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rollbook_core::{CallStatus, Episode, Role, StopReason};
-use rollbook_rollout::{Agent, Budgets};
+use rollbook_core::{CallStatus, Role, StopReason};
+use rollbook_rollout::Budgets;
 use serde_json::{Value, json};
 
-use crate::server::{Answer, serve};
-use crate::{ANSWER, CALL, ROOMY, Stage, assert_trained_as_sampled};
-
-/// An agent's side of one episode.
-#[derive(Clone)]
-struct Client(Value);
-
-impl Client {
-    fn send(&self, url: &str, headers: &[(&str, &str)], body: &str) -> (u16, Value) {
-        let mut request = ureq::post(url).config().http_status_as_error(false).proxy(None).build();
-        for (name, value) in headers {
-            request = request.header(*name, *value);
-        }
-        let mut response = request.send(body).unwrap();
-        (response.status().as_u16(), serde_json::from_str(&response.body_mut().read_to_string().unwrap()).unwrap())
-    }
-
-    fn text(&self, pointer: &str) -> &str {
-        self.0.pointer(pointer).unwrap().as_str().unwrap()
-    }
-
-    fn bearer(&self) -> String {
-        format!("Bearer {}", self.text("/api_key"))
-    }
-
-    fn post(&self, path: &str, body: Value) -> (u16, Value) {
-        self.send(
-            &format!("{}/{path}", self.text("/base_url")),
-            &[("authorization", &self.bearer())],
-            &body.to_string(),
-        )
-    }
-
-    fn say(&self, messages: &[&Value]) -> Value {
-        let tools = json!([{"type": "function", "function": {"name": "look", "parameters": {}}}]);
-        let (status, mut answer) =
-            self.post("chat/completions", json!({"messages": messages, "tools": tools, "temperature": 0}));
-        assert_eq!(status, 200, "{answer}");
-        answer["choices"][0]["message"].take()
-    }
-}
-
-fn user(text: &str) -> Value {
-    json!({"role": "user", "content": text})
-}
-
-fn result_of(call: &Value) -> Value {
-    json!({"role": "tool", "tool_call_id": call["tool_calls"][0]["id"], "content": [{"type": "text", "text": "clear"}]})
-}
-
-/// `agent` is posted its task, and gives the status to answer with.
-fn play(
-    template: &str,
-    turns: &[&str],
-    budgets: Budgets,
-    agent: impl Fn(Client) -> u16 + Send + Sync + 'static,
-) -> (Stage, Episode, Vec<Vec<u32>>) {
-    let url =
-        serve(move |request| Answer::json(agent(Client(serde_json::from_slice(&request.body).unwrap())), json!({})));
-    let agent =
-        Agent::new(&serde_json::from_value(json!({"url": url, "max_request_bytes": 4096})).unwrap(), Path::new(""))
-            .unwrap();
-    let stage = Stage { agent: Some(agent), ..Stage::with(template, json!({})) };
-    // Cut at `¦`, so that the ids are not those of the whole text.
-    let turns = Vec::from_iter(
-        turns.iter().map(|text| text.split('¦').flat_map(|piece| stage.chat.encode(piece).unwrap()).collect()),
-    );
-    let (episode, contexts) = stage.recite(&turns, budgets, 9999);
-    (stage, episode, contexts)
-}
+use crate::client::{Client, play, result_of, user};
+use crate::{ANSWER, CALL, ROOMY, assert_trained_as_sampled};
 
 #[test]
 fn resent_history_maps_back_to_the_sampled_ids() {

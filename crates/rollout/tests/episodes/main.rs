@@ -2,7 +2,11 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod client;
+mod dialogue;
 mod gateway;
+mod openenv;
+mod protocols;
 #[path = "../../../../tests/cli/server.rs"]
 #[allow(dead_code)]
 mod server;
@@ -65,6 +69,11 @@ impl<F: FnMut(&Request<'_>) -> Result<Vec<u32>>> Sampler for Scripted<F> {
     }
 }
 
+fn task() -> Task {
+    let input = serde_json::from_value(json!({"later": ["green", "amber"], "mood": "cross"})).unwrap();
+    Task { task_id: "t".into(), system: None, prompt: "red".into(), input }
+}
+
 impl Stage {
     fn new() -> Self {
         let endless = "with recursive n(i) as (select 1 union all select i + 1 from n) select max(i) from n";
@@ -86,11 +95,14 @@ impl Stage {
     }
 
     fn play(&self, sampler: &mut dyn Sampler, budgets: Budgets, episodes: u64) -> Vec<Episode> {
-        let input = serde_json::from_value(json!({"later": ["green", "amber"], "mood": "cross"})).unwrap();
-        let task = &Task { task_id: "t".into(), system: None, prompt: "red".into(), input };
+        self.play_task(&task(), sampler, budgets, episodes)
+    }
+
+    fn play_task(&self, task: &Task, sampler: &mut dyn Sampler, budgets: Budgets, episodes: u64) -> Vec<Episode> {
         let sampling = Sampling { temperature: 1.0, top_p: 1.0, top_k: 0 };
         let agent = self.agent.as_ref();
-        let starts: Vec<_> = (0..episodes).map(|seed| Start { id: "run/g/0", task, seed }).collect();
+        let ids = Vec::from_iter((0..episodes).map(|number| format!("run/g/{number}")));
+        let starts = Vec::from_iter((0..).zip(&ids).map(|(seed, id)| Start { id, task, seed }));
         Harness { chat: &self.chat, environment: &self.environment, agent, sampling, budgets }
             .play(Policy::Local(sampler), &starts)
     }

@@ -73,6 +73,8 @@ fn records(context: &Context<'_>, journal: &Journal, notes: &mut Vec<String>) ->
         return Snapshot::of_store(journal.store())?.query(query)?.records().map(Some);
     } else if let Some(folder) = &settings.tasks.sop_bench {
         return SopBench::read(folder)?.tasks().map(Some);
+    } else if let Some(verifiers) = context.pipeline.verifiers() {
+        return verifiers.tasks().map(Some);
     } else if !settings.makes_tasks() {
         return Ok(None);
     }

@@ -48,7 +48,9 @@ fn read_message(message: &Value) -> Result<Vec<Message>> {
     for block in blocks {
         match block["type"].as_str() {
             Some("text") => texts.extend(block["text"].as_str()),
-            Some("thinking") => own.reasoning = block["thinking"].as_str().filter(|text| !text.is_empty()).map(Into::into),
+            Some("thinking") => {
+                own.reasoning = block["thinking"].as_str().filter(|text| !text.is_empty()).map(Into::into)
+            }
             Some("redacted_thinking") => {}
             Some("tool_use") => {
                 let (Some(name), Some(arguments)) = (block["name"].as_str(), block["input"].as_object()) else {
@@ -128,7 +130,8 @@ pub(super) fn events(message: &Value) -> Vec<Value> {
             }
         };
         events.push(json!({"type": "content_block_start", "index": index, "content_block": empty}));
-        events.extend(deltas.iter().map(|delta| json!({"type": "content_block_delta", "index": index, "delta": delta})));
+        events
+            .extend(deltas.iter().map(|delta| json!({"type": "content_block_delta", "index": index, "delta": delta})));
         events.push(json!({"type": "content_block_stop", "index": index}));
     }
     let ending = json!({"stop_reason": message["stop_reason"], "stop_sequence": message["stop_sequence"]});

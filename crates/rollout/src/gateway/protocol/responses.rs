@@ -4,7 +4,9 @@ use anyhow::{Result, bail, ensure};
 use rollbook_core::{BlameInput, Message, Role};
 use serde_json::{Value, json};
 
-use super::{count, list, model_of, new_id, now, read_flat_tools, read_format, read_text, read_tool_choice, tool_result};
+use super::{
+    count, list, model_of, new_id, now, read_flat_tools, read_format, read_text, read_tool_choice, tool_result,
+};
 use crate::gateway::call::{Ending, ModelAnswer, ModelCall};
 use crate::openai::read_message;
 
@@ -34,7 +36,9 @@ pub(super) fn read(body: &Value, items: &[Value]) -> Result<ModelCall> {
 fn add_item(messages: &mut Vec<Message>, item: &Value) -> Result<()> {
     let part = match item["type"].as_str() {
         Some("function_call_output") => tool_result(&item["call_id"], read_text(&item["output"])?),
-        Some("function_call") => read_message(&json!({"role": "assistant", "tool_calls": [{"function": item}]}))?.message,
+        Some("function_call") => {
+            read_message(&json!({"role": "assistant", "tool_calls": [{"function": item}]}))?.message
+        }
         Some("reasoning") => {
             let written = if list(&item["content"]).is_empty() { &item["summary"] } else { &item["content"] };
             let reasoning = Some(read_text(written)?).filter(|text| !text.is_empty());
@@ -152,9 +156,7 @@ fn item_events(item: &Value) -> Vec<Value> {
         let mut empty_part = part.clone();
         empty_part["text"] = "".into();
         let kind = part["type"].as_str().unwrap_or_default();
-        let event = |name: &str, key: &str, value: &Value| {
-            json!({"type": format!("response.{name}"), "item_id": id, "content_index": 0, "logprobs": [], key: value})
-        };
+        let event = |name: &str, key: &str, value: &Value| json!({"type": format!("response.{name}"), "item_id": id, "content_index": 0, "logprobs": [], key: value});
         vec![
             event("content_part.added", "part", &empty_part),
             event(&format!("{kind}.delta"), "delta", &part["text"]),
