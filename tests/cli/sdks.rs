@@ -45,7 +45,11 @@ fn fork(crossing: &Crossing, agent: &str, stages: &str, flags: &str) {
 #[test]
 #[ignore = "needs the agent SDKs, in the Python that ROLLBOOK_SDK_PYTHON names"]
 fn an_agent_in_each_sdk_uses_its_tool_and_is_trained_on_the_tokens_that_were_sampled() {
-    let crossing = Crossing::warmed_up();
+    let crossing = Crossing::new();
+    crossing.edit("model/config.json", |text| {
+        text.replace(r#""max_position_embeddings":256"#, r#""max_position_embeddings":999"#)
+    });
+    crossing.stages("prepare sft", "");
     crossing.write("lottery.sql", "select rollout_id, seeded_random(rollout_id) as reward from rollouts");
     for (agent, reward) in AGENTS {
         fork(&crossing, agent, &format!("prepare {STEP}"), &format!("--set score.reward={reward}"));
@@ -64,7 +68,12 @@ fn an_agent_in_each_sdk_uses_its_tool_and_is_trained_on_the_tokens_that_were_sam
     assert_eq!(rewards, json!([[0.0], [0.25], [0.5]]));
 
     // The tiny model writes no JSON, so the SDK raises on its reply.
-    fork(&crossing, "agents_sdk_with_schema", "prepare rollout score", "--set score.reward=reported");
+    fork(
+        &crossing,
+        "agents_sdk_with_schema",
+        "prepare rollout score",
+        "--set score.reward=reported --set rollout.max_tokens_per_turn=500",
+    );
     let punished = "select stop_reason, reward, count(*) from rollouts join rewards using (rollout_id) \
         where rollouts.run_id = 'agents_sdk_with_schema' and error like '%the agent ended%' group by 1, 2";
     assert_eq!(crossing.rows(punished), json!([["invalid_call_limit", 0.0, GROUP_SIZE]]));

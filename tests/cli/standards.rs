@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::crossing::{Crossing, STEP};
-use crate::folder::assert_says;
+use crate::folder::{assert_says, finish, wait_until};
 use crate::support::{processes_with, python_with, repository};
 
 /// Has the warmed-up crossing's model and budgets, with `sections` for its tasks and its environment.
@@ -47,7 +47,7 @@ fn a_verifiers_environment_brings_its_tasks_its_loop_and_its_rubric() {
     let agrees = "select count(*), bool_and(reward = 0.75 * json_get_float(components, 'right') + 0.25 * json_get_float(components, 'looked')),
             bool_and(json_get_float(components, 'turns') = turn_count),
             bool_and((json_get_float(components, 'right') = 1) = (final_text = '<final_output>' || json_get_str(input, 'answer') || '</final_output>'))
-        from rollouts join rewards using (run_id, rollout_id) join tasks using (run_id, task_id) where run_id = 'own' and kind = 'training'";
+        from rollouts join rewards using (rollout_id) join tasks on tasks.run_id = rollouts.run_id and tasks.task_id = rollouts.task_id where rollouts.run_id = 'own' and kind = 'training'";
     assert_eq!(crossing.rows(agrees), json!([[8, true, true, true]]));
     assert!(crossing.number("select value from metrics where name = 'training/mismatch/max'") < 1e-3);
     // Its default harness would have offered a shell, too.
@@ -62,8 +62,8 @@ fn a_verifiers_environment_brings_its_tasks_its_loop_and_its_rubric() {
     stages(&crossing, "prepare rollout score", &format!("{faulty} {flags}"));
     let endings = "select json_get_str(input, 'fault'), stop_reason, count(reward) > 0,
             bool_and(error like '%rubric is down%' or error like '%`right` is nan%')
-        from rollouts join rewards using (run_id, rollout_id) join tasks using (run_id, task_id)
-        where run_id = 'faulty' and kind = 'training' group by 1, 2 order by 1";
+        from rollouts join rewards using (rollout_id) join tasks on tasks.run_id = rollouts.run_id and tasks.task_id = rollouts.task_id
+        where rollouts.run_id = 'faulty' and kind = 'training' group by 1, 2 order by 1";
     let expected = json!([
         ["nan", "environment_error", false, true],
         ["raises", "environment_error", false, true],
@@ -76,12 +76,12 @@ fn a_verifiers_environment_brings_its_tasks_its_loop_and_its_rubric() {
         "prepare rollout score",
         "own.toml --set name=short --set rollout.max_turns=1 --set rollout.tasks_per_step=1",
     );
-    let cut = "select distinct stop_reason, reward from rollouts join rewards using (run_id, rollout_id) where run_id = 'short' and kind = 'training'";
+    let cut = "select distinct stop_reason, reward from rollouts join rewards using (rollout_id) where rollouts.run_id = 'short' and kind = 'training'";
     assert_eq!(crossing.rows(cut), json!([["turn_limit", 0.0]]));
 
     crossing.edit("verifiers_crossing.py", |text| text.replace("0.75", "0.5"));
     assert_says(&crossing.fails("rollout own.toml --set train.steps=2", 2), &["changed"]);
-    crate::folder::wait_until(|| processes_with("verifiers_crossing") == 0);
+    wait_until(|| processes_with("verifiers_crossing") == 0);
 }
 
 #[test]
@@ -89,17 +89,16 @@ fn a_verifiers_environment_brings_its_tasks_its_loop_and_its_rubric() {
 fn an_openenv_environments_tools_are_offered_and_each_step_is_rewarded_in_its_turn() {
     let crossing = Crossing::warmed_up();
     let command = json!([python_with("OPENENV"), "-m", "uvicorn", "openenv_crossing:tools", "--port", "$PORT"]);
-    crossing.write("few.csv", "id,light,split\n500,red,val\n501,green,test\n502,red,train\n503,green,train\n");
+    crossing.write("few.csv", "id,light,split\n600,red,val\n601,green,test\n602,red,train\n603,green,train\n");
     let sections = format!(
         "tasks = {{ path = 'few.csv', prompt = '{{{{ id }}}} {{{{ light }}}}' }}\nenvironment.openenv.command = {command}"
     );
     write_pipeline(&crossing, "own", &sections);
     for stage in ["prepare", "rollout", "score"] {
-        crate::folder::finish(crossing.command(&format!("{stage} own.toml")).env("REWARD_OF_A_LOOK", "0.25"), 0);
+        finish(crossing.command(&format!("{stage} own.toml")).env("REWARD_OF_A_LOOK", "0.25"), 0);
     }
-    let episodes =
-        "select agent_report, final_state, reward, count(*) from rollouts join rewards using (run_id, rollout_id)
-        where run_id = 'own' and kind = 'training' group by 1, 2, 3";
+    let episodes = "select agent_report, final_state, reward, count(*) from rollouts join rewards using (rollout_id)
+        where rollouts.run_id = 'own' and kind = 'training' group by 1, 2, 3";
     let report = r#"{"rewards":[0.25,0.0],"metrics":{"done":0.0}}"#;
     assert_eq!(crossing.rows(episodes), json!([[report, r#"{"step_count":1}"#, 0.25, 6]]));
 
@@ -107,8 +106,7 @@ fn an_openenv_environments_tools_are_offered_and_each_step_is_rewarded_in_its_tu
     let recorded = "own.toml --set environment.tools.look.key=[] --set environment.replay.record=true";
     let earning = format!("{recorded} --set name=earning --set environment.replay.path=earning.jsonl");
     crossing.ok(&format!("prepare {earning}"));
-    let refused =
-        crate::folder::finish(crossing.command(&format!("rollout {earning}")).env("REWARD_OF_A_LOOK", "1"), 1);
+    let refused = finish(crossing.command(&format!("rollout {earning}")).env("REWARD_OF_A_LOOK", "1"), 1);
     assert_says(&refused.1, &["`look` earned a reward"]);
     let free =
         format!("{recorded} --set name=free --set environment.replay.path=free.jsonl --set rollout.max_concurrency=3");
@@ -127,17 +125,18 @@ fn seeds_make_tasks_and_check_finds_an_environment_that_ignores_them() {
     );
     write_pipeline(&crossing, "own", &sections);
     assert_says(&crossing.fails("prepare own.toml --set environment.openenv.reply=meters", 2), &["`metres`"]);
-    let (found, log) = crossing.ok("check own.toml");
+    let check = |flags: &str| finish(&mut crossing.command(&format!("check own.toml {flags}")), 3);
+    let (found, log) = check("");
     assert_says(
         &found,
         &["2 episodes were answered and rewarded the same", "None of 8 tasks is passed by doing nothing"],
     );
     assert!(!log.contains("opens differently"), "{log}");
     let openings = "select count(*), bool_and(content = prompt and prompt = 'road ' || json_get_int(input, 'seed') || ' red')
-        from messages join rollouts using (run_id, rollout_id) join tasks using (run_id, task_id) where run_id = 'own' and message_index = 0";
-    assert_eq!(crossing.rows(openings), json!([[2, true]]));
+        from messages join rollouts using (rollout_id) join tasks on tasks.run_id = rollouts.run_id and tasks.task_id = rollouts.task_id where rollouts.run_id = 'own' and message_index = 0";
+    assert_eq!(crossing.rows(openings), json!([[4, true]]));
 
-    let (found, log) = crossing.ok("check own.toml --set name=lucky --set environment.openenv.reset.fault=chance");
+    let (found, log) = check("--set name=lucky --set environment.openenv.reset.fault=chance");
     assert_says(&log, &["opens differently for one seed"]);
     assert_says(&found, &["2 of 2 episodes were answered or rewarded otherwise"]);
 }

@@ -182,9 +182,9 @@ async fn read_body(body: Body, most: usize) -> Result<(Bytes, Value), Refusal> {
 async fn answer(shared: Arc<Shared>, path: &str, request: Admitted) -> Result<Response, Refusal> {
     let Admitted { route, rollout, body, attempt } = request;
     let is_streamed = body["stream"] == true;
-    let responses = || rollout.responses.as_ref().ok_or_else(Refusal::ended);
+    let history = || rollout.history.as_ref().ok_or_else(Refusal::ended);
     if !route.is_report() && body["model"].as_str().is_some_and(|model| shared.other_models.has(model)) {
-        responses()?;
+        history()?;
         let path = path.to_owned();
         let forwarded = tokio::task::spawn_blocking(move || shared.other_models.forward(&path, &body)).await;
         return Ok(as_text(forwarded.map_err(|_| Refusal::ended())??, is_streamed));
@@ -194,14 +194,14 @@ async fn answer(shared: Arc<Shared>, path: &str, request: Admitted) -> Result<Re
     };
     match route {
         Route::Call(protocol) => {
-            let call = protocol.read(&body, &lock(responses()?))?;
+            let call = protocol.read(&body, &lock(history()?))?;
             let answer = ask(&rollout, |client| Letter::Call(call, attempt, client)).await;
             let answer = answer.ok_or_else(Refusal::ended)??;
-            let written = protocol.write(&answer, &body, &mut lock(responses()?));
+            let written = protocol.write(&answer, &body, &mut lock(history()?));
             Ok(if is_streamed { as_text(protocol.events(written, &body), true) } else { as_json(&written) })
         }
         Route::CountTokens(protocol) => {
-            let call = protocol.read(&body, &lock(responses()?))?;
+            let call = protocol.read(&body, &lock(history()?))?;
             let count = ask(&rollout, |client| Letter::CountTokens(call, client)).await;
             Ok(as_json(&protocol.token_count(count.ok_or_else(Refusal::ended)??)))
         }

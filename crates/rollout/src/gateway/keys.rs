@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use rollbook_core::sha256;
 
 use super::call::Letter;
-use super::protocol::StoredResponses;
+use super::protocol::History;
 
 /// How many ended rollouts are remembered, so that a repeated report is still answered.
 const MAX_ENDED: usize = 65_536;
@@ -23,7 +23,7 @@ pub(super) struct Rollout {
     id: String,
     pub mailbox: Sender<Letter>,
     /// It is `None` once the rollout has ended.
-    pub responses: Option<Arc<Mutex<StoredResponses>>>,
+    pub history: Option<Arc<Mutex<History>>>,
 }
 
 #[derive(Default)]
@@ -44,14 +44,14 @@ pub(super) struct Claims<'a> {
 impl Keys {
     pub(super) fn open(&mut self, id: &str, key: &str) -> Receiver<Letter> {
         let (mailbox, letters) = mpsc::channel();
-        let rollout = Rollout { id: id.to_owned(), mailbox, responses: Some(Arc::default()) };
+        let rollout = Rollout { id: id.to_owned(), mailbox, history: Some(Arc::default()) };
         self.known.insert(sha256(key.as_bytes()), rollout);
         letters
     }
 
     pub(super) fn close(&mut self, key: &str) {
         let hash = sha256(key.as_bytes());
-        self.known.entry(hash.clone()).and_modify(|rollout| rollout.responses = None);
+        self.known.entry(hash.clone()).and_modify(|rollout| rollout.history = None);
         self.ended.push_back(hash);
         if let Some(oldest) = (self.ended.len() > MAX_ENDED).then(|| self.ended.pop_front()).flatten() {
             self.known.remove(&oldest);

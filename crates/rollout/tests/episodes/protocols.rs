@@ -1,10 +1,12 @@
 //! One conversation, in each of the gateway's protocols.
 
 use rollbook_core::{CallStatus, StopReason};
+use rollbook_rollout::Agent;
 use serde_json::{Value, json};
 
 use crate::client::{Client, play, result_of, user};
-use crate::{ANSWER, ROOMY, assert_trained_as_sampled};
+use crate::support::{python_with, repository};
+use crate::{ANSWER, ROOMY, Stage, assert_trained_as_sampled};
 
 /// It has reasoning, text and two calls, in a spelling and in tokens that no template would give.
 const FIRST: &str = r#"<think>h¦m</think>he¦llo <tool_call>{"name":"look",  "arguments":{"b":1}}</tool_call><tool_call>{"name":"look","arguments":{}}</tool_call><|im_end|>"#;
@@ -68,9 +70,24 @@ fn in_messages(client: &Client) {
     assert_eq!(ask("messages", history)["content"], json!([{"type": "text", "text": "go"}]));
 }
 
+fn in_a_thread(client: &Client) {
+    let tools = json!([{"name": "look", "input_schema": {}}]);
+    let begun = json!({"system": "drive", "tools": tools, "messages": [user("red")], "thread": {"type": "create"}});
+    let first = ok(client, "messages", begun);
+    let result = |call: &Value| json!({"type": "tool_result", "tool_use_id": call["id"], "content": "clear"});
+    let results = Vec::from_iter(first["content"].as_array().unwrap()[2..].iter().map(result));
+    let mut next = json!({"messages": [{"role": "user", "content": results}]});
+    assert_eq!(client.post("messages", next.clone()).1["error"]["message"], "a tool's result follows no call");
+    next["thread"] = json!({"type": "continue", "previous_message_id": "msg_0"});
+    assert_eq!(client.post("messages", next.clone()).1["error"]["details"]["error_code"], "thread_not_found");
+    next["thread"]["previous_message_id"] = first["id"].clone();
+    ok(client, "messages", next);
+}
+
 #[test]
 fn every_protocol_gives_the_same_tokens_and_the_same_episode() {
-    let ways: [fn(&Client); 5] = [
+    let ways: [fn(&Client); 6] = [
+        in_a_thread,
         in_chat,
         |client| in_responses(client, resent),
         |client| in_responses(client, by_response),
@@ -87,6 +104,18 @@ fn every_protocol_gives_the_same_tokens_and_the_same_episode() {
     });
     assert!(episodes[0].2.iter().map(|call| call.status).eq([CallStatus::Ok; 2]));
     episodes.iter().for_each(|episode| assert_eq!(*episode, episodes[0]));
+}
+
+#[test]
+#[ignore = "needs OpenAI's and Anthropic's clients, in the Python that ROLLBOOK_SDK_PYTHON names"]
+fn answers_and_events_fit_the_types_of_the_protocols_own_clients() {
+    let settings = serde_json::from_value(json!({"command": [python_with("SDK"), "strict_clients.py"]})).unwrap();
+    let agent = Agent::new(&settings, &repository().join("tests/peers")).unwrap();
+    let stage = Stage { agent: Some(agent), ..Stage::with("hermes", json!({})) };
+    let episode = stage.say(&[&FIRST.replace('¦', "")], ROOMY, 9999);
+    assert_eq!((episode.stop_reason, episode.error), (StopReason::Completed, None));
+    let parents = episode.turns.iter().map(|turn| turn.parent_turn);
+    assert!(parents.eq([None, Some(0), None, Some(2), None, Some(4), None, Some(6)]));
 }
 
 #[test]

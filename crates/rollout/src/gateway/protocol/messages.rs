@@ -4,18 +4,54 @@ use anyhow::{Result, bail, ensure};
 use rollbook_core::{BlameInput, Message, Role, ToolCall};
 use serde_json::{Value, json};
 
+use super::history::History;
 use super::{
-    count, list, model_of, new_id, read_flat_tools, read_format, read_stops, read_text, read_tool_choice, tool_result,
+    count, list, model_of, new_id, read_flat_tools, read_format, read_stops, read_text, read_tool_choice, refuse_keys,
+    refuse_lost_history, tool_result,
 };
 use crate::gateway::call::{Ending, IS_ERROR, ModelAnswer, ModelCall, Refusal};
 
 /// Clients send a thought back only if it is signed.
 const SIGNATURE: &str = "rollbook";
+/// On this error, clients send the whole conversation again.
+const THREAD_NOT_FOUND: &str = "thread_not_found";
 
-pub(super) fn read(body: &Value) -> Result<ModelCall> {
-    let listed = list(&body["messages"]);
+fn previous_message(request: &Value) -> Option<&str> {
+    request["thread"]["previous_message_id"].as_str()
+}
+
+/// Only the request that begins a thread has these.
+fn standing_fields(request: &Value) -> Value {
+    json!({"system": request["system"], "tools": request["tools"]})
+}
+
+/// Gives the [`standing_fields`] of the thread that `request` belongs to, and then each of its messages.
+pub(super) fn conversation(request: &Value, history: &History) -> Result<Vec<Value>, Refusal> {
+    let mut items = match previous_message(request) {
+        None => vec![standing_fields(request)],
+        Some(id) => history
+            .up_to(id)
+            .ok_or_else(|| Refusal::new(404, THREAD_NOT_FOUND, format_args!("no message `{id:.80}` is stored")))?,
+    };
+    items.extend_from_slice(list(&request["messages"]));
+    Ok(items)
+}
+
+pub(super) fn keep(request: &Value, message: &Value, history: &mut History) {
+    let Some(id) = message["id"].as_str().filter(|_| request["thread"].is_object()) else { return };
+    let previous = previous_message(request);
+    let mut items = Vec::from_iter(previous.is_none().then(|| standing_fields(request)));
+    items.extend_from_slice(list(&request["messages"]));
+    items.push(json!({"role": "assistant", "content": message["content"]}));
+    history.keep(id, previous, items);
+}
+
+/// `items` is its whole [`conversation`].
+pub(super) fn read(body: &Value, items: &[Value]) -> Result<ModelCall> {
+    let [standing, listed @ ..] = items else { bail!("the thread is empty") };
     ensure!(!listed.is_empty(), "`messages` must be a list of at least one");
-    let system = read_text(&body["system"]).blame("`system`")?;
+    refuse_keys(body, &["prefill", "compaction", "mcp_servers"])?;
+    let system = read_text(&standing["system"]).blame("`system`")?;
     let mut messages = Vec::from_iter((!system.is_empty()).then(|| Message::new(Role::System, system)));
     for (index, message) in listed.iter().enumerate() {
         messages.extend(read_message(message).blame(format!("messages[{index}]"))?);
@@ -24,10 +60,11 @@ pub(super) fn read(body: &Value) -> Result<ModelCall> {
         messages.last().is_some_and(|last| last.role != Role::Assistant),
         "the last message must be the user's; an answer cannot be begun for the policy"
     );
+    refuse_lost_history(&messages)?;
     let format = body["output_config"].get("format").unwrap_or(&body["output_format"]);
     Ok(ModelCall {
         messages,
-        tools: read_flat_tools(&body["tools"], "input_schema")?,
+        tools: read_flat_tools(&standing["tools"], "input_schema")?,
         tool_choice: read_tool_choice(&body["tool_choice"]),
         schema: read_format(format, &format["schema"])?,
         max_tokens: count(&body["max_tokens"]),
@@ -148,5 +185,5 @@ pub(super) fn error(refusal: &Refusal) -> Value {
         500.. => "api_error",
         _ => "invalid_request_error",
     };
-    json!({"type": "error", "error": {"type": kind, "message": refusal.message, "code": refusal.code}})
+    json!({"type": "error", "error": {"type": kind, "message": refusal.message, "details": {"error_code": refusal.code}}})
 }

@@ -1,9 +1,9 @@
 //! The three protocols that agents speak. An adapter reads a request's body, and writes an answer whole or as events.
 
 mod chat;
+mod history;
 mod messages;
 mod responses;
-mod stored;
 
 use std::time::SystemTime;
 
@@ -11,7 +11,7 @@ use anyhow::{Result, bail, ensure};
 use rollbook_core::{Message, Role, ToolSpec};
 use serde_json::{Value, json};
 
-pub(super) use self::stored::StoredResponses;
+pub(super) use self::history::History;
 use super::call::{AskedSampling, DEFAULT_MODEL, ModelAnswer, ModelCall, Refusal, ToolChoice};
 use super::contract::show_schema;
 use crate::openai::CALL_ID;
@@ -30,23 +30,28 @@ pub(super) enum Protocol {
 }
 
 impl Protocol {
-    pub(super) fn read(self, body: &Value, stored: &StoredResponses) -> Result<ModelCall, Refusal> {
+    pub(super) fn read(self, body: &Value, history: &History) -> Result<ModelCall, Refusal> {
         let call = match self {
             Self::Chat => chat::read(body),
-            Self::Responses => responses::read(body, &stored.input_of(body)?),
-            Self::Messages => messages::read(body),
+            Self::Responses => responses::read(body, &responses::conversation(body, history)?),
+            Self::Messages => messages::read(body, &messages::conversation(body, history)?),
         };
         call.and_then(|call| complete(call, body)).map_err(Refusal::invalid)
     }
 
-    pub(super) fn write(self, answer: &ModelAnswer, request: &Value, stored: &mut StoredResponses) -> Value {
+    /// The answer is also kept in `history`, if a later request may name it.
+    pub(super) fn write(self, answer: &ModelAnswer, request: &Value, history: &mut History) -> Value {
         match self {
             Self::Chat => chat::write(answer, request),
-            Self::Messages => messages::write(answer, request),
             Self::Responses => {
                 let response = responses::write(answer, request);
-                stored.keep(request, &response);
+                responses::keep(request, &response, history);
                 response
+            }
+            Self::Messages => {
+                let message = messages::write(answer, request);
+                messages::keep(request, &message, history);
+                message
             }
         }
     }
@@ -100,6 +105,22 @@ fn complete(mut call: ModelCall, body: &Value) -> Result<ModelCall> {
         show_schema(&mut call.messages, schema);
     }
     Ok(call)
+}
+
+/// Each of `keys` would change the conversation, so it cannot be ignored.
+fn refuse_keys(body: &Value, keys: &[&str]) -> Result<()> {
+    for key in keys {
+        let is_unset = matches!(body[key], Value::Null | Value::Bool(false)) || body[key] == json!([]);
+        ensure!(is_unset, "`{key}` is not supported");
+    }
+    Ok(())
+}
+
+/// A client that leaves its history to the server, in a way that is not known here, would train the policy without it.
+fn refuse_lost_history(messages: &[Message]) -> Result<()> {
+    let mut before_any_turn = messages.iter().take_while(|message| message.role != Role::Assistant);
+    ensure!(before_any_turn.all(|message| message.role != Role::Tool), "a tool's result follows no call");
+    Ok(())
 }
 
 fn model_of(request: &Value) -> &str {

@@ -4,23 +4,66 @@ use anyhow::{Result, bail, ensure};
 use rollbook_core::{BlameInput, Message, Role};
 use serde_json::{Value, json};
 
+use super::history::{History, MAX_BYTES};
 use super::{
-    count, list, model_of, new_id, now, read_flat_tools, read_format, read_text, read_tool_choice, tool_result,
+    count, list, model_of, new_id, now, read_flat_tools, read_format, read_text, read_tool_choice, refuse_keys,
+    refuse_lost_history, tool_result,
 };
-use crate::gateway::call::{Ending, ModelAnswer, ModelCall};
+use crate::gateway::call::{Ending, ModelAnswer, ModelCall, Refusal};
 use crate::openai::read_message;
 
-/// `items` is the whole conversation, with that of any previous response.
+/// Gives every item of the conversation that `request` continues, and then its own.
+pub(super) fn conversation(request: &Value, history: &History) -> Result<Vec<Value>, Refusal> {
+    let earlier = request["previous_response_id"].as_str().map(|id| {
+        history.up_to(id).ok_or_else(|| {
+            Refusal::new(400, "previous_response_not_found", format_args!("no response `{id:.80}` is stored"))
+        })
+    });
+    let mut items = earlier.transpose()?.unwrap_or_default();
+    items.extend(own_items(request, history).map_err(Refusal::invalid)?);
+    Ok(items)
+}
+
+fn own_items(request: &Value, history: &History) -> Result<Vec<Value>> {
+    if let Some(text) = request["input"].as_str() {
+        return Ok(vec![json!({"role": "user", "content": text})]);
+    }
+    let mut items = Vec::new();
+    let mut bytes_named = 0;
+    for item in list(&request["input"]) {
+        let is_reference = item["type"] == "item_reference" || item["type"].is_null() && item["role"].is_null();
+        let Some(id) = item["id"].as_str().filter(|_| is_reference) else {
+            items.push(item.clone());
+            continue;
+        };
+        let Some(named) = history.item(id) else { bail!("no item `{id:.80}` is stored") };
+        bytes_named += named.to_string().len();
+        ensure!(bytes_named <= MAX_BYTES, "the items that `input` names have over {MAX_BYTES} bytes");
+        items.push(named.clone());
+    }
+    Ok(items)
+}
+
+pub(super) fn keep(request: &Value, response: &Value, history: &mut History) {
+    if request["store"] != false
+        && let Some(id) = response["id"].as_str()
+        && let Ok(mut items) = own_items(request, history)
+    {
+        items.extend_from_slice(list(&response["output"]));
+        history.keep(id, request["previous_response_id"].as_str(), items);
+    }
+}
+
+/// `items` is its whole [`conversation`].
 pub(super) fn read(body: &Value, items: &[Value]) -> Result<ModelCall> {
     ensure!(!items.is_empty(), "`input` must be text, or a list of at least one item");
-    for key in ["conversation", "prompt", "background"] {
-        ensure!(matches!(body[key], Value::Null | Value::Bool(false)), "`{key}` is not supported");
-    }
+    refuse_keys(body, &["conversation", "prompt", "background"])?;
     let instructions = read_text(&body["instructions"]).blame("`instructions`")?;
     let mut messages = Vec::from_iter((!instructions.is_empty()).then(|| Message::new(Role::System, instructions)));
     for (index, item) in items.iter().enumerate() {
         add_item(&mut messages, item).blame(format!("input[{index}]"))?;
     }
+    refuse_lost_history(&messages)?;
     let format = &body["text"]["format"];
     Ok(ModelCall {
         messages,
