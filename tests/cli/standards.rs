@@ -79,6 +79,11 @@ fn a_verifiers_environment_brings_its_tasks_its_loop_and_its_rubric() {
     let cut = "select distinct stop_reason, reward from rollouts join rewards using (rollout_id) where rollouts.run_id = 'short' and kind = 'training'";
     assert_eq!(crossing.rows(cut), json!([["turn_limit", 0.0]]));
 
+    let hurried =
+        "own.toml --set name=hurried --set verifiers.config.agent.timeout.rollout=0.01 --set rollout.tasks_per_step=1";
+    crossing.ok(&format!("prepare {hurried}"));
+    assert_says(&crossing.fails(&format!("rollout {hurried}"), 1), &["a time limit of its own: agent_timeout"]);
+
     crossing.edit("verifiers_crossing.py", |text| text.replace("0.75", "0.5"));
     assert_says(&crossing.fails("rollout own.toml --set train.steps=2", 2), &["changed"]);
     wait_until(|| processes_with("verifiers_crossing") == 0);

@@ -7,7 +7,7 @@ import time
 from fastmcp import FastMCP
 from openenv.core.env_server import Action, Environment, MCPEnvironment, Observation, State, create_fastapi_app
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
-from pydantic import Field
+from pydantic import Field, field_validator
 
 
 class Move(Action):
@@ -15,10 +15,18 @@ class Move(Action):
 
     metres: int = Field(ge=0)
 
+    @field_validator("metres")
+    @classmethod
+    def be_lucky(cls, metres):
+        if metres == 13:
+            raise ValueError("unlucky")
+        return metres
+
 
 class Road(Observation):
     view: str
     left: int
+    metres: str | None = None
 
 
 class Steps(Environment):
@@ -41,7 +49,7 @@ class Steps(Environment):
             case "dies":
                 os._exit(3)
             case "observation":
-                return Road(view=None, left=0)
+                return Road(view="clear", left=0, metres=-1)
         self.left -= action.metres
         return Road(view="clear", left=self.left, reward=action.metres / 10, done=self.left <= 0)
 

@@ -11,14 +11,14 @@ use serde_json::{Value, json};
 
 use crate::code::Sandbox;
 use crate::gather::{CODE, Gathered, SQL, gather};
-use crate::openenv::{OpenEnv, SeededTasks};
+use crate::openenv::OpenEnv;
 use crate::replay::Recordings;
 use crate::settings::{EnvironmentSettings, ToolSettings};
 use crate::sql_text::keep_code;
 use crate::sql_tools::SqlTools;
 use crate::user::User;
 use crate::validate::Validators;
-use crate::{Rows, Toolset, recording_file, specs};
+use crate::{MadeTasks, Rows, Toolset, recording_file, specs};
 
 /// What an environment needs beyond its settings.
 pub struct Inputs<'a> {
@@ -213,7 +213,7 @@ impl Environment {
 
     /// Gives the tasks of `openenv.seeds`, if that is set.
     #[doc(hidden)]
-    pub fn seeded_tasks(&self, progress: &dyn Progress) -> Result<Option<SeededTasks>> {
+    pub fn seeded_tasks(&self, progress: &dyn Progress) -> Result<Option<MadeTasks>> {
         self.openenv
             .as_ref()
             .filter(|_| self.has_seeded_tasks)

@@ -32,8 +32,6 @@ use anyhow::Result;
 use rollbook_core::{CallStatus, Record, Task, ToolCall};
 
 pub use environment::{Environment, Inputs};
-#[doc(hidden)]
-pub use openenv::SeededTasks;
 pub use session::{Answer, Session};
 pub use settings::EnvironmentSettings;
 pub use specs::read_specs;
@@ -42,6 +40,16 @@ pub use task_databases::Description;
 
 /// The rows of a file or a query, each with a description of where it stands.
 pub type Rows = Vec<(String, Record)>;
+
+/// The tasks that an environment makes itself.
+#[doc(hidden)]
+#[derive(serde::Deserialize)]
+pub struct MadeTasks {
+    /// Each has a `task_id` and a `prompt`.
+    pub records: Vec<Record>,
+    /// What the user should know before training on them.
+    pub notes: Vec<String>,
+}
 
 /// A tool's answer.
 #[derive(Clone, Debug, PartialEq)]

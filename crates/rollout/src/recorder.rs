@@ -116,6 +116,10 @@ impl<'a> Recorder<'a> {
         RoutedEpisode { episode, routes: self.routes.unwrap_or_default() }
     }
 
+    pub(crate) fn restart_clock(&mut self) {
+        self.started = Instant::now();
+    }
+
     pub(crate) fn deadline(&self) -> Instant {
         self.started + self.budgets.time
     }

@@ -17,6 +17,10 @@ pub(crate) fn play(chat: &Chat, environment: &Environment, task: &Task, recorder
         Ok(session) => session,
         Err(cause) => return environment_failed(cause),
     };
+    // It may have waited for other episodes to give up their sessions.
+    if environment.gives_rewards() {
+        recorder.restart_clock();
+    }
     recorder.episode.messages = session.opening();
     // The n-th assistant message belongs to turn n, even if it came with the prompt.
     let examples = recorder.episode.messages.iter().filter(|message| message.role == Role::Assistant).count();

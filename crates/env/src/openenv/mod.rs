@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 
 use self::server::{Connection, Server, complaint};
 use crate::settings::OpenEnvSettings;
-use crate::{Allowance, Live, Outcome, Step, Toolset};
+use crate::{Allowance, Live, MadeTasks, Outcome, Step, Toolset};
 
 const MAX_SEEDS: usize = 1_000_000;
 const TIME_TO_LIST_TOOLS: Duration = Duration::from_secs(120);
@@ -32,14 +32,6 @@ pub(crate) struct OpenEnv {
     seed: u64,
 }
 
-/// The tasks that an OpenEnv environment makes of its seeds.
-pub struct SeededTasks {
-    /// Each has `task_id`, `seed` and `prompt`.
-    pub records: Vec<Record>,
-    /// What the user should know before training on them.
-    pub notes: Vec<String>,
-}
-
 impl OpenEnv {
     /// Asks the server what its actions are, and gives those as tools.
     pub(crate) fn new(settings: &OpenEnvSettings, folder: &Path, seed: u64) -> Result<(Self, Vec<ToolSpec>)> {
@@ -49,8 +41,8 @@ impl OpenEnv {
             refuse!("`reset` has a seed, so all of `seeds` would be one task");
         }
         let server = Server::new(settings, folder)?;
-        let mut schemas = server.schemas()?;
-        let action = schemas["action"].take();
+        let schemas = server.schemas()?;
+        let action = schemas["action"].clone();
         if !action.is_object() {
             refuse!("its /schema describes no `action`, so this is no OpenEnv server");
         }
@@ -111,7 +103,7 @@ impl OpenEnv {
             bail!("the OpenEnv server says that the episode is done as soon as it is reset");
         }
         let opening = text::observation(&first["observation"], self.settings.observation.as_deref());
-        Ok(Episode { environment: self, connection, opening, steps: Vec::new() })
+        Ok(Episode { environment: self, connection, opening, steps: Vec::new(), is_closed: false })
     }
 
     /// Fails if a task's columns cannot be used. Otherwise says whether the environment heeds its seed.
@@ -129,7 +121,7 @@ impl OpenEnv {
     }
 
     /// Resets the environment with each seed. The opening is the task's prompt, so copies of a problem share a split.
-    pub(crate) fn seeded_tasks(&self, progress: &dyn Progress) -> Result<SeededTasks> {
+    pub(crate) fn seeded_tasks(&self, progress: &dyn Progress) -> Result<MadeTasks> {
         let count = self.settings.seeds.unwrap_or(0);
         let mut records = Vec::new();
         for seed in 0..count {
@@ -159,7 +151,7 @@ impl OpenEnv {
                 record["prompt"] = format!("{opening}\n\n(seed {})", record["seed"]).into();
             }
         }
-        Ok(SeededTasks { records, notes })
+        Ok(MadeTasks { records, notes })
     }
 }
 
@@ -174,6 +166,8 @@ struct Episode<'a> {
     connection: Connection<'a>,
     opening: String,
     steps: Vec<Step>,
+    /// Whether the server has hung up, or has a step outstanding.
+    is_closed: bool,
 }
 
 impl Episode<'_> {
@@ -184,13 +178,20 @@ impl Episode<'_> {
             if Instant::now() < allowance.deadline {
                 bail!("the OpenEnv server took more than max_call_seconds = {}", allowance.time.as_secs_f64());
             }
+            self.is_closed = true;
             return Ok(Allowance::out_of_time());
         };
         let data = &reply["data"];
         match (reply["type"].as_str(), data["code"].as_str()) {
             (Some("observation"), _) => {}
-            (_, Some("VALIDATION_ERROR")) if is_about(&reply, &action, &self.environment.action) => {
+            (_, Some("VALIDATION_ERROR")) if is_about(&reply, &action) => {
                 return Ok(Outcome::error(CallStatus::InvalidArguments, complaint(&reply)));
+            }
+            // The server fails to write the error that an action's own validator raises, and hangs up.
+            (_, Some("SESSION_ERROR")) if complaint(&reply).contains("Unable to serialize unknown type") => {
+                self.is_closed = true;
+                self.steps.push(Step { reward: 0.0, is_done: true });
+                return Ok(Outcome::error(CallStatus::InvalidArguments, "the action is not valid"));
             }
             (_, Some("EXECUTION_ERROR")) if settings.tell_errors => return Ok(Outcome::failed(complaint(&reply))),
             _ => bail!("the OpenEnv server failed on a step: {}", complaint(&reply)),
@@ -208,11 +209,18 @@ impl Episode<'_> {
 }
 
 /// Whether an error of validation is about the action. The server words one in its own observation in the same way.
-fn is_about(error: &Value, action: &Value, schema: &Value) -> bool {
-    error["data"]["errors"].as_array().into_iter().flatten().all(|detail| match detail["loc"][0].as_str() {
-        Some(field) => action.get(field).or(schema["properties"].get(field)).is_some(),
-        None => true,
+fn is_about(error: &Value, action: &Value) -> bool {
+    let mut details = error["data"]["errors"].as_array().into_iter().flatten();
+    details.all(|detail| {
+        let field = detail["loc"][0].as_str().and_then(|field| action.get(field));
+        detail["input"] == *action || field.is_some_and(|field| holds(field, &detail["input"]))
     })
+}
+
+fn holds(whole: &Value, part: &Value) -> bool {
+    whole == part
+        || whole.as_array().is_some_and(|items| items.iter().any(|item| holds(item, part)))
+        || whole.as_object().is_some_and(|fields| fields.values().any(|field| holds(field, part)))
 }
 
 impl Live for Episode<'_> {
@@ -240,16 +248,17 @@ impl Live for Episode<'_> {
     }
 
     fn final_state(&mut self, allowance: Allowance) -> Result<Option<String>> {
-        if !self.connection.socket.is_usable() {
+        if self.is_closed {
             return Ok(None);
         }
         let reply = self.connection.ask(json!({"type": "state"}), allowance.end())?;
-        let mut reply = reply.context("the OpenEnv server did not give its state in time")?;
-        let is_state = reply["type"] == "state";
-        let Some(state) = reply["data"].as_object_mut().filter(|_| is_state) else { return Ok(None) };
+        let reply = reply.context("the OpenEnv server did not give its state in time")?;
+        let Some(mut state) = reply["data"].as_object().filter(|_| reply["type"] == "state").cloned() else {
+            return Ok(None);
+        };
         // It is random, and would make equal states differ.
         state.shift_remove("episode_id");
-        let state = reply["data"].to_string();
+        let state = Value::from(state).to_string();
         Ok((state.len() <= allowance.bytes).then_some(state))
     }
 }

@@ -41,7 +41,7 @@ struct Place<'a>(&'a Server);
 
 /// One episode's own instance of the environment.
 pub(super) struct Connection<'a> {
-    pub socket: Socket,
+    socket: Socket,
     /// It is dropped after the socket has closed.
     place: Place<'a>,
 }

@@ -63,10 +63,6 @@ impl Socket {
             }
         }
     }
-
-    pub(super) fn is_usable(&self) -> bool {
-        self.requests.is_some()
-    }
 }
 
 impl Drop for Socket {

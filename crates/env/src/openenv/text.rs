@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use rollbook_core::{CallStatus, Record, ToolSpec, did_you_mean, refuse};
+use rollbook_remote::without_secrets;
 use serde_json::{Value, json};
 
 use crate::Outcome;
@@ -31,7 +32,9 @@ pub(super) fn tool_outcome(observation: &Value) -> Option<Result<Outcome>> {
     let error = &observation["error"];
     if let Some(message) = error["message"].as_str() {
         return Some(match error["error_type"].as_str() {
-            Some("transport_error") => Err(anyhow::anyhow!("the OpenEnv server could not reach its tool: {message}")),
+            Some("transport_error") => {
+                Err(anyhow::anyhow!("the OpenEnv server could not reach its tool: {}", without_secrets(message)))
+            }
             Some("invalid_args") => Ok(Outcome::error(CallStatus::InvalidArguments, message)),
             _ => Ok(Outcome::failed(message)),
         });

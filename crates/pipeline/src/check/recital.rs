@@ -63,17 +63,21 @@ pub(super) fn determinism(
         scripts.push(Script { task: task.task(), turns });
         originals.push((&rollout.rollout_id, episode));
     }
-    // Another role's turns were not kept.
-    if scripts.is_empty() || context.settings().verifiers.role.is_some() {
+    let again = play(context, journal, &scripts)?;
+    // The turns of a role that is not trained were not kept, so an episode that needs them fails for want of a sampler.
+    let has_other_roles = context.settings().uses_verifiers();
+    let pairs = originals.iter().zip(&again);
+    let pairs =
+        Vec::from_iter(pairs.filter(|(_, again)| !has_other_roles || again.stop_reason != StopReason::SamplerError));
+    if pairs.is_empty() {
         return Ok(Finding::new("determinism", Severity::Note, "No episode of the baseline can be played again.", ""));
     }
-    let again = play(context, journal, &scripts)?;
-    let differing = originals.iter().zip(&again).filter(|((_, first), second)| !are_alike(first, second));
+    let differing = pairs.iter().filter(|((_, first), second)| !are_alike(first, second));
     let examples = Vec::from_iter(differing.map(|((id, _), _)| (*id).clone()));
     let problem = (!examples.is_empty()).then(|| {
-        format!("{} of {} episodes were answered or rewarded otherwise when played again.", examples.len(), again.len())
+        format!("{} of {} episodes were answered or rewarded otherwise when played again.", examples.len(), pairs.len())
     });
-    let fine = format!("{} episodes were answered and rewarded the same when played again.", again.len());
+    let fine = format!("{} episodes were answered and rewarded the same when played again.", pairs.len());
     let advice =
         "A group's rollouts then differ by luck. Make the environment draw all its chance from its task's seed.";
     Ok(Finding { examples, ..Finding::of_check("determinism", problem, fine, advice) })

@@ -143,7 +143,15 @@ impl Agent {
         let ending = work.and_then(|work| self.attend(work, &letters, &mut dialogue, &mut report, deadline));
         self.gateway.close(&access.key);
 
-        let Outcome { stop, breach, untrained } = dialogue.finish(recorder);
+        for letter in letters.try_iter() {
+            if let Letter::Forwarded { digest, failure } = letter {
+                dialogue.note_forwarded(digest, failure);
+            }
+        }
+
+        let Outcome { stop, breach, other_failure, untrained } = dialogue.finish(recorder);
+        // A server that dies takes all its episodes with it, whatever each had last said.
+        let breach = breach.filter(|_| ending.is_ok() || !self.has_died());
         recorder.episode.agent_report = report.to_json();
         if recorder.episode.messages.is_empty() {
             recorder.episode.messages = start.task.opening();
@@ -159,8 +167,17 @@ impl Agent {
             (None, Err(cause)) if self.kind == Kind::Verifiers => Exit::Broken(redacted(format!("{cause:#}"))),
             (None, Err(cause)) => Exit::Failed(redacted(format!("{cause:#}"))),
         };
+        let exit = other_failure.map_or(exit, |cause| Exit::Broken(redacted(cause)));
         let failure = if self.kind == Kind::Verifiers { StopReason::EnvironmentError } else { StopReason::AgentError };
         Evidence { exit, stop, breach, silence }.verdict(failure)
+    }
+
+    /// Its sockets close a moment before its process ends.
+    fn has_died(&self) -> bool {
+        self.server.as_ref().is_some_and(|server| {
+            std::thread::sleep(POLL * 10);
+            server.check_alive(self.name()).is_err()
+        })
     }
 
     /// Answers the agent's requests until its work or its time has ended.
@@ -180,6 +197,7 @@ impl Agent {
                 Ok(Letter::CountTokens(call, client)) => _ = client.send(dialogue.count_tokens(call)),
                 Ok(Letter::Complete(body, client)) => _ = client.send(report.complete(&body, dialogue.turns())),
                 Ok(Letter::Reward(body, client)) => _ = client.send(report.update(&body, dialogue.turns())),
+                Ok(Letter::Forwarded { digest, failure }) => dialogue.note_forwarded(digest, failure),
                 Err(_) => {}
             }
             let is_settled = report.ending.as_ref().is_some_and(|ending| {
@@ -214,10 +232,13 @@ impl Agent {
 
 /// Says why the policy had no turn.
 fn silence(untrained: &Untrained) -> String {
-    match untrained.of_models.keys().next() {
-        _ if untrained.unreceived > 0 => "the agent stopped waiting for the model; raise its time-out".to_owned(),
-        Some(name) => format!("the agent never called the policy; it called {name:?}, which agent.policy_models lacks"),
-        None => "the agent never called the model at its base URL".to_owned(),
+    if !untrained.of_models.is_empty() {
+        let names = Vec::from_iter(untrained.of_models.keys());
+        format!("the agent called the models {names:?}; say in agent.policy_models which is the policy")
+    } else if untrained.unreceived > 0 {
+        "the agent stopped waiting for the model; raise its time-out".to_owned()
+    } else {
+        "the agent never called the model at its base URL".to_owned()
     }
 }
 

@@ -11,7 +11,7 @@ pub(super) enum Exit {
     OutOfTime,
     /// It reported a failure, or crashed.
     Failed(String),
-    /// The environment that it runs is broken, whatever the policy did.
+    /// Its environment or another of its models is broken, whatever the policy did.
     Broken(String),
 }
 

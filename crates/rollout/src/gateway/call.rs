@@ -76,6 +76,11 @@ pub(crate) enum Letter {
     CountTokens(ModelCall, Sender<usize>),
     Complete(Value, Sender<()>),
     Reward(Value, Sender<()>),
+    /// A call went to another model's server, and failed if there is a cause.
+    Forwarded {
+        digest: String,
+        failure: Option<String>,
+    },
 }
 
 #[derive(Clone)]

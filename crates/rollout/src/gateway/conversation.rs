@@ -31,8 +31,8 @@ pub(super) struct Conversation {
     served: Vec<Served>,
     /// Whether the episode's messages end with its last turn.
     ends_on_turn: bool,
-    /// The last two turns, since the last may be withdrawn.
-    latest: Vec<Latest>,
+    /// It is `None` after a withdrawal, since the agent had outlived the turn before.
+    latest: Option<Latest>,
     /// Why it can have no further turn, and what each further call is told.
     spent: Option<(Stop, Refusal)>,
 }
@@ -65,7 +65,7 @@ pub(super) fn count_tokens(call: ModelCall, chat: &Chat) -> Result<usize, Refusa
 impl Conversation {
     pub(super) fn new() -> Self {
         let nonce = format!("{:.12}", uuid::Uuid::new_v4().simple().to_string());
-        Self { nonce, served: Vec::new(), ends_on_turn: true, latest: Vec::new(), spent: None }
+        Self { nonce, served: Vec::new(), ends_on_turn: true, latest: None, spent: None }
     }
 
     fn call_id(&self, turn: usize, index: usize) -> String {
@@ -136,8 +136,7 @@ impl Conversation {
         // A call that the agent itself kept short has met no budget.
         let is_own_limit = max_tokens.is_some_and(|most| most < recorder.budgets.tokens_per_turn);
         let cut_by = taken.cut_by.filter(|&by| !(is_own_limit && by == StopReason::TurnTokenLimit));
-        self.latest.drain(..self.latest.len().saturating_sub(1));
-        self.latest.push(Latest { contract: Contract { tools, tool_choice, schema, reply: taken.reply }, cut_by });
+        self.latest = Some(Latest { contract: Contract { tools, tool_choice, schema, reply: taken.reply }, cut_by });
         Ok(answer)
     }
 
@@ -160,18 +159,18 @@ impl Conversation {
     pub(super) fn withdraw(&mut self, recorder: &mut Recorder<'_>) {
         recorder.withdraw_turn();
         self.served.pop_if(|served| served.turn == recorder.episode.turns.len());
-        self.latest.pop();
+        self.latest = None;
         self.ends_on_turn = false;
     }
 
     /// Gives the budget or the failure that ended it, if one did.
     pub(super) fn take_stop(&mut self) -> Option<Stop> {
-        self.spent.take().map(|(stop, _)| stop).or_else(|| Some(self.latest.last()?.cut_by?.into()))
+        self.spent.take().map(|(stop, _)| stop).or_else(|| Some(self.latest.as_ref()?.cut_by?.into()))
     }
 
     /// Says how the last turn is not what its call asked for, if it is not.
     pub(super) fn breach(&self) -> Option<String> {
-        self.latest.last()?.contract.breach()
+        self.latest.as_ref()?.contract.breach()
     }
 
     /// Adds what the agent has newly said to the episode's messages, and pairs results with calls. The assistant messages

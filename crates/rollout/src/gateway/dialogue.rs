@@ -13,6 +13,8 @@ use super::conversation::{Conversation, count_tokens};
 use crate::recorder::{Recorder, Stop};
 
 const MAX_MODELS: usize = 16;
+/// A simulated user or a judge must not run out of turns before the policy does.
+const OTHERS_TURNS_PER_TURN: usize = 8;
 
 pub(crate) struct Dialogue<'a> {
     chat: &'a Chat,
@@ -25,6 +27,8 @@ pub(crate) struct Dialogue<'a> {
     sent: HashMap<String, ModelAnswer>,
     held: Option<Held>,
     unreceived: usize,
+    /// Why calls to other models' servers failed, by their digests, unless a retry has passed.
+    failed_forwards: BTreeMap<String, String>,
 }
 
 struct Model<'a> {
@@ -47,6 +51,8 @@ pub(crate) struct Outcome {
     pub stop: Option<Stop>,
     /// How its last turn is not what the agent asked for.
     pub breach: Option<String>,
+    /// Why another model gave no answer, which the agent may have taken for a verdict.
+    pub other_failure: Option<String>,
     pub untrained: Untrained,
 }
 
@@ -61,7 +67,16 @@ pub(crate) struct Untrained {
 
 impl<'a> Dialogue<'a> {
     pub(crate) fn new(chat: &'a Chat, policy_models: &'a [String], blank: Recorder<'a>) -> Self {
-        Self { chat, policy_models, blank, models: Vec::new(), sent: HashMap::new(), held: None, unreceived: 0 }
+        Self {
+            chat,
+            policy_models,
+            blank,
+            models: Vec::new(),
+            sent: HashMap::new(),
+            held: None,
+            unreceived: 0,
+            failed_forwards: BTreeMap::new(),
+        }
     }
 
     pub(crate) fn answer(&mut self, call: ModelCall, attempt: Attempt, client: Sender<ModelAnswer>) {
@@ -113,11 +128,11 @@ impl<'a> Dialogue<'a> {
         } else if self.models.len() == MAX_MODELS {
             return Err(Refusal::invalid(format_args!("one rollout can name at most {MAX_MODELS} models")));
         }
-        // No two models draw the same random numbers, unless one of them may yet turn out to be the policy.
         let may_be_policy = name == DEFAULT_MODEL || self.models.is_empty() && self.policy_models.is_empty();
         let mut recorder = self.blank.blank();
         if !may_be_policy {
             recorder.seed = Rng::new(recorder.seed, name).bits();
+            recorder.budgets.turns = recorder.budgets.turns.saturating_mul(OTHERS_TURNS_PER_TURN);
         }
         self.models.push(Model {
             name: name.to_owned(),
@@ -132,12 +147,20 @@ impl<'a> Dialogue<'a> {
         count_tokens(call, self.chat)
     }
 
-    /// The policy is `default`. If no name is set for it, it is otherwise the first model that was offered tools, or the first of all.
+    pub(crate) fn note_forwarded(&mut self, digest: String, failure: Option<String>) {
+        match failure {
+            Some(cause) => self.failed_forwards.insert(digest, cause),
+            None => self.failed_forwards.remove(&digest),
+        };
+    }
+
+    /// The policy is `default`. If no name is set for it, it can also be the first model: if that is the only one, or
+    /// the only one with tools.
     fn policy(&self) -> Option<usize> {
         let named = self.models.iter().position(|model| model.name == DEFAULT_MODEL);
-        let with_tools = self.models.iter().position(|model| model.has_had_tools);
-        let guessed = with_tools.or((!self.models.is_empty()).then_some(0));
-        named.or(guessed.filter(|_| self.policy_models.is_empty()))
+        let (first, others) = self.models.split_first()?;
+        let is_plain = others.is_empty() || first.has_had_tools && others.iter().all(|other| !other.has_had_tools);
+        named.or((is_plain && self.policy_models.is_empty()).then_some(0))
     }
 
     /// Counts the policy's turns that the agent has received.
@@ -152,7 +175,8 @@ impl<'a> Dialogue<'a> {
     pub(crate) fn finish(mut self, recorder: &mut Recorder<'_>) -> Outcome {
         self.withdraw_held();
         let untrained = Untrained { unreceived: self.unreceived, ..Untrained::default() };
-        let mut outcome = Outcome { stop: None, breach: None, untrained };
+        let other_failure = self.failed_forwards.pop_first().map(|(_, cause)| cause);
+        let mut outcome = Outcome { stop: None, breach: None, other_failure, untrained };
         if let Some(mut policy) = self.policy().map(|index| self.models.remove(index)) {
             outcome.stop = policy.conversation.take_stop();
             outcome.breach = policy.conversation.breach();

@@ -187,7 +187,10 @@ async fn answer(shared: Arc<Shared>, path: &str, request: Admitted) -> Result<Re
         history()?;
         let path = path.to_owned();
         let forwarded = tokio::task::spawn_blocking(move || shared.other_models.forward(&path, &body)).await;
-        return Ok(as_text(forwarded.map_err(|_| Refusal::ended())??, is_streamed));
+        let forwarded = forwarded.map_err(|_| Refusal::ended())?;
+        let failure = forwarded.as_ref().err().map(|refusal| refusal.message.clone());
+        rollout.mailbox.send(Letter::Forwarded { digest: attempt.digest, failure }).ok();
+        return Ok(as_text(forwarded?, is_streamed));
     }
     let reported = |answer: Option<Result<(), Refusal>>| {
         Ok(as_json(&json!({"status": if answer.transpose()?.is_some() { "ok" } else { "skipped" }})))

@@ -62,6 +62,7 @@ impl PolicyServer {
                                 _ = client.send(answer(call, chat, &seat, sampling, budgets))
                             }
                             Letter::CountTokens(call, client) => _ = client.send(count_tokens(call, chat)),
+                            Letter::Forwarded { .. } => {}
                             Letter::Complete(_, client) | Letter::Reward(_, client) => {
                                 client.send(Err(Refusal::invalid("there is no rollout to report on"))).ok();
                             }

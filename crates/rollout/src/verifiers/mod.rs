@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, Record, refuse, sections};
+use rollbook_env::MadeTasks;
 use rollbook_remote::Process;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
@@ -65,8 +66,8 @@ impl Verifiers<'_> {
         Ok(json!([taskset, runtime, max_tasks, role, config, self.ask::<Value>("identity")?]))
     }
 
-    /// Gives a row for each task, with its `task_id`, its `prompt` and its own fields.
-    pub fn tasks(&self) -> Result<Vec<Record>> {
+    /// Gives a row for each task, with its own fields.
+    pub fn tasks(&self) -> Result<MadeTasks> {
         self.ask("tasks")
     }
 

@@ -27,8 +27,6 @@ POLICY = "default"
 MAX_TASKS = 1_000_000
 # verifiers keeps an HTTP client for each episode until its servers stop.
 EPISODES_PER_START = 512
-# These follow from what the policy wrote, or from a budget. Any other means that the environment is broken.
-AGENT_ERRORS = {"ProviderError", "HarnessError"}
 
 
 class Refused(Exception):
@@ -126,21 +124,28 @@ def fields_of(task: Any) -> dict[str, Any]:
 
 
 def hash_task(task: Any) -> str:
-    return hashlib.sha256(json.dumps(fields_of(task), sort_keys=True).encode()).hexdigest()[:16]
+    """Copies of a task hash alike, whatever they are called."""
+    fields = {name: value for name, value in fields_of(task).items() if name not in ("id", "name")}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def describe_tasks(tasks: list[Any]) -> list[dict[str, Any]]:
+def describe_tasks(tasks: list[Any]) -> dict[str, Any]:
     """Gives each task's row. rollbook tells tasks apart by their prompts, which a game's tasks lack or share."""
     prompts = [task.data.prompt_text for task in tasks]
-    are_alike = len(set(prompts)) * 10 <= len(prompts) or len(set(prompts)) == 1
-    rows = []
+    distinct = len(set(prompts))
+    are_alike = distinct * 10 <= len(prompts) or distinct == 1
+    records = []
     for index, (task, prompt) in enumerate(zip(tasks, prompts, strict=True)):
         digest = hash_task(task)
         if are_alike or not prompt.strip():
             prompt = f"{prompt}\n\n(task {digest})".strip()
         own = {"task_id": f"task-{index:06}", "prompt": prompt, "verifiers_index": index, "verifiers_hash": digest}
-        rows.append({**fields_of(task), **own})
-    return rows
+        records.append({**fields_of(task), **own})
+    warning = (
+        f"warning: {len(tasks)} tasks have only {distinct} different prompts, so they are told apart by their other "
+        "fields, and a held-out one may repeat one that is trained on"
+    )
+    return {"records": records, "notes": [warning] if are_alike else []}
 
 
 class Servers:
@@ -188,11 +193,16 @@ def describe(error: Any) -> str:
 def report_of(episode: Any, role: str) -> dict[str, Any]:
     """Gives what the gateway is told of an episode, and raises if the environment is broken."""
     failed = [trace for trace in episode.traces if not trace.ok and trace.last_error]
-    if failed and failed[0].agent.name == role and failed[0].last_error.type in AGENT_ERRORS:
-        return {"status": "failed", "error": describe(failed[0].last_error)}
     errors = [trace.last_error for trace in failed] + episode.errors
+    # The gateway knows whether it was a budget that refused the call.
+    if failed and failed[0].agent.name == role and (errors[0].type, errors[0].status_code) == ("ProviderError", 400):
+        return {"status": "failed", "error": describe(errors[0])}
     if not episode.ok:
         raise Refused(describe(errors[0]) if errors else "the episode failed")
+    # verifiers would score what was left unfinished, although its clock ran while the sampler served others.
+    for trace in episode.traces:
+        if trace.is_timeout:
+            raise Refused(f"it met a time limit of its own: {trace.stop_condition}")
     traces = episode.by_agent.get(role, [])
     if not traces or not all(trace.rewards for trace in traces):
         raise Refused(f"the role `{role}` was given no reward")

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Barrier, Mutex};
 
 use rollbook_core::{Episode, Request, Role, StopReason};
@@ -15,9 +16,9 @@ fn said(episode: &Episode) -> Vec<&str> {
     episode.messages.iter().filter(|message| message.role != Role::Assistant).map(|message| &*message.content).collect()
 }
 
-/// The agent's first call is answered with a tool call. It hangs up on its second while that is being sampled,
+/// The agent's first call is answered with `first`, a tool call. It hangs up on its second while that is being sampled,
 /// and then `go_on` gets that call's body. Gives the episode, and the context of each turn that was sampled.
-fn with_hang_up(go_on: fn(&Client, Value)) -> (Stage, Episode, Vec<Vec<u32>>) {
+fn with_hang_up(first: &str, go_on: fn(&Client, Value) -> u16) -> (Stage, Episode, Vec<Vec<u32>>) {
     let meeting = Arc::new(Barrier::new(2));
     let with_sampler = meeting.clone();
     let stage = with_agent("hermes", json!({}), move |client| {
@@ -38,8 +39,7 @@ fn with_hang_up(go_on: fn(&Client, Value)) -> (Stage, Episode, Vec<Vec<u32>>) {
         stream.read_to_end(&mut Vec::new()).ok();
         std::thread::sleep(std::time::Duration::from_millis(200));
         with_sampler.wait();
-        go_on(&client, body);
-        200
+        go_on(&client, body)
     });
     let mut count = 0;
     let script = |_: &Request<'_>| {
@@ -48,7 +48,7 @@ fn with_hang_up(go_on: fn(&Client, Value)) -> (Stage, Episode, Vec<Vec<u32>>) {
             meeting.wait();
             meeting.wait();
         }
-        stage.chat.encode(if count < 3 { CALL } else { ANSWER })
+        stage.chat.encode(if count < 3 { first } else { ANSWER })
     };
     let mut sampler = Scripted { script, context_length: 9999, contexts: Vec::new() };
     let episode = stage.play(&mut sampler, ROOMY, 1).remove(0);
@@ -58,14 +58,14 @@ fn with_hang_up(go_on: fn(&Client, Value)) -> (Stage, Episode, Vec<Vec<u32>>) {
 
 #[test]
 fn a_turn_that_was_never_received_is_left_out() {
-    let (stage, episode, contexts) = with_hang_up(|_, _| {});
+    let (stage, episode, contexts) = with_hang_up(CALL, |_, _| 200);
     assert_eq!((contexts.len(), assert_trained_as_sampled(&episode, &contexts[..1])), (2, 1));
     assert_eq!((said(&episode), episode.messages.len(), episode.calls.len()), (vec!["red", "clear"], 3, 1));
     assert!(stage.agent.unwrap().take_notes()[0].contains("stopped waiting for 1 turns"));
 
-    let (_, episode, mut contexts) = with_hang_up(|client, mut body| {
+    let (_, episode, mut contexts) = with_hang_up(CALL, |client, mut body| {
         body["messages"].as_array_mut().unwrap().push(user("hurry"));
-        client.post("chat/completions", body);
+        client.post("chat/completions", body).0
     });
     contexts.remove(1);
     assert_eq!(assert_trained_as_sampled(&episode, &contexts), 1);
@@ -73,14 +73,21 @@ fn a_turn_that_was_never_received_is_left_out() {
 }
 
 #[test]
+fn a_crash_on_a_time_out_is_not_blamed_on_a_bad_call_that_the_agent_had_outlived() {
+    let (_, episode, _) = with_hang_up(&CALL.replace("look", "fly"), |_, _| 500);
+    assert_eq!(episode.stop_reason, StopReason::AgentError);
+}
+
+#[test]
 fn a_retry_gets_the_turn_that_it_missed_and_nothing_is_sampled_twice() {
-    let (_, episode, contexts) = with_hang_up(|client, body| {
+    let (_, episode, contexts) = with_hang_up(CALL, |client, body| {
         let url = format!("{}/chat/completions", client.text("/base_url"));
         let retry = |count| {
             let headers = [("authorization", &*client.bearer()), ("x-stainless-retry-count", count)];
             client.send(&url, &headers, &body.to_string()).1["choices"].take()
         };
         assert_eq!(retry("1"), retry("2"));
+        200
     });
     assert_eq!((episode.stop_reason, episode.turns.len()), (StopReason::Completed, 2));
     assert_eq!(assert_trained_as_sampled(&episode, &contexts), 1);
@@ -102,11 +109,12 @@ fn a_shorter_retry_does_not_erase_a_budgets_stop() {
 fn only_calls_to_the_policy_are_trained_on() {
     // Each call is its model, and whether it offers tools.
     type Calls = &'static [(&'static str, bool)];
-    let cases: [(Value, Calls, &[&str]); 6] = [
+    let cases: [(Value, Calls, &[&str]); 7] = [
         (json!([]), &[("a", false), ("a", false)], &["0", "1"]),
         (json!([]), &[("judge", true), ("default", false)], &["1"]),
-        (json!([]), &[("guard", false), ("a", true), ("judge", false), ("a", false)], &["1", "3"]),
-        (json!([]), &[("a", false), ("judge", false)], &["0"]),
+        (json!([]), &[("a", true), ("judge", false), ("a", false)], &["0", "2"]),
+        (json!([]), &[("guard", false), ("a", true)], &[]),
+        (json!([]), &[("a", false), ("judge", false)], &[]),
         (json!(["a", "b"]), &[("judge", true), ("a", false), ("b", false)], &["1", "2"]),
         (json!(["a"]), &[("b", true)], &[]),
     ];
@@ -122,7 +130,7 @@ fn only_calls_to_the_policy_are_trained_on() {
         let episode = stage.say(&[ANSWER], ROOMY, 9999);
         assert_eq!(episode.turns.len(), trained.len());
         match &episode.error {
-            Some(cause) => assert!(trained.is_empty() && cause.contains(r#""b", which agent.policy_models lacks"#)),
+            Some(cause) => assert!(trained.is_empty() && cause.contains("say in agent.policy_models")),
             None => assert_eq!(said(&episode), trained),
         }
         assert_eq!(stage.agent.unwrap().take_notes().is_empty(), calls.len() == trained.len());
@@ -150,6 +158,20 @@ fn a_call_to_another_model_goes_to_its_server_without_the_rollouts_key() {
     });
     let episode = stage.say(&[ANSWER], ROOMY, 9999);
     assert_eq!((episode.stop_reason, episode.turns.len()), (StopReason::Completed, 1));
+}
+
+#[test]
+fn an_episode_whose_judge_never_answered_has_no_reward_whatever_the_agent_reports() {
+    for (tries, reason) in [(1, StopReason::AgentError), (2, StopReason::Completed)] {
+        let is_up = AtomicBool::new(false);
+        let url = serve(move |_| Answer::json(if is_up.swap(true, Ordering::SeqCst) { 200 } else { 503 }, json!({})));
+        let stage = with_agent("hermes", json!({"other_models": {"judge": {"url": url}}}), move |client| {
+            client.say(&[&user("red")]);
+            (0..tries).for_each(|_| _ = client.post("chat/completions", json!({"model": "judge"})));
+            client.post("complete-rollout", json!({"reward": 0})).0
+        });
+        assert_eq!(stage.say(&[ANSWER], ROOMY, 9999).stop_reason, reason);
+    }
 }
 
 #[test]

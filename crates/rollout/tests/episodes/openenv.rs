@@ -48,6 +48,8 @@ fn each_turn_earns_its_steps_rewards_until_the_environment_is_done() {
 
     let cut = stage.say(&[&drive(&[1])], Budgets { turns: 2, ..ROOMY }, 9999);
     assert_eq!((cut.stop_reason, rewards(cut.agent_report.as_deref())), (StopReason::TurnLimit, json!([0.1, 0.1])));
+    let unlucky = stage.say(&[&drive(&[1]), &drive(&[13])], ROOMY, 9999);
+    assert_eq!((unlucky.stop_reason, unlucky.calls[1].status), (StopReason::Completed, InvalidArguments));
     let idle = stage.say(&[ANSWER], ROOMY, 9999);
     assert_eq!((idle.stop_reason, rewards(idle.agent_report.as_deref())), (StopReason::Completed, json!([0.0])));
 }
@@ -84,7 +86,7 @@ fn a_broken_environment_fails_its_episode_and_a_bad_action_does_not() {
     for (fault, cause) in [
         ("reset", "no road today"),
         ("raises", "a pothole"),
-        ("observation", "view"),
+        ("observation", "metres"),
         ("dies", "session"),
         ("hangs", "max_call_seconds"),
     ] {

@@ -73,12 +73,13 @@ fn records(context: &Context<'_>, journal: &Journal, notes: &mut Vec<String>) ->
         return Snapshot::of_store(journal.store())?.query(query)?.records().map(Some);
     } else if let Some(folder) = &settings.tasks.sop_bench {
         return SopBench::read(folder)?.tasks().map(Some);
-    } else if let Some(verifiers) = context.pipeline.verifiers() {
-        return verifiers.tasks().map(Some);
     } else if !settings.makes_tasks() {
         return Ok(None);
     }
-    let made = context.environment(journal)?.seeded_tasks(context.progress)?;
+    let made = match context.pipeline.verifiers() {
+        Some(verifiers) => Some(verifiers.tasks()?),
+        None => context.environment(journal)?.seeded_tasks(context.progress)?,
+    };
     Ok(made.map(|made| {
         notes.extend(made.notes);
         made.records
