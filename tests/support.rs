@@ -87,7 +87,7 @@ pub(crate) fn python() -> String {
     std::env::var("ROLLBOOK_PYTHON").unwrap_or("python3".into())
 }
 
-/// Names the Python that has `package`, which is `SDK`, `OPENENV` or `VERIFIERS`.
+/// Names the Python that has `package`, which is `SDK`, `OPENENV`, `VERIFIERS`, `NOTEBOOK` or `REPORT`.
 pub(crate) fn python_with(package: &str) -> String {
     std::env::var(format!("ROLLBOOK_{package}_PYTHON")).unwrap_or("python3".into())
 }

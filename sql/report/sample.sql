@@ -6,29 +6,31 @@ with judged as (
         bool_or(array_has($examples, rollout_id)) as is_example,
         coalesce(bool_or(is_overpaid), false)
             or coalesce(max(reward) filter (where success = 0) > min(reward) filter (where success = 1) + 1e-9, false)
-            or coalesce(bool_or(success = 1 and scaled_reward <= 0), false) as disagrees
-    from graded_rollouts
+            or coalesce(bool_or(success = 1 and reward <= 0), false) as disagrees
+    from listed
     group by group_id
 ),
 
 chosen as (
-    select *, count(*) over () as group_count, row_number() over (partition by disagrees order by seeded_random(group_id)) as place
+    select *, row_number() over (partition by disagrees order by seeded_random(group_id)) as place
     from judged
     order by is_example desc, place, disagrees desc
-    limit 200
+    limit 2000
 )
 
-select id, group_id, disagrees, group_count, reward, success, stop_reason
+select * exclude (is_example, disagrees, place, member)
 from (
     select
-        chosen.*,
-        rollout_id as id,
-        reward,
-        success,
-        stop_reason,
-        row_number() over (partition by chosen.group_id order by array_has($examples, rollout_id) desc, rollout_id) as member
+        listed.*,
+        is_example,
+        disagrees,
+        place,
+        row_number() over (
+            partition by chosen.group_id order by array_has($examples, rollout_id) desc, is_overpaid desc nulls last, rollout_id
+        ) as member
     from chosen
-    inner join graded_rollouts on graded_rollouts.group_id = chosen.group_id
+    inner join listed on listed.group_id = chosen.group_id
 )
 where member <= 16
-order by is_example desc, place, disagrees desc, reward desc nulls last, id
+order by array_has($examples, rollout_id) desc, is_example desc, place, disagrees desc, rollout_id
+limit 2000

@@ -15,6 +15,6 @@ select name, step, value from by_step where value is not null
 union all
 select name, step, last_value(value order by phase)
 from metrics
-where (phase = 'rl' or step = 0) and name ~ '^(val/success_rate|training/(entropy|staleness)|rollout/(field_accuracy|tool_calls)/)'
+where phase = 'rl' or step = 0
 group by name, step
 order by name, step

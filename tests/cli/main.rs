@@ -40,6 +40,7 @@ mod memory;
 mod mishaps;
 mod mock_sampler;
 mod outages;
+mod package;
 mod peers;
 mod programs;
 mod python;
@@ -62,3 +63,4 @@ mod starters;
 #[path = "../support.rs"]
 mod support;
 mod traces;
+mod viewer;

@@ -81,7 +81,7 @@ fn duckdb_reads_every_table_by_glob() {
     for Table { name, key, .. } in Table::all()
         .unwrap()
         .iter()
-        .filter(|table| !["corrections", "findings", "promotions", "routes"].contains(&table.name))
+        .filter(|table| !["corrections", "findings", "marks", "promotions", "routes"].contains(&table.name))
     {
         let glob = crossing.local_store(STORE).join(format!("tables/{name}/**/*.parquet"));
         queries.push(format!("select * from '{}' order by {}", glob.display(), key.join(", ")));

@@ -1,16 +1,13 @@
-//! The report in a real browser, and a real MLflow server.
+//! A real MLflow server.
 
 use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
 use crate::crossing::Crossing;
-use crate::folder::{Folder, Running, assert_says, finish, wait_until};
-use crate::logs::{episode, imported};
+use crate::folder::{Running, assert_says, finish, wait_until};
 use crate::server::{Answer, free_port, serve};
 use crate::support::{items, repository};
-
-const MARKUP: &str = "</script><img src=x onerror=\"document.title='run'\"><b>bold</b> /* data */";
 
 /// MLflow's dependencies clash with those of the other peers, so it has a Python of its own.
 fn python() -> Command {
@@ -21,57 +18,6 @@ fn ask(script: &str, arguments: &[&str]) -> Value {
     let mut command = python();
     command.arg(repository().join("tests/peers").join(script)).args(arguments).env("MLFLOW_DISABLE_TELEMETRY", "true");
     serde_json::from_str(&finish(command.env("NO_PROXY", "127.0.0.1"), 0).0).unwrap()
-}
-
-fn data(folder: &Folder) -> Value {
-    let page = folder.read("report.html");
-    serde_json::from_str(page.split(r#"type="application/json">"#).nth(1).unwrap().split("</script>").next().unwrap())
-        .unwrap()
-}
-
-#[test]
-fn a_large_run_is_sampled_and_keeps_its_disagreements() {
-    let folder = imported((0..3000).map(|number| {
-        let mut record =
-            episode(&(number / 2).to_string(), &format!("<final_output>{}</final_output>{MARKUP}", number % 2));
-        (record["reward"], record["expected"]) = (json!(number % 2 == 1 || number == 1776), json!(1));
-        record
-    }));
-    folder.rescore("--evaluation exact_match");
-    folder.ok("report");
-    let run = data(&folder)["runs"][0].take();
-    let disagreeing = Vec::from_iter(items(&run["groups"]).iter().filter(|group| group["disagrees"] == true));
-    assert_eq!((&run["group_count"], items(&run["groups"]).len(), disagreeing.len()), (&json!(1500), 200, 1));
-    assert_eq!(disagreeing[0]["rollouts"][0]["messages"][0]["text"], "Do 888.");
-}
-
-#[test]
-#[ignore = "needs Chromium, and Python with Playwright"]
-fn the_report_works_offline_in_light_and_dark_and_shows_markup_as_text() {
-    let crossing = Crossing::quick();
-    crossing.write(
-        "odd.sql",
-        format!(
-            "select '{}' as summary, [min(rollout_id)] as examples from graded_rollouts",
-            MARKUP.replace('\'', "''")
-        ),
-    );
-    assert_says(
-        &crossing.ok("run crossing.toml --set diagnose.rules=['odd.sql']").0,
-        &["The report is in", "crossing.html"],
-    );
-    crossing
-        .write_lines("logs.jsonl", [episode("plain", "fine"), episode("marked", MARKUP), episode("marked", "other")]);
-    crossing.ok("import logs.jsonl --run logs");
-    crossing.ok("report");
-    let seen = ask("browse.py", &[&crossing.path("report.html").display().to_string(), "logs", "onerror"]);
-    for own in items(&seen) {
-        assert_eq!([&own["errors"], &own["requests"], &own["injected"]], [&json!([]), &json!([]), &json!(0)], "{own}");
-        assert_says(own["findings"].as_str().unwrap(), &[MARKUP]);
-        assert_says(own["rollouts"].as_str().unwrap(), &[MARKUP, "other"]);
-        assert!(own["charts"].as_u64() >= Some(7) && own["groups"] == json!([2, 1, 0]), "{own}");
-    }
-    assert_eq!([&seen[0]["background"], &seen[1]["background"]], ["rgb(250, 250, 248)", "rgb(21, 23, 26)"]);
 }
 
 #[test]

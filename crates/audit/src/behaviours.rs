@@ -87,16 +87,33 @@ pub fn run_of(graded: &Snapshot) -> Result<Run> {
 }
 
 pub(crate) fn mine(store: &Store, graded: &Snapshot, run: &Run) -> Result<Vec<BehaviourRow>> {
-    let is_text = |table: &str| ["rollouts", "messages", "tool_calls"].contains(&table);
-    let files = Vec::from_iter(graded.files().iter().filter(|file| file.table().is_some_and(is_text)).cloned());
-    let mut sets = EpisodeRows::sets(&files);
-    sets.retain(|set| set.iter().any(|file| file.table() == Some("rollouts")));
-    rollbook_behaviours::mine(run, &Stored { store, sets })
+    rollbook_behaviours::mine(run, &Stored::of(store, graded))
+}
+
+/// Gives `None` if the behaviour of `row` is not found again, as a user's own is not.
+pub(crate) fn rollouts_with(
+    store: &Store,
+    graded: &Snapshot,
+    run: &Run,
+    row: &BehaviourRow,
+) -> Result<Option<Vec<String>>> {
+    let is_same = |found: &BehaviourRow| found.behaviour == row.behaviour && found.scope == row.scope;
+    rollbook_behaviours::rollouts_with(run, &Stored::of(store, graded), is_same)
 }
 
 struct Stored<'a> {
     store: &'a Store,
     sets: Vec<Vec<File>>,
+}
+
+impl<'a> Stored<'a> {
+    fn of(store: &'a Store, graded: &Snapshot) -> Self {
+        let is_text = |table: &str| ["rollouts", "messages", "tool_calls"].contains(&table);
+        let files = Vec::from_iter(graded.files().iter().filter(|file| file.table().is_some_and(is_text)).cloned());
+        let mut sets = EpisodeRows::sets(&files);
+        sets.retain(|set| set.iter().any(|file| file.table() == Some("rollouts")));
+        Self { store, sets }
+    }
 }
 
 impl Episodes for Stored<'_> {

@@ -11,6 +11,16 @@ use rollbook_store::rows::{MetricRow, RewardKind};
 /// The sets that `select` picks, among those that have been trained on, evaluated or imported. A step has the reward
 /// that it trained on. Otherwise the run's own reward and evaluation come first, and then the newest.
 pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<Snapshot> {
+    graded_among(journal, Vec::new(), select)
+}
+
+/// The same for every set that has been sampled, also those that wait to be trained on or evaluated.
+pub(crate) fn graded_with_pending(journal: &Journal) -> Result<Snapshot> {
+    graded_among(journal, journal.sets(), |set| set != RolloutSet::Demonstrations)
+}
+
+/// The sets in `done` count, whatever has become of them.
+fn graded_among(journal: &Journal, mut done: Vec<RolloutSet>, select: impl Fn(RolloutSet) -> bool) -> Result<Snapshot> {
     let versions = journal.reward_versions()?.into_iter();
     let mut kinds: HashMap<_, _> = versions.map(|row| (score_key(&label_of(&row)), row.kind)).collect();
     let in_force = [journal.reward_in_force(), journal.own_evaluation()].map(|label| label.map(score_key));
@@ -21,7 +31,6 @@ pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<
     let is_replaced = journal.replaced_evaluations() > 0;
     let mut trained_on = HashMap::new();
     let mut scored = HashMap::<RolloutSet, Vec<String>>::new();
-    let mut done = Vec::new();
     for event in journal.events() {
         match event {
             Event::Train { step, reward, .. } => {

@@ -23,6 +23,9 @@ mod report;
 mod rules;
 mod settings;
 mod stored;
+mod tensorboard;
+#[doc(hidden)]
+pub mod viewer;
 
 pub use compare::Paired;
 pub use finding::Finding;
@@ -36,6 +39,7 @@ pub use {
     graded::graded,
     mlflow::send_to_mlflow,
     rules::{check_rules, rules},
-    settings::{DiagnoseSettings, MlflowSettings},
+    settings::{DiagnoseSettings, MlflowSettings, TensorBoardSettings},
     stored::{store_findings, stored_findings},
+    tensorboard::{send_to_tensorboard, write_events},
 };

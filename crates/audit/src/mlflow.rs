@@ -135,8 +135,8 @@ impl Tracking<'_> {
     }
 }
 
-/// MLflow has one axis. The warmed-up policy is step 0 of RL's, and what came before has its phase in its name.
-fn metric(MetricRow { phase, step, name, value, .. }: MetricRow, at: u64) -> Metric {
+/// MLflow and TensorBoard have one axis. The warmed-up policy is step 0 of RL's, and what came before has its phase in its name.
+pub(crate) fn metric(MetricRow { phase, step, name, value, .. }: MetricRow, at: u64) -> Metric {
     let is_on_axis = phase == Phase::Rl || (PolicyId { phase, step }) == PolicyId::SFT;
     Metric { name: if is_on_axis { name } else { format!("{phase}/{name}") }, step, value, at }
 }

@@ -23,6 +23,12 @@ sections! {
         params: std::collections::BTreeMap<String, Record> = Default::default(),
     }
 
+    /// Event files for TensorBoard.
+    pub TensorBoardSettings {
+        /// The run's metrics are written to a folder of its name within this one. With none, nothing is written.
+        folder: Option<std::path::PathBuf> = None,
+    }
+
     /// An MLflow tracking server to copy the run to.
     pub MlflowSettings {
         /// Its address. With none, nothing is sent.

@@ -28,7 +28,7 @@ use rollbook_core::Episode;
 use rollbook_store::rows::BehaviourRow;
 
 use catalogue::Catalogue;
-use sums::Sums;
+use sums::{Subject, Sums};
 use transcript::Transcript;
 
 pub use behaviour::hash_of;
@@ -116,8 +116,33 @@ fn read<T: Send>(
 
 /// Gives the most notable behaviours, in order. The caller fills in the run and the diagnosis that they belong to.
 pub fn mine(run: &Run, episodes: &dyn Episodes) -> Result<Vec<BehaviourRow>> {
-    let indices: HashMap<_, _> =
-        run.rollouts.iter().enumerate().map(|(index, rollout)| (&*rollout.id, index)).collect();
+    Ok(search(run, episodes)?.1.into_iter().map(|(_, row)| row).collect())
+}
+
+/// Mines the run again, and gives the id of each rollout that has the behaviour which `wanted` picks.
+pub fn rollouts_with(
+    run: &Run,
+    episodes: &dyn Episodes,
+    wanted: impl Fn(&BehaviourRow) -> bool,
+) -> Result<Option<Vec<String>>> {
+    let (catalogue, rows) = search(run, episodes)?;
+    let Some(&(subject, _)) = rows.iter().find(|(_, row)| wanted(row)) else { return Ok(None) };
+    let indices = indices(run);
+    let mut ids = Vec::new();
+    let id_if_found = |index, transcript| {
+        let found = catalogue.find(run, index, &transcript);
+        ranking::has(run, subject, &found).then(|| run.rollouts[found.rollout].id.clone())
+    };
+    read(episodes, |id| indices.get(id).copied(), id_if_found, |id| ids.extend(id))?;
+    Ok(Some(ids))
+}
+
+fn indices(run: &Run) -> HashMap<&str, usize> {
+    run.rollouts.iter().enumerate().map(|(index, rollout)| (&*rollout.id, index)).collect()
+}
+
+fn search(run: &Run, episodes: &dyn Episodes) -> Result<(Catalogue, Vec<(Subject, BehaviourRow)>)> {
+    let indices = indices(run);
     let is_sampled = sample(&run.rollouts);
     let place_of = |id: &str, in_sample: bool| indices.get(id).copied().filter(|&index| is_sampled[index] == in_sample);
     let mut sample = Vec::new();
@@ -133,7 +158,8 @@ pub fn mine(run: &Run, episodes: &dyn Episodes) -> Result<Vec<BehaviourRow>> {
         let find = |index, transcript| catalogue.find(run, index, &transcript);
         read(episodes, |id| place_of(id, false), find, |found| sums.add(found))?;
     }
-    Ok(ranking::rows(run, &catalogue, &sums.finish(), &found))
+    let rows = ranking::rows(run, &catalogue, &sums.finish(), &found);
+    Ok((catalogue, rows))
 }
 
 /// Picks whole groups by their hashes. Up to half are groups with an overpaid failure, so that a rare hack is among them.

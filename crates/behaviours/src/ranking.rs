@@ -97,23 +97,31 @@ impl Subset {
     }
 }
 
-pub(crate) fn rows(run: &Run, catalogue: &Catalogue, totals: &Totals, sample: &[Found]) -> Vec<BehaviourRow> {
+pub(crate) fn has(run: &Run, subject: Subject, found: &Found) -> bool {
+    match subject {
+        Subject::Mined { behaviour, scope } => {
+            found.scopes & 1 << scope != 0 && found.behaviours.binary_search(&(behaviour as u16)).is_ok()
+        }
+        Subject::Own(own) => run.rollouts[found.rollout].own & 1 << own != 0,
+    }
+}
+
+pub(crate) fn rows(
+    run: &Run,
+    catalogue: &Catalogue,
+    totals: &Totals,
+    sample: &[Found],
+) -> Vec<(Subject, BehaviourRow)> {
     let own = Vec::from_iter(run.own.iter().map(|name| Behaviour::new(Kind::Own, name)));
     let mut chosen = choose(measure(catalogue, &own, totals), totals);
     chosen.sort_by(|a, b| {
         b.is_overpaid().cmp(&a.is_overpaid()).then(rounded(b.importance()).total_cmp(&rounded(a.importance())))
     });
 
-    let has = |subject: Subject, found: &Found| match subject {
-        Subject::Mined { behaviour, scope } => {
-            found.scopes & 1 << scope != 0 && found.behaviours.binary_search(&(behaviour as u16)).is_ok()
-        }
-        Subject::Own(own) => run.rollouts[found.rollout].own & 1 << own != 0,
-    };
     let suspects = suspects(run, sample, totals.margin);
     let leaders = fold(&chosen, &|measured, only_suspects| {
         Subset::of(sample, |found| {
-            has(measured.subject, found) && (!only_suspects || suspects.contains(&found.rollout))
+            has(run, measured.subject, found) && (!only_suspects || suspects.contains(&found.rollout))
         })
     });
 
@@ -128,19 +136,20 @@ pub(crate) fn rows(run: &Run, catalogue: &Catalogue, totals: &Totals, sample: &[
     let rows = kept.iter().map(|&index| {
         let measured = &chosen[index];
         let mut examples =
-            Vec::from_iter(sample.iter().filter(|found| has(measured.subject, found)).map(|found| found.rollout));
+            Vec::from_iter(sample.iter().filter(|found| has(run, measured.subject, found)).map(|found| found.rollout));
         let merit = |index: &usize| {
             let Rollout { reward, step, id, .. } = &run.rollouts[*index];
             std::cmp::Reverse((suspects.contains(index), (reward.unwrap_or(0.0) * 10.0) as u8, *step, id))
         };
         examples.sort_by_cached_key(merit);
         let examples = Vec::from_iter(examples.into_iter().take(EXAMPLES).map(|index| &*run.rollouts[index].id));
-        BehaviourRow {
+        let row = BehaviourRow {
             rank: ranks[&index],
             folded_into: leaders[index].map(|leader| ranks[&leader]),
             example_rollouts: serde_json::Value::from(examples).to_string(),
             ..row(measured, catalogue, totals)
-        }
+        };
+        (measured.subject, row)
     });
     rows.collect()
 }

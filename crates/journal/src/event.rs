@@ -167,6 +167,10 @@ pub enum Event {
     Promote {
         policy: PolicyId,
     },
+    /// A person's verdict on one rollout. Numbers count from 1.
+    Mark {
+        number: usize,
+    },
 }
 
 /// The command that made some findings.
@@ -213,6 +217,7 @@ impl Event {
             Self::Findings { by, number, .. } => vec![format!("{by}-{number:04}")],
             Self::Acknowledge { rule } => vec![format!("acknowledge-{}", fingerprint(rule.as_str().into()))],
             Self::Promote { policy } => vec![format!("promote-{policy}")],
+            Self::Mark { number } => vec![format!("mark-{number:06}")],
         }
     }
 

@@ -5,6 +5,7 @@ mod evaluations;
 mod gates;
 mod lineage;
 mod lost;
+mod marks;
 mod pending;
 mod pinned;
 mod policy_files;

@@ -41,7 +41,7 @@ impl Pipeline {
         let mut settings = parse(path, overrides, line_ends)?;
         validate(&settings).blame(path.display())?;
 
-        let Settings { store, from, tasks, environment, sampler, sft, check, .. } = &mut settings;
+        let Settings { store, from, tasks, environment, sampler, sft, check, tensorboard, .. } = &mut settings;
         let optional = [
             &mut tasks.path,
             &mut tasks.sop_bench,
@@ -50,6 +50,7 @@ impl Pipeline {
             &mut sft.demonstrations,
             &mut from.adapter,
             &mut check.production_tools,
+            &mut tensorboard.folder,
         ];
         let store = store.as_mut().filter(|store| !is_url(store));
         for path in optional.into_iter().flatten().chain(store).chain([&mut sampler.adapter_folder]) {

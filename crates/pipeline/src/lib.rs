@@ -28,12 +28,13 @@ mod serve;
 mod server_probe;
 mod stages;
 mod stop;
+mod trackers;
 mod worker;
 
 pub use bench::Bench;
 pub use file::{DEFAULT_STORE, Pipeline};
 #[doc(hidden)]
-pub use rollbook_audit::{DiagnoseSettings, Diagnosis};
+pub use rollbook_audit::{DiagnoseSettings, Diagnosis, write_events};
 pub use rollbook_audit::{Finding, Paired, Tracking, promote, report};
 pub use rollbook_bench::{Subject, Timing, Work, generate};
 pub use rollbook_core::Progress;

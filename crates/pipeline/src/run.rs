@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rollbook_audit::{Diagnosis, Finding, send_to_mlflow};
+use rollbook_audit::{Diagnosis, Finding};
 use rollbook_core::{Damaged, Interrupted, Progress, Split};
 use rollbook_journal::{Expected, Journal, Pin, PolicyChoice, PolicyId, Stage, Standing, Status, Success};
 use rollbook_reward::{ScorerFailed, in_force};
@@ -14,6 +14,7 @@ use crate::file::Pipeline;
 use crate::learner::LazyLearner;
 use crate::stages::{advantage, diagnose, eval, prepare, rollout, score, sft, train};
 use crate::stop::Stop;
+use crate::trackers;
 use crate::worker::Worker;
 use crate::{advice, check, line_ends, pins};
 
@@ -62,7 +63,7 @@ impl<'a> Run<'a> {
             self.despite_scorer(&[Stage::Eval, Stage::Diagnose], &mut unscored)?;
         }
         progress.advance("RL steps", 1, 1);
-        send_to_mlflow(&self.context.settings().mlflow, &self.journal, progress);
+        trackers::update(self.context.settings(), &self.journal, progress);
         self.pass_gates()?;
         unscored.filter(|_| !self.journal.postponed_rounds().is_empty()).map_or(Ok(()), Err)
     }
@@ -169,7 +170,7 @@ impl<'a> Run<'a> {
             diagnosis = diagnose::find_and_store(&context.pipeline, journal, context.progress)?;
             Ok(true)
         })?;
-        send_to_mlflow(&self.context.settings().mlflow, &self.journal, self.context.progress);
+        trackers::update(self.context.settings(), &self.journal, self.context.progress);
         Ok(diagnosis)
     }
 

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use chrono::Local;
-use rollbook_audit::send_to_mlflow;
 use rollbook_core::{BadInput, DeviceFailed, Gated, Progress, refuse};
 use rollbook_journal::{Journal, Limits, Stage};
 use rollbook_settings::{Cadence, backoff};
@@ -17,6 +16,7 @@ use crate::file::Pipeline;
 use crate::run::Run;
 use crate::stages::train::Mismatch;
 use crate::stop::Stop;
+use crate::trackers;
 
 /// Runs `stages`, or with none all that are not off, until the run needs none of them or it is time to stop.
 ///
@@ -59,7 +59,7 @@ pub fn schedule(
         }
     }
     if scheduled.contains(&Stage::Diagnose) {
-        send_to_mlflow(&pipeline.settings.mlflow, &journal, progress);
+        trackers::update(&pipeline.settings, &journal, progress);
     }
     journal.pass_gates()
 }

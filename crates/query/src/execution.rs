@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use datafusion::datasource::MemTable;
 use datafusion::error::DataFusionError;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
 use rollbook_store::File;
 use serde_json::json;
@@ -119,6 +120,8 @@ impl Snapshot {
                 context = SessionContext::new_with_state(adapt(context.state())?);
             }
             let frame = runtime.block_on(self.plan(&context, script, text, leaf))?;
+            let is_explained = matches!(frame.logical_plan(), LogicalPlan::Explain(_) | LogicalPlan::Analyze(_));
+            let frame = if self.max_rows.is_none() || is_explained { frame } else { frame.limit(0, self.max_rows)? };
             let schema = frame.schema().inner().clone();
             let error = match self.wait_for(runtime, frame.collect())? {
                 Ok(batches) => return Ok(Rows::new(schema, batches)),

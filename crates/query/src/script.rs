@@ -48,6 +48,7 @@ const BUILT_IN: &[(ScriptKind, &[&str], &str)] = &built_in![
     Reward "rewards" "math",
     Reward "rewards" "weighted",
     Evaluation "evals" "exact_match",
+    Evaluation "evals" "marked",
     Advantage "advantages" "grpo" or "group_based",
     Advantage "advantages" "dr_grpo",
     Advantage "advantages" "rloo",

@@ -79,6 +79,7 @@ pub struct Snapshot {
     pub(crate) is_for_stage: bool,
     /// The rollouts that it is narrowed to.
     only: Option<Arc<BTreeSet<String>>>,
+    pub(crate) max_rows: Option<usize>,
     /// Rows that stand in for whole tables or views, and for [`CHOSEN`].
     pub(crate) stand_ins: BTreeMap<&'static str, Rows>,
 }
@@ -107,11 +108,17 @@ impl Snapshot {
         })
     }
 
+    /// Only `files`, as a person's query sees them.
+    #[doc(hidden)]
+    pub fn of_files(store: &Store, files: Vec<File>) -> Self {
+        Self { is_for_stage: false, ..Self::for_stage(store, files) }
+    }
+
     /// Only `files`, with `tasks` narrowed to those that their rollouts attempt. Queries run in one
     /// partition, so that the order of a sum never depends on timing.
     pub fn for_stage(store: &Store, files: Vec<File>) -> Self {
         let (copies, only, stand_ins) = Default::default();
-        Self { store: store.clone(), files: files.into(), copies, is_for_stage: true, only, stand_ins }
+        Self { store: store.clone(), files: files.into(), copies, is_for_stage: true, only, max_rows: None, stand_ins }
     }
 
     fn with_batch(mut self, name: &'static str, batch: RecordBatch) -> Self {
@@ -139,6 +146,19 @@ impl Snapshot {
     /// Shows `rows`, if there are any, in place of their whole table.
     pub fn with_rows<R: Row>(self, rows: &[R]) -> Result<Self> {
         Ok(if rows.is_empty() { self } else { self.with_batch(R::TABLE, to_batch(rows)?) })
+    }
+
+    /// Shows `rows` as a further table.
+    #[doc(hidden)]
+    pub fn with_table(mut self, name: &'static str, rows: Rows) -> Self {
+        self.stand_ins.insert(name, rows);
+        self
+    }
+
+    /// Ends each query once it has given this many rows.
+    #[doc(hidden)]
+    pub fn limited(self, max_rows: Option<usize>) -> Self {
+        Self { max_rows, ..self }
     }
 
     /// Computes the graded views once, for the many rules that read them.

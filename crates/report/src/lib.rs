@@ -1,17 +1,30 @@
-//! Runs as other eyes see them: one HTML file, and MLflow.
+//! Runs as other eyes see them: the viewer's page, MLflow and TensorBoard.
 //!
-//! [`page`] wraps a run's data in a viewer. [`Mlflow`] opens an [`MlflowRun`], which takes [`Metric`]s and [`Trace`]s.
+//! [`page`] wraps a run's data in the viewer. [`Mlflow`] opens an [`MlflowRun`], which takes [`Metric`]s and [`Trace`]s.
 //! A run remembers on the server how far it has got, so after a failure sending goes on from there.
 
 mod mlflow;
+mod tensorboard;
 mod traces;
 
 pub use mlflow::{Metric, Mlflow, MlflowRun};
+#[doc(hidden)]
+pub use tensorboard::event_file;
 pub use traces::Trace;
 
-/// A page that needs no network. Its script only ever sets `data` as text, and `<` is escaped so that none can end the script.
+macro_rules! scripts {
+    ($($name:literal),*) => {
+        concat!($(include_str!(concat!("viewer/", $name, ".js"))),*)
+    };
+}
+
+const SCRIPT: &str = scripts!("dom", "source", "chart", "runs", "curves", "rollouts", "episode", "editors", "app");
+
+/// A page that needs no network. With null for `data`, it asks the server that it came from.
+///
+/// Its script only ever sets data as text, and `<` is escaped so that none can end the script.
 pub fn page(data: &serde_json::Value) -> String {
-    let shell = include_str!("page.html").replace("/* style */", include_str!("page.css"));
-    let shell = shell.replace("/* script */", concat!(include_str!("charts.js"), include_str!("page.js")));
-    shell.replacen("/* data */", &data.to_string().replace('<', "\\u003c"), 1)
+    let shell = include_str!("viewer/page.html").replace("/* style */", include_str!("viewer/page.css"));
+    let shell = shell.replace("/* connect */", if data.is_null() { "'self'" } else { "'none'" });
+    shell.replace("/* script */", SCRIPT).replacen("/* data */", &data.to_string().replace('<', "\\u003c"), 1)
 }

@@ -19,7 +19,7 @@ pub use rescore::{Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, S
 
 #[doc(hidden)]
 pub use {
-    params::with_params,
+    params::{refuse_uses, with_params},
     reward::{Reward, ScorerFailed, Scoring, Terms, is_success},
     whole_sets::{audit_steps, score_set, score_unless_down},
 };

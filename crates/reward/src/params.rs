@@ -27,6 +27,14 @@ pub fn default_params(script: &Script) -> Result<Record> {
     Ok(SqlSettings::of(script)?.params)
 }
 
+/// Fails if a query would bring in another reward, which could be a program.
+pub fn refuse_uses(script: &Script) -> Result<()> {
+    if SqlSettings::of(script)?.uses.iter().any(|choice| crate::reward::is_file(choice)) {
+        refuse!("{}: `uses` can name only shipped rewards here, and no file", script.place);
+    }
+    Ok(())
+}
+
 /// `script` with its own parameters, overridden by `given`.
 pub fn with_params(mut script: Script, given: &Record) -> Result<Script> {
     script.params = default_params(&script)?;

@@ -110,6 +110,17 @@ pub(crate) enum Command {
         #[arg(short, long, value_name = "FILE", default_value = "report.html")]
         output: PathBuf,
     },
+    /// Serve a viewer of every run and rollout, which follows runs as they train
+    Ui {
+        #[command(flatten)]
+        store: StoreArg,
+        /// The port on 127.0.0.1; 0 is any that is free
+        #[arg(long, default_value_t = 8642)]
+        port: u16,
+        /// The time that a query or a reward typed into the viewer may take
+        #[arg(long, value_name = "TIME", default_value = "1m", value_parser = humantime::parse_duration)]
+        max_query_time: Duration,
+    },
     /// Record that a policy is fit to ship, unless a gate is open
     Promote {
         #[command(flatten)]
@@ -119,7 +130,18 @@ pub(crate) enum Command {
     },
     /// Send to MLflow whatever it lacks of the store's runs
     Mlflow(MlflowArgs),
-    /// Be the OpenAI-compatible gateway: for a pipeline's agent while it is trained, or for a stored policy
+    /// Write the metrics that a folder lacks, as TensorBoard's event files
+    Tensorboard {
+        #[command(flatten)]
+        store: StoreArg,
+        /// Each run gets a folder within this one
+        #[arg(long, value_name = "FOLDER")]
+        logdir: PathBuf,
+        /// Only this run; can be repeated
+        #[arg(long, value_name = "NAME")]
+        run: Vec<String>,
+    },
+    /// Be the gateway, in OpenAI's and Anthropic's protocols: for a pipeline's agent while it is trained, or for a stored policy
     Serve(ServeArgs),
     /// Compare two policies on the held-out tasks that both attempted, with a paired interval
     Compare {
@@ -148,6 +170,9 @@ pub(crate) enum Command {
         /// The value of `$name` in the query
         #[arg(long, value_name = "NAME=VALUE")]
         param: Vec<String>,
+        /// Stop each query after this many rows
+        #[arg(long, value_name = "N")]
+        max_rows: Option<usize>,
         #[command(flatten)]
         cluster: ClusterArg,
     },

@@ -1,11 +1,11 @@
-//! The commands that say what is wrong: `check`, `diagnose`, `report` and `mlflow`.
+//! The commands that say what is wrong: `check`, `diagnose`, `report`, `mlflow` and `tensorboard`.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rollbook_core::{BlameInput, Gated};
-use rollbook_pipeline::{DiagnoseSettings, Diagnosis, Finding, Progress, Tracking};
+use rollbook_pipeline::{DiagnoseSettings, Diagnosis, Finding, Progress, Selection, Tracking, write_events};
 use rollbook_store::Store;
 use rollbook_store::rows::Severity;
 
@@ -134,6 +134,13 @@ pub(crate) fn mlflow(args: MlflowArgs, console: &Console, out: &mut impl Write) 
     };
     for (run, commits) in tracking.send_noting(&args.store.open()?, args.run, &|line| console.note(line))? {
         writeln!(out, "{run}: sent {commits} commits")?;
+    }
+    Ok(())
+}
+
+pub(crate) fn tensorboard(store: &Store, runs: Vec<String>, folder: &Path, out: &mut impl Write) -> Result<()> {
+    for journal in (Selection { runs, ..Selection::default() }).journals(store)? {
+        writeln!(out, "{}: wrote {} values", journal.run(), write_events(&journal, folder)?)?;
     }
     Ok(())
 }

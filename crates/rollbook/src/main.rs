@@ -38,19 +38,26 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use rollbook_core::{BadInput, Gated};
 use rollbook_pipeline::{Paired, Stage, Standing, parse_params};
+use rollbook_ui::Ui;
 
 use crate::args::{Args, Command, ReportFormat};
 use crate::progress::Console;
 use crate::stages::single;
 
 fn main() -> ExitCode {
-    allocator::keep_freed_memory();
     let Args { command, verbose } = Args::parse();
+    // The viewer lives beside a trainer, which needs the memory more.
+    if !matches!(command, Command::Ui { .. }) {
+        allocator::keep_freed_memory();
+    }
     let console = Console::default();
     logs::start(verbose, console.bars.clone());
     // As one of the workers, this thread need not sleep and wake for each of the many small products. Under
     // `schedule` it only waits, and would leave a core idle.
-    if !matches!(&command, Command::Schedule { .. } | Command::Serve(serve::ServeArgs { pipeline: Some(_), .. })) {
+    if !matches!(
+        &command,
+        Command::Schedule { .. } | Command::Ui { .. } | Command::Serve(serve::ServeArgs { pipeline: Some(_), .. })
+    ) {
         rayon::ThreadPoolBuilder::new().use_current_thread().build_global().ok();
     }
     let mut out = io::BufWriter::new(io::stdout());
@@ -93,14 +100,21 @@ fn execute(command: Command, console: &Console, out: &mut impl Write) -> Result<
         Command::Check { pipeline, format } => findings::check(&pipeline, format, console, out),
         Command::Diagnose(args) => findings::diagnose(args, console, out),
         Command::Report { store, run, output } => findings::write_report(&store.open()?, run, &output, out),
+        Command::Ui { store, port, max_query_time } => {
+            Ui { store: store.location(None), port, max_query_time }.serve(|address| {
+                writeln!(out, "The viewer is at {address}")?;
+                Ok(out.flush()?)
+            })
+        }
+        Command::Tensorboard { store, logdir, run } => findings::tensorboard(&store.open()?, run, &logdir, out),
         Command::Promote { store, policy } => {
             Ok(writeln!(out, "Promoted {}", rollbook_pipeline::promote(&store.open()?, &policy)?)?)
         }
         Command::Mlflow(args) => findings::mlflow(args, console, out),
         Command::Import(args) => import::run(args, console, out),
-        Command::Sql { store, query, format, param, cluster } => {
+        Command::Sql { store, query, format, param, max_rows, cluster } => {
             cluster.connect()?;
-            sql::run(&store.open()?, query, format, parse_params(&param)?, console, out)
+            sql::run(&store.open()?, query, format, parse_params(&param)?, max_rows, console, out)
         }
         Command::Rescore(args) => rescore::run(args, console, out),
         Command::Export(args) => export::run(args, console, out),

@@ -22,6 +22,7 @@ pub(crate) fn run(
     query: Option<String>,
     format: Format,
     params: Record,
+    max_rows: Option<usize>,
     progress: &dyn Progress,
     out: &mut impl Write,
 ) -> Result<()> {
@@ -30,7 +31,7 @@ pub(crate) fn run(
     }
     let mut print = |script: Script| {
         let statements = split(&script.text).0;
-        let snapshot = Snapshot::of_readable(store, |warning| progress.note(warning))?;
+        let snapshot = Snapshot::of_readable(store, |warning| progress.note(warning))?.limited(max_rows);
         if statements.is_empty() || (statements.len() > 1 && format == Format::Parquet) {
             refuse!("{} has {} queries; give one, as in: rollbook sql describe", script.place, statements.len());
         }

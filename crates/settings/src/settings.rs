@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use rollbook_audit::{DiagnoseSettings, MlflowSettings};
+use rollbook_audit::{DiagnoseSettings, MlflowSettings, TensorBoardSettings};
 use rollbook_core::{Record, StopReason, refuse, sections};
 use rollbook_env::EnvironmentSettings;
 use rollbook_ingest::TaskSettings;
@@ -59,6 +59,8 @@ pub struct Settings {
     pub diagnose: DiagnoseSettings,
     #[serde(default)]
     pub mlflow: MlflowSettings,
+    #[serde(default)]
+    pub tensorboard: TensorBoardSettings,
     #[serde(default)]
     pub schedule: ScheduleSettings,
 }

@@ -339,6 +339,14 @@ rows! {
         test_success: Option<f64>,
     }
 
+    MarkRow in "marks" {
+        run_id: String,
+        number: usize,
+        rollout_id: String,
+        is_right: Option<bool>,
+        marked_at: String,
+    }
+
     MetricRow in "metrics" {
         run_id: String,
         phase: Phase,

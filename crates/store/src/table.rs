@@ -36,7 +36,8 @@ const DEFINITIONS: &[(&str, &str)] = &definitions![
     "metrics",
     "findings",
     "behaviours",
-    "promotions"
+    "promotions",
+    "marks"
 ];
 
 /// A row of one table.
@@ -86,6 +87,7 @@ enum Kind {
     Text,
     /// Text that holds JSON.
     Json,
+    Boolean,
     Integer,
     Float,
     Floats,
@@ -100,6 +102,7 @@ impl Kind {
         match self {
             Self::Text | Self::Json => DataType::Utf8,
             Self::Integer => DataType::Int64,
+            Self::Boolean => DataType::Boolean,
             Self::Float => DataType::Float64,
             Self::Floats => DataType::new_list(DataType::Float32, true),
             Self::Doubles => DataType::new_list(DataType::Float64, true),

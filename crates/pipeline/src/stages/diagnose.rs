@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use rollbook_audit::{Diagnosis, Inquiry, graded, send_to_mlflow, store_findings, stored_findings};
+use rollbook_audit::{Diagnosis, Inquiry, graded, store_findings, stored_findings};
 use rollbook_core::{Phase, Progress};
 use rollbook_journal::{Event, FindingSource, Journal, RolloutSet};
 use rollbook_reward::audit_steps;
@@ -11,6 +11,7 @@ use rollbook_store::rows::MetricRow;
 
 use crate::file::Pipeline;
 use crate::metrics::{self, Detail};
+use crate::trackers;
 
 pub(crate) fn diagnose(pipeline: &Pipeline, journal: &mut Journal, progress: &dyn Progress) -> Result<bool> {
     if !journal.is_due_for_diagnosis(pipeline.settings.limits()) {
@@ -22,7 +23,7 @@ pub(crate) fn diagnose(pipeline: &Pipeline, journal: &mut Journal, progress: &dy
             finding.to_string().lines().for_each(|line| progress.note(line));
         }
     }
-    send_to_mlflow(&pipeline.settings.mlflow, journal, progress);
+    trackers::update(&pipeline.settings, journal, progress);
     Ok(true)
 }
 

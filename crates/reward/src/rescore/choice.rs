@@ -12,6 +12,9 @@ use rollbook_store::rows::{RewardKind, RewardVersionRow};
 use super::Rescore;
 use crate::reward::{Reward, Terms, is_file};
 
+/// The shipped evaluation that gives the verdicts of people.
+const MARKED: &str = "marked";
+
 pub(super) struct Choices {
     /// The reward, or else the evaluation.
     pub subject: Reward,
@@ -27,8 +30,9 @@ impl Choices {
         let by_run = journals.iter().map(Journal::reward_versions).collect::<Result<Vec<_>>>()?;
         let stored = by_run.concat();
         let none = Record::new();
-        let find = |flag, choice, kind, params, other_than| {
-            let terms = Terms::new(kind, &rescore.abstain_on, rescore.skip_failed, params);
+        let find = |flag, choice: &String, kind, params, other_than| {
+            let marks = if choice == MARKED { Some(marks_as_params(journals)?) } else { None };
+            let terms = Terms::new(kind, &rescore.abstain_on, rescore.skip_failed, marks.as_ref().unwrap_or(params));
             find(choice, terms, &stored, other_than).blame(flag)
         };
         let (subject, evaluation) = match (&rescore.reward, &rescore.evaluation) {
@@ -88,6 +92,19 @@ impl Choices {
         let names = (0..self.own_evaluations.len()).filter_map(|run| Some(self.evaluation_of(run)?.name.as_str()));
         Vec::from_iter(std::collections::BTreeSet::from_iter(names)).join(", ")
     }
+}
+
+fn marks_as_params(journals: &[Journal]) -> Result<Record> {
+    let marks = journals.iter().map(Journal::marks).collect::<Result<Vec<_>>>()?;
+    if marks.iter().all(|marks| marks.is_empty()) {
+        refuse!("no rollout of the selected runs has been marked; mark some in `rollbook ui`");
+    }
+    // An empty list would have no type.
+    let ids = |wanted: bool| {
+        let marked = marks.iter().flatten().filter(|(_, is_right)| **is_right == wanted);
+        marked.map(|(id, _)| id.as_str()).chain([""]).collect()
+    };
+    Ok(Record::from_iter([("right".to_owned(), ids(true)), ("wrong".to_owned(), ids(false))]))
 }
 
 /// With `other_than`, a name means its newest stored version besides that one, so that an edit is compared

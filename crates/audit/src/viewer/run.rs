@@ -1,0 +1,157 @@
+//! One run, as the viewer shows it.
+
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use rollbook_behaviours::Run;
+use rollbook_journal::{Event, FindingSource, Journal, Status};
+use rollbook_query::{Rows, Snapshot};
+use rollbook_store::File;
+use rollbook_store::rows::BehaviourRow;
+use serde_json::{Value, json};
+
+use super::{ask, series};
+use crate::diagnosis::Diagnosis;
+use crate::finding::Finding;
+use crate::graded::{graded, graded_with_pending};
+use crate::rules::rules;
+use crate::settings::DiagnoseSettings;
+use crate::stored::{gate_findings, stored_findings};
+use crate::{behaviours, coverage};
+
+const SHOWN_BEHAVIOURS: usize = 40;
+
+/// A run as of some commit.
+pub struct RunView {
+    /// What an overview says of it.
+    pub summary: Value,
+    /// Its findings, behaviours, rewards and curves.
+    pub details: Value,
+    /// The gravest is first.
+    pub findings: Vec<Finding>,
+    /// Every file that it has committed.
+    pub files: Vec<File>,
+    /// It has a row of `sql/report/listed.sql` for each rollout.
+    pub(crate) listed: Rows,
+    behaviours: Vec<BehaviourRow>,
+    /// The rank of the behaviour that was last asked for, and its rollouts, since finding those reads the whole run.
+    last_behaviour: Mutex<Option<(usize, Members)>>,
+}
+
+/// The rollouts that have a behaviour.
+#[derive(Clone)]
+pub(super) struct Members {
+    pub ids: std::sync::Arc<[String]>,
+    /// If not, they are only its examples.
+    pub are_all: bool,
+}
+
+impl RunView {
+    /// A run of more than `max_audited` rollouts shows only the diagnosis that it has stored.
+    pub fn of(journal: &Journal, max_audited: usize) -> Result<Self> {
+        let all = graded_with_pending(journal)?.with_grades()?;
+        let listed = ask(&all, include_str!("../../../../sql/report/listed.sql"), json!({}))?;
+        let totals = ask(&all, include_str!("../../../../sql/report/totals.sql"), json!({}))?.records()?.pop();
+        let totals = Value::from(totals.unwrap_or_default());
+        let is_small = totals["rollouts"].as_u64().is_some_and(|count| count as usize <= max_audited);
+        let files = journal.without_lost(journal.files(|_| true));
+        let Diagnosis { findings, mut behaviours, coverage } = diagnosis(journal, is_small)?;
+        behaviours.retain(|row| row.folded_into.is_none());
+        behaviours.truncate(SHOWN_BEHAVIOURS);
+
+        let status = Status::new(journal, None)?;
+        let headlines = findings.iter().map(|finding| json!({"rule": finding.rule, "severity": finding.severity}));
+        let summary = json!({
+            "name": journal.run(),
+            "state": status.imported.map_or(format!("{} RL steps; {}", status.steps, status.reason), |_| "imported".to_owned()),
+            "origin": status.origin,
+            "milestones": Value::from_iter(status.milestones.iter().map(|one| json!({"role": one.role, "val": one.val, "test": one.test}))),
+            "totals": totals,
+            "findings": Value::from_iter(headlines),
+            "is_diagnosed": is_small || has_stored_diagnosis(journal),
+        });
+        let rewards = journal.reward_versions()?.into_iter().map(|row| {
+            json!({"label": rollbook_journal::label_of(&row), "kind": row.kind, "language": row.language, "text": row.text})
+        });
+        let details = json!({
+            "findings": findings,
+            "coverage": coverage,
+            "behaviours": behaviours,
+            "rewards": Value::from_iter(rewards),
+            "reward_in_force": journal.reward_in_force(),
+            "ancestors": series::ancestors(journal),
+            "series": series::with_ancestors(journal, &all)?,
+        });
+        Ok(Self { summary, details, findings, files, listed, behaviours, last_behaviour: Mutex::default() })
+    }
+
+    /// Gives the run's name.
+    pub fn name(&self) -> &str {
+        self.summary["name"].as_str().unwrap_or_default()
+    }
+
+    /// Finds the rollouts that have the behaviour of this rank.
+    pub(super) fn members(&self, journal: &Journal, rank: usize) -> Result<Members> {
+        let mut last = self.last_behaviour.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, members)) = last.as_ref().filter(|(known, _)| *known == rank) {
+            return Ok(members.clone());
+        }
+        let row = self.behaviours.iter().find(|row| row.rank == rank);
+        let row = row.context("the run has been diagnosed again, and no longer has this behaviour")?;
+        let (graded, run) = diagnosed_rollouts(journal)?;
+        let members = match behaviours::rollouts_with(journal.store(), &graded, &run, row)? {
+            Some(ids) => Members { ids: ids.into(), are_all: true },
+            None => Members { ids: serde_json::from_str::<Vec<String>>(&row.example_rollouts)?.into(), are_all: false },
+        };
+        Ok(last.insert((rank, members)).1.clone())
+    }
+}
+
+/// An import's stored findings may rest on a judge, and stand until it gains rollouts or scores.
+fn has_stored_diagnosis(journal: &Journal) -> bool {
+    let last = journal.events().iter().rfind(|event| !matches!(event, Event::Mark { .. }));
+    journal.diagnosed_step().is_some() && (journal.imported().is_none() || matches!(last, Some(Event::Findings { .. })))
+}
+
+/// Gives the rollouts that the stored diagnosis was of, or all if there is none.
+fn diagnosed_rollouts(journal: &Journal) -> Result<(Snapshot, Run)> {
+    let graded = graded(journal, |_| true)?.with_grades()?;
+    let mut run = behaviours::run_of(&graded)?;
+    if let Some(step) = journal.diagnosed_step().filter(|_| journal.imported().is_none()) {
+        run.rollouts.retain(|rollout| rollout.step <= step);
+    }
+    Ok((graded, run))
+}
+
+/// What has never been diagnosed must not look healthy for that, so it is diagnosed now if it `is_small`.
+fn diagnosis(journal: &Journal, is_small: bool) -> Result<Diagnosis> {
+    let mut diagnosis = Diagnosis::default();
+    if has_stored_diagnosis(journal) {
+        diagnosis.findings = stored_findings(journal, FindingSource::Diagnose)?;
+        let is_diagnosis = |event: &&Event| matches!(event, Event::Findings { by: FindingSource::Diagnose, .. });
+        let latest = journal.events().iter().rfind(is_diagnosis);
+        diagnosis.behaviours =
+            journal.store().rows(&journal.without_lost(journal.files(|event| Some(event) == latest)))?;
+        if is_small {
+            let (graded, run) = diagnosed_rollouts(journal)?;
+            diagnosis.coverage = coverage::lines(&graded, &run, &[])?;
+        }
+    } else if is_small {
+        let (graded, run) = diagnosed_rollouts(journal)?;
+        let settings = DiagnoseSettings::default();
+        diagnosis = Diagnosis::of(journal, &graded, run, &rules(&settings, Path::new(""))?, &settings)?;
+    } else {
+        diagnosis
+            .coverage
+            .push(format!("Not checked: anything, until you run `rollbook diagnose --run {}`.", journal.run()));
+    }
+    let found = std::mem::replace(&mut diagnosis.findings, gate_findings(journal)?);
+    let findings = &mut diagnosis.findings;
+    findings.extend(found.into_iter().filter(|finding| !journal.open_gates().contains_key(&*finding.rule)));
+    findings.extend(stored_findings(journal, FindingSource::Check)?);
+    let losses = Finding::of_losses(journal).filter(|lost| findings.iter().all(|known| known.rule != lost.rule));
+    findings.extend(losses);
+    findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
+    Ok(diagnosis)
+}
