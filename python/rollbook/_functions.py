@@ -50,7 +50,9 @@ def define(name: str, value: Any, definitions: dict[str, tuple[Any, str]]) -> No
 
 def is_importable(value: Any) -> bool:
     module = getattr(value, "__module__", None)
-    return module != "__main__" and getattr(sys.modules.get(module or ""), getattr(value, "__name__", ""), None) is value
+    return (
+        module != "__main__" and getattr(sys.modules.get(module or ""), getattr(value, "__name__", ""), None) is value
+    )
 
 
 def global_names(code: CodeType) -> Iterator[str]:
@@ -68,7 +70,9 @@ def function_text(name: str, function: FunctionType, definitions: dict[str, tupl
         raise BadInput(f"the text of `{name}` cannot be found; put the reward in a file") from error
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.decorator_list:
         raise BadInput(f"`{name}` is a lambda or has a decorator; write it as a plain `def`, or put it in a file")
-    used = {other: function.__globals__[other] for other in global_names(function.__code__) if other in function.__globals__}
+    used = {
+        other: function.__globals__[other] for other in global_names(function.__code__) if other in function.__globals__
+    }
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     used.update((other, cell.cell_contents) for other, cell in cells)
     for other, value in used.items():

@@ -192,7 +192,9 @@ def filters_and_behaviours(reader):
     page.click("#Next")
     expect(page.locator("main")).to_contain_text("page 2 of")
     order = "where run_id = 'trl' and success = 0 order by task_id desc, rollout_id limit 50 offset 50"
-    assert [[f"trl/{row[0]}"] for row in reader.rows("Rollouts")] == sql(f"select rollout_id from graded_rollouts {order}")
+    assert [[f"trl/{row[0]}"] for row in reader.rows("Rollouts")] == sql(
+        f"select rollout_id from graded_rollouts {order}"
+    )
     reader.draw("rollouts")
     [[rank, total]] = sql("select rank, rollouts from current_behaviours where run_id = 'trl' order by rank limit 1")
     reader.open("rollouts", "Rollouts", run="trl", behaviour=rank)
@@ -204,7 +206,9 @@ def tokens_and_marks(reader):
     first, second = [f"healthy/rl-0001-train/g0000/{member}" for member in (0, 1)]
     reader.open("episode", first, id=first)
     page.locator(".message summary").first.click()
-    [[text, logprobs]] = sql(f"select decode_tokens(sampled_ids, run_id), logprobs from turns where rollout_id = '{first}' and turn = 0")
+    [[text, logprobs]] = sql(
+        f"select decode_tokens(sampled_ids, run_id), logprobs from turns where rollout_id = '{first}' and turn = 0"
+    )
     tokens = page.locator(".message details").first.locator(".token")
     titles = tokens.evaluate_all("tokens => tokens.map(token => token.title.split(': ')[1])")
     assert all(is_near(title, logprob) for title, logprob in zip(titles, logprobs, strict=True)), (titles, text)

@@ -22,8 +22,10 @@ assert "there is no store" in refusal(lambda: store.sql("select 1"))
 assert "2 RL steps" in store.run("crossing.toml", {"name": "7", "train.steps": 2})
 assert [(run["run"], run["steps"]) for run in store.status()] == [("7", 2)]
 
-odd = "it's \"é\" \\ \n\U0001f600 \x7f = $x; --"
-table = store.sql("select $odd as odd, $ids as ids, count(*) as n from graded_rollouts where step = $step", odd=odd, ids=[1], step=2)
+odd = 'it\'s "é" \\ \n\U0001f600 \x7f = $x; --'
+table = store.sql(
+    "select $odd as odd, $ids as ids, count(*) as n from graded_rollouts where step = $step", odd=odd, ids=[1], step=2
+)
 assert table.to_pylist()[0]["odd"] == odd and table["ids"].to_pylist() == [[1]] and table["n"][0].as_py() >= 12
 assert store.sql("select reward from rewards where false").schema.field("reward").type == pa.float64()
 assert "rollouts" in refusal(lambda: store.sql("select * from rolouts"))

@@ -74,7 +74,7 @@ function dryRunResult({ scores, comparison }) {
     ["Failures that score 1 or more", ...agreements.map((side) => count(side.paid_failures))],
     ["Pairs ordered as the evaluation does", ...agreements.map((side) => `${count(side.same)} of ${count(side.same + side.tied + side.opposite)}`)],
   ];
-  const summary = table("The dry run", ["", comparison?.against.reward, "Edited"].filter((header) => header != null), rows.filter((row) => row.length > 1));
+  const summary = table("The dry run", ["", comparison?.against.reward, "Edited"].filter((header) => header != null), rows.filter((row) => row.length > 1).map(([name, ...values]) => [name, ...values.map((value) => whole(value))]));
   if (!comparison) return summary;
   const change = (values) => whole(values.map(number).join(" → "));
   const moves = comparison.moved_most.map((move) => [whole(episodeLink(move.rollout_id)), change(move.rewards), change(move.advantages)]);
@@ -105,6 +105,6 @@ async function rewardView(params) {
   return [
     heading("Try a reward"),
     make("div", { class: "controls" }, choice("Run", names.map((name) => [name, name]), run, (run) => change({ run })), old && choice("Against", stored.map(({ label }) => [label, label]), against, (against) => change({ against }))),
-    make("div", { class: "pair" }, make("div", {}, editor, quiet(prose(`This is a dry run, so nothing is stored. To keep the scores, save the text as mine.sql and run \`rollbook rescore --run ${run} --reward mine.sql\`.`))), result),
+    make("div", { class: "pair" }, make("div", {}, editor, quiet(prose(`This is a dry run, so nothing is stored. Parameters have the values that the text gives them. To keep the scores, save the text as mine.sql and run \`rollbook rescore --run ${run} --reward mine.sql\`.`))), result),
   ];
 }

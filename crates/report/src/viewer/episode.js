@@ -83,7 +83,7 @@ function markButtons(episode) {
     const onclick = () => mark().then(() => render({ isInPlace: true }), (error) => (problem.textContent = `Not stored: ${error.message}`));
     return make("button", { id: `mark ${words}`, "aria-pressed": String(isRight === value), onclick }, words);
   };
-  return make("div", { class: "controls", role: "group", "aria-label": "Your mark" }, button(true, "Right"), button(false, "Wrong"), make("span", { class: "quiet" }, "Your mark is stored. Press it again to take it back."), problem);
+  return make("div", { class: "controls", role: "group", "aria-label": "Your mark" }, button(true, "Right"), button(false, "Wrong"), make("span", { class: "quiet" }, isRight == null ? "Is it right? Your mark goes into the store." : "Your mark is stored. Press it again to take it back."), problem);
 }
 
 async function groupTable(episode) {
