@@ -8,7 +8,7 @@ import dis
 import inspect
 import re
 import sys
-import textwrap
+import sysconfig
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -28,7 +28,8 @@ def reference(function: Callable[..., Any], folder: Path) -> str:
     definitions: dict[str, tuple[Any, str]] = {}
     define(name, function, definitions)
     path = folder / "notebook_reward.py"
-    path.write_text("\n".join(["from __future__ import annotations", *(text for _, text in definitions.values())]))
+    statements = ["from __future__ import annotations", *(text for _, text in definitions.values())]
+    path.write_text("\n".join(statements), encoding="utf-8")
     return f"{path}:{name}"
 
 
@@ -48,11 +49,20 @@ def define(name: str, value: Any, definitions: dict[str, tuple[Any, str]]) -> No
     definitions[name] = (value, text)
 
 
+def is_installed(module: ModuleType) -> bool:
+    """Any other module is the user's own, whose text must count in the version."""
+    file = getattr(module, "__file__", None)
+    if file is None:
+        return module.__name__ in sys.builtin_module_names
+    path = Path(file)
+    return path.is_relative_to(sysconfig.get_path("stdlib")) or bool({"site-packages", "dist-packages"} & {*path.parts})
+
+
 def is_importable(value: Any) -> bool:
-    module = getattr(value, "__module__", None)
-    return (
-        module != "__main__" and getattr(sys.modules.get(module or ""), getattr(value, "__name__", ""), None) is value
-    )
+    module = sys.modules.get(getattr(value, "__module__", None) or "__main__")
+    if module is None or module.__name__ == "__main__":
+        return False
+    return is_installed(module) and getattr(module, getattr(value, "__name__", ""), None) is value
 
 
 def global_names(code: CodeType) -> Iterator[str]:
@@ -62,14 +72,35 @@ def global_names(code: CodeType) -> Iterator[str]:
             yield from global_names(inner)
 
 
-def function_text(name: str, function: FunctionType, definitions: dict[str, tuple[Any, str]]) -> str:
+def parse(name: str, function: FunctionType) -> ast.FunctionDef | ast.AsyncFunctionDef:
+    """Refuses a function that does more than its text says."""
     try:
-        source = textwrap.dedent(inspect.getsource(function))
-        node = ast.parse(source).body[0]
+        source = inspect.getsource(function.__code__)
+        # Taking the indent off would change a text that spans lines.
+        node = ast.parse(f"if 1:\n{source}" if source[0].isspace() else source).body[0]
     except (OSError, SyntaxError) as error:
         raise BadInput(f"the text of `{name}` cannot be found; put the reward in a file") from error
-    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.decorator_list:
-        raise BadInput(f"`{name}` is a lambda or has a decorator; write it as a plain `def`, or put it in a file")
+    if isinstance(node, ast.If):
+        node = node.body[0]
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) or node.decorator_list or vars(function):
+        raise BadInput(f"`{name}` is a lambda, or has a decorator or attributes; write a plain `def`, or use a file")
+    changed = {other for part in ast.walk(node) if isinstance(part, ast.Nonlocal) for other in part.names}
+    if changed.intersection(function.__code__.co_freevars):
+        raise BadInput(f"`{name}` changes a variable of the function around it; put the reward in a file")
+    return node
+
+
+def submodules(node: ast.AST, used: dict[str, Any]) -> Iterator[str]:
+    """Importing `xml` does not load `xml.etree`."""
+    for part in ast.walk(node):
+        if isinstance(part, ast.Attribute):
+            root, _, rest = ast.unparse(part).partition(".")
+            if isinstance(used.get(root), ModuleType) and f"{used[root].__name__}.{rest}" in sys.modules:
+                yield f"{used[root].__name__}.{rest}"
+
+
+def function_text(name: str, function: FunctionType, definitions: dict[str, tuple[Any, str]]) -> str:
+    node = parse(name, function)
     used = {
         other: function.__globals__[other] for other in global_names(function.__code__) if other in function.__globals__
     }
@@ -85,11 +116,13 @@ def function_text(name: str, function: FunctionType, definitions: dict[str, tupl
         for argument in node.args.kwonlyargs
     ]
     node.name = name
-    return ast.unparse(node)
+    return "\n".join([*(f"__import__({module!r})" for module in submodules(node, used)), ast.unparse(node)])
 
 
 def value_text(name: str, value: Any) -> str:
     if isinstance(value, ModuleType):
+        if not is_installed(value):
+            raise BadInput(f"the reward uses your own module `{name}`; import its functions by name, or use a file")
         return f"import {value.__name__} as {name}"
     if is_importable(value):
         return f"from {value.__module__} import {value.__name__} as {name}"

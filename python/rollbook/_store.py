@@ -78,8 +78,8 @@ class Store:
 
     def import_logs(self, paths: Location | Sequence[Location], run: str, **options: Any) -> str:
         """Adds what is new in other tools' logs to `run`, and says how much that was."""
-        listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-        return self._run("import", *flags({"run": run, **options}), "--", *map(os.fspath, listed)).decode().strip()
+        listed = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+        return self._run("import", *flags({"run": run, **options}), "--", *listed).decode().strip()
 
     def rescore(
         self,

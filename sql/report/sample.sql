@@ -22,6 +22,7 @@ select * exclude (is_example, disagrees, place, member)
 from (
     select
         listed.*,
+        count(*) over (partition by chosen.group_id) as group_size,
         is_example,
         disagrees,
         place,

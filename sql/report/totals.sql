@@ -16,7 +16,7 @@ counts as (
         count(*) as rollouts,
         count(*) filter (where is_overpaid) as paid_failures,
         count(*) filter (where reward is null) as unscored,
-        count(*) filter (where reward is not null and success is null) as unaudited
+        count(*) filter (where success is null) as unaudited
     from graded_rollouts
 )
 

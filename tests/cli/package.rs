@@ -10,13 +10,25 @@ use crate::folder::{Folder, STORE, assert_says, finish};
 use crate::support::{items, python_with, repository};
 
 /// Runs a script of `tests/peers` with the package and the binary that are under test.
-fn python(folder: &Folder, script: &str, argument: &Path) -> String {
+fn in_python(python: &str, folder: &Folder, script: &str, argument: &Path) -> String {
     let binaries = Path::new(env!("CARGO_BIN_EXE_rollbook")).with_file_name("");
-    let mut command = Command::new(python_with("NOTEBOOK"));
+    let mut command = Command::new(python);
     command.arg(repository().join("tests/peers").join(script)).arg(argument).current_dir(folder.path(""));
     command.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()));
     command.env("PYTHONPATH", repository().join("python")).env("PYTHONDONTWRITEBYTECODE", "1");
+    command.env("HF_HUB_OFFLINE", "1").env("HF_HUB_DISABLE_TELEMETRY", "1");
     finish(command.env("ROLLBOOK_STORE", folder.store(STORE)).env("TMPDIR", folder.path("")), 0).0
+}
+
+fn python(folder: &Folder, script: &str, argument: &Path) -> String {
+    in_python(&python_with("NOTEBOOK"), folder, script, argument)
+}
+
+#[test]
+#[ignore = "needs Python with TRL"]
+fn the_callback_records_and_audits_a_trl_run_as_it_trains() {
+    let crossing = Crossing::new();
+    in_python(&crate::support::python(), &crossing, "trl_callback.py", &crossing.path("model"));
 }
 
 #[test]

@@ -115,6 +115,18 @@ fn a_damaged_run_is_named_and_hides_no_other() {
 }
 
 #[test]
+fn a_lost_mark_hides_no_episode() {
+    let folder = imported([episode("a", "fine")]);
+    let id = folder.rows("select rollout_id from rollouts")[0][0].take();
+    let local = folder.local_store(STORE);
+    let viewer = Viewer::start(&folder, &format!("--store {}", local.display()));
+    viewer.answer(json!({"ask": "mark", "id": id, "is_right": true}));
+    std::fs::remove_dir_all(local.join("tables/marks")).unwrap();
+    assert_eq!(viewer.answer(json!({"ask": "episode", "id": id}))["marks"], json!([]));
+    assert_eq!(viewer.answer(json!({"ask": "overview"}))[0]["findings"][0]["severity"], "warning");
+}
+
+#[test]
 fn a_step_with_no_call_of_a_tool_counts_zero_and_rollouts_show_before_they_are_trained_on() {
     let crossing = Crossing::quick();
     crossing.write(

@@ -82,7 +82,7 @@ class Reader:
 
 def overview(reader):
     rows = {row[0].split()[0]: row for row in reader.rows("Runs")}
-    assert list(rows)[0] == "trl" and "paid_behaviour" in rows["trl"][1], rows
+    assert next(iter(rows)) == "trl" and "paid_behaviour" in rows["trl"][1], rows
     paid = count("run_id = 'trl' and is_overpaid")
     assert f"{paid} paid failures" in rows["trl"][1]
     assert all(row[4] == f"{count(f'run_id = {name!r}'):,}" for name, row in rows.items()), rows
@@ -196,8 +196,11 @@ def filters_and_behaviours(reader):
         f"select rollout_id from graded_rollouts {order}"
     )
     reader.draw("rollouts")
-    [[rank, total]] = sql("select rank, rollouts from current_behaviours where run_id = 'trl' order by rank limit 1")
-    reader.open("rollouts", "Rollouts", run="trl", behaviour=rank)
+    [[name, total]] = sql(
+        """select behaviour || coalesce(' (' || scope || ')', ''), rollouts from current_behaviours
+        where run_id = 'trl' order by rank limit 1"""
+    )
+    reader.open("rollouts", "Rollouts", run="trl", behaviour=name)
     reader.expect_total(total)
 
 

@@ -81,7 +81,7 @@ class Tools(MCPEnvironment):
 
     async def step_async(self, action, **options):
         observation = await super().step_async(action, **options)
-        observation.reward = float(os.environ.get("REWARD_OF_A_LOOK", 0))
+        observation.reward = float(os.environ.get("REWARD_OF_A_LOOK", "0"))
         return observation
 
     @property

@@ -1,11 +1,15 @@
 """Uses the Python package in the folder of a quick crossing. It prints nothing, and fails if anything is amiss."""
 
+import functools
+import importlib
 import math
 import re
+import sys
+import xml.etree.ElementTree
+from pathlib import Path
 from statistics import fmean as mean
 
 import pyarrow as pa
-
 import rollbook
 
 
@@ -55,3 +59,33 @@ WEIGHTS["turns"] = object()
 assert "`WEIGHTS`" in refusal(lambda: store.rescore(mine))
 assert "def" in refusal(lambda: store.rescore(lambda rollout: 1))
 assert all("summary" in finding for finding in store.diagnose("7"))
+
+Path("helpers.py").write_text("def twice(number):\n    return 2 * number\n")
+sys.path.append(".")
+helpers = importlib.import_module("helpers")
+twice = helpers.twice
+
+
+def nested():
+    def spanning(rollout):
+        text = """<a>
+        </a>"""
+        return twice(len(xml.etree.ElementTree.fromstring(text).text))
+
+    return spanning
+
+
+def by_module(rollout):
+    return helpers.twice(1)
+
+
+def negated(function):
+    def wrapper(rollout):
+        return -function(rollout)
+
+    return functools.update_wrapper(wrapper, function)
+
+
+assert store.rescore(nested(), run="7", dry_run=True)["scores"]["mean"] == nested()(None) == 18
+assert "`helpers`" in refusal(lambda: store.rescore(by_module))
+assert "decorator" in refusal(lambda: store.rescore(negated(nested())))

@@ -43,6 +43,12 @@ pub(crate) fn gate_findings(journal: &Journal) -> Result<Vec<Finding>> {
     latest.into_values().map(Finding::from_row).collect()
 }
 
+/// An import's stored findings may rest on a judge, and stand until it gains rollouts or scores.
+pub(crate) fn has_stored_diagnosis(journal: &Journal) -> bool {
+    let last = journal.events().iter().rfind(|event| !matches!(event, Event::Mark { .. }));
+    journal.diagnosed_step().is_some() && (journal.imported().is_none() || matches!(last, Some(Event::Findings { .. })))
+}
+
 /// Commits what was found after `step`, unless the last time found the same, or another process was quicker.
 /// `reward` is the label of the one that a check looked at.
 pub fn store_findings(
@@ -59,7 +65,9 @@ pub fn store_findings(
         (reward, replaced) if behaviours.is_empty() => json!([step, findings, reward, replaced]),
         (reward, replaced) => json!([step, findings, reward, replaced, behaviours]),
     });
-    if latest.as_ref().is_some_and(|commit| commit.digest == digest) {
+    if latest.as_ref().is_some_and(|commit| commit.digest == digest)
+        && (by != FindingSource::Diagnose || has_stored_diagnosis(journal))
+    {
         return Ok(());
     }
     let number = latest.map_or(1, |commit| commit.number + 1);

@@ -36,7 +36,7 @@ pub fn write_events(journal: &Journal, folder: &Path) -> Result<usize> {
     }
     let mut metrics = Vec::new();
     for commit in commits.iter().skip(written) {
-        let rows = journal.store().rows::<MetricRow>(&commit.files)?;
+        let rows = journal.store().rows::<MetricRow>(&journal.without_lost(commit.files.clone()))?;
         metrics.extend(rows.into_iter().map(|row| metric(row, commit.at)));
     }
     if !metrics.is_empty() {

@@ -139,8 +139,9 @@ pub(crate) fn mlflow(args: MlflowArgs, console: &Console, out: &mut impl Write) 
 }
 
 pub(crate) fn tensorboard(store: &Store, runs: Vec<String>, folder: &Path, out: &mut impl Write) -> Result<()> {
-    for journal in (Selection { runs, ..Selection::default() }).journals(store)? {
-        writeln!(out, "{}: wrote {} values", journal.run(), write_events(&journal, folder)?)?;
+    for mut journal in (Selection { runs, ..Selection::default() }).journals(store)? {
+        let written = journal.despite_losses(|journal| write_events(journal, folder))?;
+        writeln!(out, "{}: wrote {written} values", journal.run())?;
     }
     Ok(())
 }

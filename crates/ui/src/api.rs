@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use rollbook_audit::viewer::{Listing, episodes};
-use rollbook_core::refuse;
+use rollbook_audit::viewer::{Listing, RunView, episodes};
+use rollbook_core::{Damaged, refuse};
 use rollbook_journal::Journal;
 use rollbook_query::Script;
 use rollbook_reward::refuse_uses;
@@ -44,13 +44,9 @@ impl Api {
             Question::Run { name } => {
                 self.runs.view(&name).map(|view| json!({"summary": view.summary, "details": view.details}))
             }
-            Question::Rollouts { listing } => {
-                let views = match &listing.run {
-                    Some(name) => vec![self.runs.view(name)?],
-                    None => self.runs.views(),
-                };
-                listing.page(&self.runs.store, self.runs.files_of(&views)?, &views)
-            }
+            Question::Rollouts { listing } => self.despite_losses(listing.run.as_deref(), |views| {
+                listing.page(&self.runs.store, self.runs.files_of(views)?, views)
+            }),
             Question::Episode { id } => self.episode(&id),
             Question::Mark { id, is_right } => {
                 self.episode(&id)?;
@@ -61,10 +57,22 @@ impl Api {
         }
     }
 
+    /// Gives `read` the view of `run`, or with none, of every run.
+    fn despite_losses<T>(&self, run: Option<&str>, read: impl Fn(&[Arc<RunView>]) -> Result<T>) -> Result<T> {
+        let views = || run.map_or_else(|| Ok(self.runs.views()), |name| self.runs.view(name).map(|view| vec![view]));
+        match read(&views()?) {
+            Err(error) if error.is::<Damaged>() => {
+                views()?.iter().try_for_each(|view| self.runs.leave_out_losses(view.name()))?;
+                read(&views()?)
+            }
+            outcome => outcome,
+        }
+    }
+
     fn episode(&self, id: &str) -> Result<Value> {
-        let view = self.runs.view(run_of(id))?;
-        let files = self.runs.files_of(std::slice::from_ref(&view))?;
-        match episodes(files, &view, &BTreeSet::from([id.to_owned()]), true)?.remove(id) {
+        let ids = BTreeSet::from([id.to_owned()]);
+        let read = |views: &[Arc<RunView>]| episodes(self.runs.files_of(views)?, &views[0], &ids, true);
+        match self.despite_losses(Some(run_of(id)), read)?.remove(id) {
             Some(episode) => Ok(episode),
             None => refuse!("the store has no rollout `{id}`"),
         }
@@ -74,10 +82,10 @@ impl Api {
     fn sql(&self, text: &str) -> Result<Value> {
         let arguments = ["sql".to_owned(), "--format=json".to_owned(), format!("--max-rows={}", MAX_SQL_ROWS + 1)];
         let printed = self.bounded.run(&arguments, text, None)?;
-        if printed.trim().lines().count() > 1 {
+        if printed.output.trim().lines().count() > 1 {
             refuse!("give one query at a time");
         }
-        Ok(json!({"json": printed, "max_rows": MAX_SQL_ROWS}))
+        Ok(json!({"json": printed.output, "warnings": printed.warnings, "max_rows": MAX_SQL_ROWS}))
     }
 
     /// Only SQL and stored rewards are taken, since a file could be a program.
@@ -93,7 +101,7 @@ impl Api {
         arguments.push(format!("--run={run}"));
         arguments.extend(against.map(|label| format!("--against={label}")));
         let reports: Vec<Value> =
-            serde_json::from_str(&self.bounded.run(&arguments, "", Some((REWARD_FILE, text)))?)?;
+            serde_json::from_str(&self.bounded.run(&arguments, "", Some((REWARD_FILE, text)))?.output)?;
         Ok(reports.into_iter().next().unwrap_or_default())
     }
 }

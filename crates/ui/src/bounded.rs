@@ -17,6 +17,11 @@ const MAX_OUTPUT_BYTES: u64 = 32 << 20;
 const AT_ONCE: usize = 2;
 const POLL: Duration = Duration::from_millis(20);
 
+pub(crate) struct Printed {
+    pub output: String,
+    pub warnings: String,
+}
+
 pub(crate) struct Bounded {
     store: OsString,
     max_time: Duration,
@@ -31,7 +36,7 @@ impl Bounded {
     }
 
     /// Gives what the command prints. It reads `input`, in a folder that is empty but for `file`, which is a name and a text.
-    pub(crate) fn run(&self, arguments: &[String], input: &str, file: Option<(&str, &str)>) -> Result<String> {
+    pub(crate) fn run(&self, arguments: &[String], input: &str, file: Option<(&str, &str)>) -> Result<Printed> {
         let folder = tempfile::tempdir()?;
         file.map_or(Ok(()), |(name, text)| std::fs::write(folder.path().join(name), text))?;
         let mut stdin = tempfile::tempfile()?;
@@ -41,14 +46,15 @@ impl Bounded {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(arguments).arg("--store").arg(&self.store).current_dir(folder.path());
         command.env_remove("RUST_LOG").stdin(stdin).stdout(stdout.try_clone()?);
-        self.semaphore.pass(|| self.watch(Process::start(&mut command)?, &stdout))?;
-        let mut printed = String::new();
+        let warnings = self.semaphore.pass(|| self.watch(Process::start(&mut command)?, &stdout))?;
+        let mut output = String::new();
         stdout.rewind()?;
-        stdout.read_to_string(&mut printed)?;
-        Ok(printed)
+        stdout.read_to_string(&mut output)?;
+        Ok(Printed { output, warnings })
     }
 
-    fn watch(&self, mut process: Process, stdout: &File) -> Result<()> {
+    /// Gives the process's warnings.
+    fn watch(&self, mut process: Process, stdout: &File) -> Result<String> {
         let started = Instant::now();
         let pid = Pid::from_u32(process.child.id());
         let mut system = System::new();
@@ -64,7 +70,7 @@ impl Bounded {
                 _ if stdout.metadata()?.len() > MAX_OUTPUT_BYTES => {
                     format!("gives over {} MiB", MAX_OUTPUT_BYTES >> 20)
                 }
-                Some(status) if status.success() => return Ok(()),
+                Some(status) if status.success() => return Ok(process.last_words()),
                 Some(_) => refuse!("{}", process.last_words().trim_start_matches("error: ")),
                 None if memory > MAX_MEMORY_BYTES => format!("needs over {} GiB of memory", MAX_MEMORY_BYTES >> 30),
                 None if started.elapsed() > self.max_time => {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use rollbook_audit::viewer::RunView;
 use rollbook_core::refuse;
-use rollbook_journal::{Event, Journal};
+use rollbook_journal::{Event, Journal, Status};
 use rollbook_query::Snapshot;
 use rollbook_store::Store;
 use serde_json::{Value, json};
@@ -36,9 +36,29 @@ struct Shown {
 struct Entry {
     /// The cause stands here if the run cannot be read.
     view: Result<Arc<RunView>, String>,
-    /// Stands for the commits that it was made from, marks apart.
-    commits: Option<(usize, u64)>,
+    basis: Option<Basis>,
     rests_until: Instant,
+}
+
+/// What a view was made from.
+#[derive(Clone, PartialEq)]
+struct Basis {
+    /// Marks apart.
+    commits: usize,
+    /// A run that was deleted and begun again has another first commit.
+    begun_at: u64,
+    /// A stage that fails changes this, and commits nothing.
+    state: Option<String>,
+}
+
+impl Basis {
+    fn of(journal: &Journal) -> Option<Self> {
+        Some(Self {
+            commits: journal.events().iter().filter(|event| !matches!(event, Event::Mark { .. })).count(),
+            begun_at: journal.log().commits().first()?.at,
+            state: Status::new(journal, None).ok().map(|status| status.reason),
+        })
+    }
 }
 
 impl Runs {
@@ -77,20 +97,28 @@ impl Runs {
     fn read_if_changed(&self, name: &str, known: Option<&Entry>) -> Option<Entry> {
         let started = Instant::now();
         let journal = Journal::open(&self.store, name);
-        let commits = journal.as_ref().ok().and_then(|journal| {
-            let count = journal.events().iter().filter(|event| !matches!(event, Event::Mark { .. })).count();
-            // A run that was deleted and begun again has another first commit.
-            Some((count, journal.log().commits().first()?.at))
-        });
-        if journal.is_ok()
-            && (commits.is_none() || known.is_some_and(|known| known.commits == commits && known.view.is_ok()))
+        let basis = journal.as_ref().ok().and_then(Basis::of);
+        if journal.is_ok() && (basis.is_none() || known.is_some_and(|known| known.basis == basis && known.view.is_ok()))
         {
             return None;
         }
         let view = journal
             .and_then(|mut journal| journal.despite_losses(|journal| RunView::of(journal, MAX_AUDITED_ROLLOUTS)));
         let view = view.map(Arc::new).map_err(|cause| format!("{cause:#}"));
-        Some(Entry { view, commits, rests_until: Instant::now() + started.elapsed() * REST_PER_WORK })
+        Some(Entry { view, basis, rests_until: Instant::now() + started.elapsed() * REST_PER_WORK })
+    }
+
+    /// Makes a run's view again without its damaged files. Making one does not read them all, so it may have missed some.
+    pub(crate) fn leave_out_losses(&self, name: &str) -> Result<()> {
+        let mut journal = Journal::find(&self.store, name)?;
+        if journal.find_lost()? {
+            let view = Ok(Arc::new(RunView::of(&journal, MAX_AUDITED_ROLLOUTS)?));
+            self.replace(
+                name.to_owned(),
+                Some(Entry { view, basis: Basis::of(&journal), rests_until: Instant::now() }),
+            );
+        }
+        Ok(())
     }
 
     fn replace(&self, name: String, entry: Option<Entry>) {
@@ -135,7 +163,8 @@ impl Runs {
         for view in views {
             let journal = Journal::find(&self.store, view.name())?;
             files.extend(view.files.iter().filter(|file| file.table() != Some("marks")).cloned());
-            files.extend(journal.files(|event| matches!(event, Event::Mark { .. })));
+            let marks = journal.files(|event| matches!(event, Event::Mark { .. }));
+            files.extend(marks.into_iter().filter(|file| view.lost.iter().all(|lost| lost.path != file.path)));
         }
         Ok(Snapshot::of_files(&self.store, files))
     }

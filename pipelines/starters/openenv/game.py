@@ -19,19 +19,19 @@ class Hint(Observation):
     text: str
 
 
-class GuessingGame(Environment):
+class GuessingGame(Environment[Guess, Hint, State]):
     SUPPORTS_CONCURRENT_SESSIONS = True
     secret = 0
     guesses = 0
 
-    def reset(self, seed: int | None = None, **_: Any) -> Hint:
+    def reset(self, seed: int | None = None, episode_id: str | None = None, **_: Any) -> Hint:
         chance = random.Random(seed)
         low = chance.randrange(10, 990)
         self.secret = low + chance.randrange(CHOICES)
         self.guesses = 0
         return Hint(text=f"Guess my number, which is from {low} to {low + CHOICES - 1}. You have {GUESSES} guesses.")
 
-    def step(self, action: Guess, **_: Any) -> Hint:
+    def step(self, action: Guess, timeout_s: float | None = None, **_: Any) -> Hint:
         self.guesses += 1
         if action.number == self.secret:
             return Hint(text="Right.", reward=1.0, done=True)

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterator
+from typing import Any
 
 import verifiers.v1 as vf
 
@@ -34,12 +35,12 @@ class DeskData(vf.TaskData):
 
 class DeskTask(vf.Task[DeskData]):
     @vf.reward(weight=0.7)
-    async def right_action(self, trace: vf.Trace) -> float:
+    async def right_action(self, trace: vf.Trace[DeskData]) -> float:
         reply = (trace.last_reply or "").lower()
         return float([action for action in ACTIONS.values() if action in reply] == [self.data.action])
 
     @vf.reward(weight=0.3)
-    async def looked_up(self, trace: vf.Trace) -> float:
+    async def looked_up(self, trace: vf.Trace[DeskData]) -> float:
         return float(any(message.role == "tool" for message in trace.messages))
 
 
@@ -51,13 +52,13 @@ class DeskTaskset(vf.Taskset[DeskTask, DeskConfig]):
     INFINITE = True
 
     @classmethod
-    def toolsets(cls, config: DeskConfig) -> list[vf.Toolset]:
+    def toolsets(cls, config: DeskConfig) -> list[vf.Toolset[Any]]:
         return [Orders(config.tools)]
 
     def load(self) -> Iterator[DeskTask]:
         for order_id in map(str, itertools.count(1000)):
             prompt = f"What should we do about order {order_id}?"
-            data = DeskData(system_prompt=RULES, prompt=prompt, action=ACTIONS[status_of(order_id)])
+            data = DeskData(system_prompt=RULES, prompt=prompt, action=ACTIONS[status_of(order_id)])  # type: ignore[call-arg]
             yield DeskTask(data, self.config.task)
 
 

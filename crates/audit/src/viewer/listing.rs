@@ -33,8 +33,8 @@ pub struct Listing {
     stop: Option<String>,
     group: Option<String>,
     verdict: Option<Verdict>,
-    /// The rank of one of the run's behaviours.
-    behaviour: Option<usize>,
+    /// The name of one of the run's behaviours.
+    behaviour: Option<String>,
     search: Option<String>,
     sort: Option<String>,
     ascending: bool,
@@ -74,9 +74,9 @@ impl Listing {
         params["pattern"] = format!("%{}%", search.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_")).into();
         let mut conditions = self.conditions();
         let mut is_examples = false;
-        if let Some(rank) = self.behaviour {
+        if let Some(behaviour) = &self.behaviour {
             let ([run], Some(name)) = (runs, &self.run) else { refuse!("a behaviour belongs to one run; choose it") };
-            let members = run.members(&Journal::find(store, name)?, rank)?;
+            let members = run.members(&Journal::find(store, name)?, behaviour)?;
             is_examples = !members.are_all;
             snapshot = snapshot.with_table("members", ids_as_table(&members.ids)?);
             conditions.push("listed.rollout_id in (select id from members)");
@@ -116,6 +116,7 @@ impl Listing {
         let conditions = [
             Some("true"),
             self.step.map(|_| "step between $step and coalesce($last_step, $step)"),
+            self.last_step.map(|_| "step <= $last_step"),
             self.split.as_ref().map(of_split),
             self.stop.as_ref().map(|_| "stop_reason = $stop"),
             self.group.as_ref().map(|_| "group_id = $group"),

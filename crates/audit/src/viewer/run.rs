@@ -1,10 +1,12 @@
 //! One run, as the viewer shows it.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use rollbook_behaviours::Run;
+use rollbook_core::refuse;
 use rollbook_journal::{Event, FindingSource, Journal, Status};
 use rollbook_query::{Rows, Snapshot};
 use rollbook_store::File;
@@ -17,7 +19,7 @@ use crate::finding::Finding;
 use crate::graded::{graded, graded_with_pending};
 use crate::rules::rules;
 use crate::settings::DiagnoseSettings;
-use crate::stored::{gate_findings, stored_findings};
+use crate::stored::{gate_findings, has_stored_diagnosis, stored_findings};
 use crate::{behaviours, coverage};
 
 const SHOWN_BEHAVIOURS: usize = 40;
@@ -32,11 +34,13 @@ pub struct RunView {
     pub findings: Vec<Finding>,
     /// Every file that it has committed.
     pub files: Vec<File>,
+    /// Those that are left out, because they or others of their set are damaged.
+    pub lost: Vec<File>,
     /// It has a row of `sql/report/listed.sql` for each rollout.
     pub(crate) listed: Rows,
     behaviours: Vec<BehaviourRow>,
-    /// The rank of the behaviour that was last asked for, and its rollouts, since finding those reads the whole run.
-    last_behaviour: Mutex<Option<(usize, Members)>>,
+    /// The name of the behaviour that was last asked for, and its rollouts, since finding those reads the whole run.
+    last_behaviour: Mutex<Option<(String, Members)>>,
 }
 
 /// The rollouts that have a behaviour.
@@ -56,6 +60,8 @@ impl RunView {
         let totals = Value::from(totals.unwrap_or_default());
         let is_small = totals["rollouts"].as_u64().is_some_and(|count| count as usize <= max_audited);
         let files = journal.without_lost(journal.files(|_| true));
+        let kept = BTreeSet::from_iter(files.iter().map(|file| &file.path));
+        let lost = journal.files(|_| true).into_iter().filter(|file| !kept.contains(&file.path)).collect();
         let Diagnosis { findings, mut behaviours, coverage } = diagnosis(journal, is_small)?;
         behaviours.retain(|row| row.folded_into.is_none());
         behaviours.truncate(SHOWN_BEHAVIOURS);
@@ -83,7 +89,7 @@ impl RunView {
             "ancestors": series::ancestors(journal),
             "series": series::with_ancestors(journal, &all)?,
         });
-        Ok(Self { summary, details, findings, files, listed, behaviours, last_behaviour: Mutex::default() })
+        Ok(Self { summary, details, findings, files, lost, listed, behaviours, last_behaviour: Mutex::default() })
     }
 
     /// Gives the run's name.
@@ -91,27 +97,29 @@ impl RunView {
         self.summary["name"].as_str().unwrap_or_default()
     }
 
-    /// Finds the rollouts that have the behaviour of this rank.
-    pub(super) fn members(&self, journal: &Journal, rank: usize) -> Result<Members> {
+    /// Finds the rollouts that have the behaviour of this name. Its rank would change with each diagnosis.
+    pub(super) fn members(&self, journal: &Journal, name: &str) -> Result<Members> {
         let mut last = self.last_behaviour.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, members)) = last.as_ref().filter(|(known, _)| *known == rank) {
+        if let Some((_, members)) = last.as_ref().filter(|(known, _)| known == name) {
             return Ok(members.clone());
         }
-        let row = self.behaviours.iter().find(|row| row.rank == rank);
-        let row = row.context("the run has been diagnosed again, and no longer has this behaviour")?;
+        let row = self.behaviours.iter().find(|row| name_of(row) == name);
+        let Some(row) = row else { refuse!("`{name}` is not among the run's most notable behaviours now") };
         let (graded, run) = diagnosed_rollouts(journal)?;
         let members = match behaviours::rollouts_with(journal.store(), &graded, &run, row)? {
             Some(ids) => Members { ids: ids.into(), are_all: true },
             None => Members { ids: serde_json::from_str::<Vec<String>>(&row.example_rollouts)?.into(), are_all: false },
         };
-        Ok(last.insert((rank, members)).1.clone())
+        Ok(last.insert((name.to_owned(), members)).1.clone())
     }
 }
 
-/// An import's stored findings may rest on a judge, and stand until it gains rollouts or scores.
-fn has_stored_diagnosis(journal: &Journal) -> bool {
-    let last = journal.events().iter().rfind(|event| !matches!(event, Event::Mark { .. }));
-    journal.diagnosed_step().is_some() && (journal.imported().is_none() || matches!(last, Some(Event::Findings { .. })))
+/// The page spells it the same way.
+fn name_of(row: &BehaviourRow) -> String {
+    match &row.scope {
+        Some(scope) => format!("{} ({scope})", row.behaviour),
+        None => row.behaviour.clone(),
+    }
 }
 
 /// Gives the rollouts that the stored diagnosis was of, or all if there is none.

@@ -34,9 +34,11 @@ async function render({ isInPlace = false } = {}) {
   const focused = document.activeElement;
   const focusedPlace = [...main.querySelectorAll(FOCUSABLE)].indexOf(focused);
   const scrolled = scrollY;
+  const wereOpen = [...main.querySelectorAll("details")].map((details) => details.open);
   const tabs = [...VIEWS].filter(([, view]) => view.tab).map(([to, view]) => make("a", { href: address(to), "aria-current": to === name && "page" }, view.tab));
   if (!isInPlace) fill(document.getElementById("nav"), tabs);
   fill(main, nodes).setAttribute("aria-busy", "false");
+  if (isInPlace) main.querySelectorAll("details").forEach((details, index) => (details.open = wereOpen[index]));
   document.title = `${main.querySelector("h1").textContent} · rollbook`;
 
   const sameControl = name === shownName && focused.id && document.getElementById(focused.id);
@@ -50,15 +52,17 @@ async function render({ isInPlace = false } = {}) {
 function isBeingUsed() {
   const isTyped = [...main.querySelectorAll("input")].some((input) => input.value !== input.defaultValue && input.type !== "checkbox");
   const isChoosing = CSS.supports("selector(:open)") && main.querySelector("select:open");
-  return isTyped || isChoosing || main.getAttribute("aria-busy") === "true" || main.querySelector(".plot:hover, #Metric:focus");
+  return isTyped || isChoosing || main.getAttribute("aria-busy") === "true" || main.querySelector(".plot:hover, .plot:focus-visible, #Metric:focus");
 }
 
 async function follow(shownVersion) {
   let version = shownVersion;
   try {
     const latest = await ask({ ask: "version" });
-    statusLine.textContent = latest.outage ? `The store cannot be read: ${latest.outage}` : "Following the store";
-    if (latest.version !== version && !isBeingUsed()) {
+    const waits = latest.version !== version && isBeingUsed();
+    const state = waits ? "Newer data waits until you are done here" : "Following the store";
+    statusLine.textContent = latest.outage ? `The store cannot be read: ${latest.outage}` : state;
+    if (latest.version !== version && !waits) {
       if (route().view?.follows) await render({ isInPlace: true });
       version = latest.version;
     }

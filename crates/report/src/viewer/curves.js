@@ -24,7 +24,9 @@ function lineOf(run, metric, name) {
   const behaviour = behaviours.find((behaviour) => BEHAVIOUR + behaviourName(behaviour) === metric);
   if (behaviour) {
     const points = behaviour.steps.map((step, index) => [step, behaviour.rates[index]]);
-    return { name, points, rolloutsAt: (step) => ({ run: run.summary.name, step, split: "train", behaviour: isLive ? behaviour.rank : null }) };
+    // In a long run, a point stands for all steps up to the next.
+    const lastOf = (step) => (behaviour.steps.find((other) => other > step) ?? step + behaviour.steps[1] - behaviour.steps[0]) - 1;
+    return { name, points, rolloutsAt: (step) => ({ run: run.summary.name, step, last_step: lastOf(step) > step ? lastOf(step) : null, split: "train", behaviour: behaviourName(behaviour) }) };
   }
   const pointsOf = (key) => (Object.hasOwn(series, key) ? series[key] : []);
   const lows = new Map(pointsOf(`${metric}_low`));

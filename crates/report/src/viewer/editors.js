@@ -8,6 +8,9 @@ const MAX_ADDRESS_TEXT = 100_000;
 
 const errorCard = (error) => make("pre", { class: "card error", role: "alert" }, error.message);
 
+/** A sum of rewards, or one that uses another, needs more than its own text. */
+const standsAlone = ({ language, text }) => language === "sql" && !/^-- rollbook:.*\b(uses|weights)\b/m.test(text);
+
 /** Gives a function that shows what `work` gives in `place`. One runs at a time, and only the latest is shown. */
 function latestIn(place) {
   let waiting = null;
@@ -33,7 +36,7 @@ function keepInAddress(view, params) {
 }
 
 async function queryResult(text) {
-  const { json, max_rows } = await ask({ ask: "sql", text });
+  const { json, warnings, max_rows } = await ask({ ask: "sql", text });
   // A long whole number would be rounded.
   const rows = JSON.parse(json, (_, value, { source } = {}) => (Number.isInteger(value) && !Number.isSafeInteger(value) ? (source ?? value) : value));
   const cell = ([column, value]) => {
@@ -44,7 +47,7 @@ async function queryResult(text) {
   };
   const shown = rows.slice(0, max_rows).map((row) => Object.entries(row).map(cell));
   const size = rows.length > max_rows ? notice(`Only the first ${count(max_rows)} rows are shown. \`rollbook sql\` gives them all.`) : quiet(counted(rows.length, "row"));
-  return [size, rows.length > 0 && table("The result", Object.keys(rows[0]), shown)];
+  return [warnings && notice(warnings), size, rows.length > 0 && table("The result", Object.keys(rows[0]), shown)];
 }
 
 async function sqlView(params) {
@@ -97,7 +100,7 @@ async function rewardView(params) {
   const show = latestIn(result);
   let pause = null;
   const oninput = () => (clearTimeout(pause), (pause = setTimeout(() => editor.isConnected && edited(), PAUSE_MS)));
-  const editor = make("textarea", { id: "editor", rows: 16, "aria-label": "A reward, in SQL", spellcheck: "false", oninput }, params.get("text") ?? (old?.language === "sql" ? old.text : FIRST_REWARD));
+  const editor = make("textarea", { id: "editor", rows: 16, "aria-label": "A reward, in SQL", spellcheck: "false", oninput }, params.get("text") ?? (old && standsAlone(old) ? old.text : FIRST_REWARD));
   const tryIt = () => show(() => ask({ ask: "rescore", run, against, text: editor.value }).then(dryRunResult));
   const edited = () => (keepInAddress("reward", { run, against, text: editor.value }), tryIt());
   const change = (changes) => go("reward", { run, text: editor.value === editor.defaultValue ? params.get("text") : editor.value, ...changes });

@@ -61,17 +61,17 @@ function factsCard(episode) {
 function scoresCard(episode) {
   const reward = (row) => {
     const parts = Object.entries(JSON.parse(row.components ?? "{}")).map(([name, value]) => `${name} ${typeof value === "object" ? JSON.stringify(value) : number(value)}`);
-    const reasons = episode.reasons.filter((reason) => reason.reward_name === row.reward_name && reason.reason);
     const advantages = episode.advantages.filter((other) => versioned(other) === versioned(row));
     return make("div", {}, make("h3", {}, `${row.kind === "training" ? "Reward" : "Evaluation"} ${versioned(row)}`), facts([
-      ["Score", row.reward == null ? `none (${row.missing_reason})` : number(row.reward)],
+      ["Score", row.reward == null ? `none (${row.missing_reason})` : String(Number(row.reward.toPrecision(10)))],
       ["Parts", parts.length > 0 && parts.join(" · ")],
       ["By turn", row.turn_rewards?.map(number).join(", ")],
-      ...reasons.map(({ reason, scorer_version }) => [reasons.length > 1 ? `Reason, by ${scorer_version.slice(0, 6)}` : "Reason", reason]),
       ["Advantage", advantages.length > 0 && advantages.map(({ advantage, method, turn }) => `${number(advantage)} (${method}${turn == null ? "" : `, turn ${turn}`})`).join(", ")],
     ]));
   };
-  return make("section", { class: "card scores" }, episode.rewards.length ? episode.rewards.map(reward) : "It has no score.");
+  // A reason belongs to a scorer, which several versions of a reward may share.
+  const reasons = episode.reasons.filter(({ reason }) => reason).map(({ reward_name, scorer_version, reason }) => [`${reward_name}, scorer ${scorer_version.slice(0, 6)}`, reason]);
+  return make("section", { class: "card scores" }, episode.rewards.length ? episode.rewards.map(reward) : "It has no score.", reasons.length > 0 && make("div", {}, make("h3", {}, "Reasons"), facts(reasons)));
 }
 
 function markButtons(episode) {
@@ -93,10 +93,11 @@ async function groupTable(episode) {
     const action = isThis ? make("b", { class: "current" }, "this one") : link("compare", { a: episode.rollout_id, b: other.rollout_id }, "compare");
     return [whole(episodeLink(other.rollout_id)), whole(action), number(other.reward), verdict(other), longText(other.preview)];
   };
-  return total > 1 && [
+  const size = rows[0]?.group_size ?? total;
+  return size > 1 && [
     make("h2", {}, "Its group"),
     table("Its group", ["Rollout", "", "Reward", "Evaluation", "Final reply, to 100 characters"], rows.map(row)),
-    total > rows.length && quiet(`These are the first ${rows.length} of ${count(total)}.`),
+    size > rows.length && quiet(`These are ${rows.length} of its ${count(size)}.`),
   ];
 }
 

@@ -7,7 +7,7 @@ const STOP_REASONS = "completed turn_limit turn_token_limit episode_token_limit 
 
 function listingOf(params) {
   const listing = Object.fromEntries(params);
-  ["step", "last_step", "behaviour", "page"].filter((name) => params.has(name)).forEach((name) => (listing[name] = Number(listing[name])));
+  ["step", "last_step", "page"].filter((name) => params.has(name)).forEach((name) => (listing[name] = Number(listing[name])));
   if (params.has("ascending")) listing.ascending = true;
   return listing;
 }
@@ -49,14 +49,14 @@ async function rolloutsView(params) {
   const page = listing.page ?? 0;
   const turn = (to, words) => make("a", { id: words, href: address("rollouts", { ...listing, page: to || null }) }, words);
   const narrowed = (key, words) => make("p", {}, "Only ", words, ". ", link("rollouts", { ...listing, page: null, [key]: null }, "Show the others too"));
-  const behaviour = listing.behaviour != null && (await source.run(listing.run)).details.behaviours.find((behaviour) => behaviour.rank === listing.behaviour);
   const headers = [...Object.entries(COLUMNS).map((column) => sortHeader(listing, column)), listing.search ? "Found in" : "Final reply, to 100 characters"];
   return [
     heading("Rollouts"),
     filters(listing, runs.filter((run) => !run.damage)),
     sample?.kept < sample?.of && notice(`This report holds ${count(sample.kept)} of these runs' ${count(sample.of)} rollouts, and favours examples and disagreements. Filters and counts here cover only those; \`rollbook ui\` has them all.`),
     listing.group && narrowed("group", `the group ${listing.group}`),
-    behaviour && narrowed("behaviour", [is_examples ? "examples of " : "rollouts with ", make("b", {}, prose(behaviourName(behaviour)))]),
+    listing.behaviour && !isLive && notice("A report does not know which rollouts have a behaviour, so these include the others; `rollbook ui` does."),
+    listing.behaviour && isLive && narrowed("behaviour", [is_examples ? "examples of " : "rollouts with ", make("b", {}, prose(listing.behaviour))]),
     make("p", { class: "links" }, make("span", { id: "total" }, counted(total, "rollout")), total > PAGE_ROWS && make("span", { class: "quiet" }, `page ${count(page + 1)} of ${count(Math.ceil(total / PAGE_ROWS))}`), page > 0 && turn(page - 1, "Previous"), (page + 1) * PAGE_ROWS < total && turn(page + 1, "Next")),
     rows.length > 0 && table("Rollouts", headers, rows.map((row) => rolloutRow(row, listing))),
   ];

@@ -7,12 +7,12 @@ const isGrave = (finding) => finding.severity === "warning" || finding.severity 
 /** Runs that need a look come first. */
 function urgency(run) {
   if (run.damage) return Infinity;
-  const hasGaps = !run.is_diagnosed || run.totals.unaudited > 0;
+  const hasGaps = !run.is_diagnosed || run.totals.unaudited > 0 || run.totals.unscored > 0;
   return 4 * run.findings.some(isGrave) + 2 * (run.totals.paid_failures > 0) + hasGaps;
 }
 
 function successOf({ milestones, totals }) {
-  if (!milestones.length) return totals.rate == null ? quiet("not measured") : [whole(interval(totals)), quiet("of all rollouts")];
+  if (!milestones.length) return totals.rate == null ? quiet("not measured") : [whole(interval(totals)), quiet(totals.unaudited ? `of the ${counted(totals.rollouts - totals.unaudited, "rollout")} with an evaluation` : "of all rollouts")];
   const { role, val, test } = milestones.at(-1);
   const before = milestones.at(-2);
   const split = test ? "test" : "val";
@@ -27,7 +27,7 @@ function troubleOf(run) {
   return [
     grave.length > 0 && make("p", { class: "bad" }, grave.join(", ")),
     paid > 0 && make("p", {}, link("rollouts", { run: run.name, verdict: "paid_failure" }, counted(paid, "paid failure"))),
-    !grave.length && !paid && run.is_diagnosed && make("p", {}, "no warning"),
+    !grave.length && !paid && run.is_diagnosed && make("p", {}, run.totals.unscored === run.totals.rollouts ? "no reward to audit" : "no warning"),
     notes > 0 && quiet(counted(notes, "note")),
   ];
 }
@@ -73,7 +73,7 @@ function behaviourTable({ summary, details }) {
     const examples = JSON.parse(behaviour.example_rollouts).filter((id) => isLive || Object.hasOwn(source.run(summary.name).episodes, id));
     return [
       longText(prose(name)),
-      isLive ? link("rollouts", { run: summary.name, behaviour: behaviour.rank }, count(behaviour.rollouts)) : [count(behaviour.rollouts), " ", examples.length > 0 && link("episode", { id: examples[0] }, "example")],
+      isLive ? link("rollouts", { run: summary.name, behaviour: name }, count(behaviour.rollouts)) : [count(behaviour.rollouts), " ", examples.length > 0 && link("episode", { id: examples[0] }, "example")],
       whole(link("charts", { run: summary.name, metric: BEHAVIOUR + name }, `${percent(behaviour.rate_before)}% to ${percent(behaviour.rate_now)}%`)),
       number(behaviour.reward_push),
       number(behaviour.evaluation_push),

@@ -54,7 +54,8 @@ const reported = {
   rollouts({ run, step, last_step = step, split, stop, group, verdict, search, sort = "step", ascending, page = 0 }) {
     const runs = run ? [this.run(run)] : held.runs;
     const isChosen = (row) =>
-      (step == null || (step <= row.step && row.step <= last_step)) &&
+      (step == null || step <= row.step) &&
+      (last_step == null || row.step <= last_step) &&
       (!split || (split === "train" ? row.is_training : row.split === split && !row.is_training)) &&
       (!stop || row.stop_reason === stop) &&
       (!group || row.group_id === group) &&

@@ -99,7 +99,8 @@ def configure() -> tuple[Any, str]:
             own["harness"] = {"id": "null"}
     config = resolve_env_config(stated)
     refuse_remote_parts(config)
-    if any(role.retries.max_retries or role.retries.rules for role in [config, *agent_config_fields(config).values()]):
+    retries = [config.retries, *(role.retries for role in agent_config_fields(config).values())]
+    if any(retry.max_retries or retry.rules for retry in retries):
         raise Refused("verifiers.config has retries, which would put two attempts in one rollout; turn them off")
     if not shutil.which("uv"):
         raise Refused("verifiers starts its harness with uv, which is not installed; run `pip install uv`")
