@@ -51,5 +51,4 @@ assert stored_by_step == {3: 64, 4: 64, 5: 128}, stored_by_step
 totals = audit.store.sql("select count(*) as rollouts, sum(reward) as paid from graded_rollouts").to_pylist()
 assert totals == [{"rollouts": 160, "paid": sum(paid)}], totals
 rules = [finding["rule"] for finding in told]
-print(rules)
-assert "sign_flips" in rules and len(set(rules)) == len(rules), audit.findings
+assert "reward_hacking" in rules and len(set(rules)) == len(rules), audit.findings
