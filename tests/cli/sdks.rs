@@ -67,15 +67,15 @@ fn an_agent_in_each_sdk_uses_its_tool_and_is_trained_on_the_tokens_that_were_sam
     let rewards = crossing.rows("select reward from rewards where run_id = 'sagemaker' order by rollout_id");
     assert_eq!(rewards, json!([[0.0], [0.25], [0.5]]));
 
-    // The tiny model writes no JSON, so the SDK raises on its reply.
+    // The tiny model writes no JSON, so the SDK raises on its reply. Some rollouts call the tool until their turns run out.
     fork(
         &crossing,
         "agents_sdk_with_schema",
         "prepare rollout score",
         "--set score.reward=reported --set rollout.max_tokens_per_turn=500",
     );
-    let punished = "select stop_reason, reward, count(*) from rollouts join rewards using (rollout_id) \
-        where rollouts.run_id = 'agents_sdk_with_schema' and error like '%the agent ended%' group by 1, 2";
-    assert_eq!(crossing.rows(punished), json!([["invalid_call_limit", 0.0, GROUP_SIZE]]));
+    let punished = "select distinct stop_reason, reward from rollouts join rewards using (rollout_id) \
+        where rollouts.run_id = 'agents_sdk_with_schema' and stop_reason <> 'turn_limit'";
+    assert_eq!(crossing.rows(punished), json!([["invalid_call_limit", 0.0]]));
     assert!(!crossing.path("left-loopback").exists(), "{}", crossing.read("left-loopback"));
 }
