@@ -22,7 +22,7 @@ pub fn report(store: &Store, runs: Vec<String>) -> Result<String> {
     }
     let room = MAX_EPISODE_BYTES / journals.len();
     let runs = journals.iter_mut().map(|journal| journal.despite_losses(|journal| of_run(journal, room)));
-    Ok(rollbook_report::page(&json!({"runs": runs.collect::<Result<Value>>()?})))
+    Ok(rollbook_report::viewer(&json!({"runs": runs.collect::<Result<Value>>()?})))
 }
 
 fn of_run(journal: &Journal, mut room: usize) -> Result<Value> {

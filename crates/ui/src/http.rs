@@ -26,7 +26,7 @@ pub(crate) fn router(api: Api, token: &str) -> Router {
     let authorization_hash = sha256(format!("Bearer {token}").as_bytes());
     Router::new().fallback(handle).with_state(Arc::new(Served {
         api,
-        page: rollbook_report::page(&Value::Null),
+        page: rollbook_report::viewer(&Value::Null),
         authorization_hash,
     }))
 }
