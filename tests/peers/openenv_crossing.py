@@ -48,6 +48,9 @@ class Steps(Environment):
                 time.sleep(30)
             case "dies":
                 os._exit(3)
+            case "lingers":
+                # The process lives on for a moment, with its sockets closed.
+                os.execvp("sleep", ["sleep", "0.5"])
             case "observation":
                 return Road(view="clear", left=0, metres=-1)
         self.left -= action.metres

@@ -10,6 +10,7 @@ use anyhow::{Result, bail};
 use crate::Process;
 
 const TIME_TO_LISTEN: Duration = Duration::from_secs(120);
+const TIME_TO_END: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(10);
 
 /// A port, and the process that listens there. Dropping it ends the process.
@@ -68,6 +69,27 @@ impl LocalServer {
             bail!("{name} ended with {status}: {}", process.last_words());
         }
         Ok(())
+    }
+
+    /// Gives the id of the process that was started last.
+    #[doc(hidden)]
+    pub fn process_id(&self) -> Option<u32> {
+        self.process().as_ref().map(|process| process.child.id())
+    }
+
+    /// Waits a moment for that process to end. A dying one drops its connections first, so it seems to be running.
+    #[doc(hidden)]
+    pub fn ends_soon(&self, process_id: u32) -> bool {
+        let is_running =
+            |process: &mut Process| process.child.id() == process_id && matches!(process.child.try_wait(), Ok(None));
+        let started = Instant::now();
+        while self.process().as_mut().is_some_and(is_running) {
+            if started.elapsed() > TIME_TO_END {
+                return false;
+            }
+            std::thread::sleep(POLL);
+        }
+        true
     }
 
     /// Gives the end of its standard error.

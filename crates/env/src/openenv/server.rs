@@ -95,14 +95,25 @@ impl Server {
         Place(self)
     }
 
+    /// If the server was dying of another episode, it is started again.
+    fn open(&self, key: Option<&str>) -> Result<Socket> {
+        self.wake()?;
+        let process = self.local.as_ref().and_then(|local| Some((local, local.process_id()?)));
+        let mut socket = Socket::open(&self.url, key);
+        if socket.is_err() && process.is_some_and(|(local, id)| local.ends_soon(id)) {
+            self.wake()?;
+            socket = Socket::open(&self.url, key);
+        }
+        socket.map_err(|cause| self.broke(&cause))
+    }
+
     /// Opens a session and resets it, once there is room. Gives the first observation too.
     pub(super) fn reset(&self, arguments: &Record) -> Result<(Connection<'_>, Value)> {
         let key = key_from(self.settings.api_key_env.as_deref())?;
         let mut waited = Duration::ZERO;
         loop {
             let place = self.wait_for_place();
-            self.wake()?;
-            let socket = Socket::open(&self.url, key.as_deref()).map_err(|cause| self.broke(&cause))?;
+            let socket = self.open(key.as_deref())?;
             let mut connection = Connection { socket, place };
             let request = json!({"type": "reset", "data": arguments});
             let Some(mut reply) = connection.ask(request, Instant::now() + TIME_TO_RESET)? else {

@@ -94,7 +94,11 @@ fn a_broken_environment_fails_its_episode_and_a_bad_action_does_not() {
         assert_eq!(episode.stop_reason, StopReason::EnvironmentError, "{fault}");
         assert!(episode.error.as_ref().unwrap().contains(cause), "{:?}", episode.error);
     }
-    assert_eq!(play(&strict, "none").stop_reason, StopReason::Completed);
+    assert_eq!(play(&strict, "lingers").stop_reason, StopReason::EnvironmentError);
+    let script = |_: &Request<'_>| strict.chat.encode(&drive(&[10]));
+    for episode in strict.play(&mut Scripted { script, context_length: 9999, contexts: Vec::new() }, ROOMY, 2) {
+        assert_eq!((episode.stop_reason, episode.error), (StopReason::Completed, None));
+    }
 
     let lenient = stage(json!({"tell_errors": true, "reply": "metres"}));
     let episode = lenient.say(&["far<|im_end|>", "10<|im_end|>"], ROOMY, 9999);
