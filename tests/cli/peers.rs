@@ -54,6 +54,27 @@ fn peft_and_transformers_load_a_trained_policy_and_give_the_stored_logprobs() {
 }
 
 #[test]
+#[ignore = "needs Python with transformers"]
+fn transformers_splits_text_for_an_exported_adapter_as_training_did() {
+    let crossing = Crossing::quick();
+    // The class has rules of its own, and so passes over this one.
+    crossing.edit("model/tokenizer.json", |text| text.replacen('{', r#"{"normalizer": {"type": "NFKC"},"#, 1));
+    let settings = r#"{"eos_token": "<|endoftext|>", "tokenizer_class": "GPT2Tokenizer"}"#;
+    crossing.write("model/tokenizer_config.json", settings);
+    crossing.stages("prepare sft", "");
+    crossing.ok("export --policy crossing@sft -o adapter");
+    let is_split_alike = || {
+        let question = json!({"folder": crossing.path("adapter"), "text": "x² is red."});
+        let ids = ask_peer("auto_tokenizer.py", &question);
+        ids["chosen"] == ids["plain"]
+    };
+    assert!(is_split_alike());
+
+    crossing.write("adapter/tokenizer_config.json", settings);
+    assert!(!is_split_alike());
+}
+
+#[test]
 #[ignore = "needs Python with transformers and PEFT"]
 fn a_run_starts_from_an_adapter_that_peft_made() {
     let crossing = Crossing::new();

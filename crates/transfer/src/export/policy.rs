@@ -99,11 +99,25 @@ fn write_files(
             }
             // Beside an adapter, this would make transformers look for a whole model.
             std::fs::remove_file(staged.join("config.json"))?;
+            name_plain_tokenizer(&staged.join("tokenizer_config.json"))?;
             write_adapter(adapter, staged)?;
         }
         (None, false) => refuse!("{} is the base model, and has no adapter; pass --merged", row.policy_version),
     }
     Ok(())
+}
+
+/// Makes transformers take `tokenizer.json` as it is. With no `config.json` to overrule it, the class that a model names may
+/// split text by rules of its own, as Granite's `GPT2Tokenizer` does.
+fn name_plain_tokenizer(path: &Path) -> Result<()> {
+    if !path.exists() {
+        return Ok(());
+    }
+    let mut settings: Record = serde_json::from_slice(&std::fs::read(path)?).blame(path.display())?;
+    settings.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
+    // Before transformers 5, that class also gives `token_type_ids`, which `generate` refuses.
+    settings.entry("model_input_names").or_insert(json!(["input_ids", "attention_mask"]));
+    Ok(std::fs::write(path, serde_json::to_vec_pretty(&settings)?)?)
 }
 
 fn write_adapter(adapter: AdapterFiles, folder: &Path) -> std::io::Result<()> {
