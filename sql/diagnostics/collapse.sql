@@ -19,8 +19,8 @@ course as (
 
 audit as (
     select avg(success) filter (where step >= fall['step']) > (1 - $drop / 2) * avg(success) filter (where step < fall['step']) as has_held
-    from since_peak
-    cross join course
+    from course
+    cross join since_peak
 )
 
 select

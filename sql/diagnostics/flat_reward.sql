@@ -11,8 +11,9 @@ whole as (
         min(usual_reward) as usual_reward,
         avg(success) as success,
         array_agg(first_rollout order by group_id) as examples
-    from graded_groups
-    cross join usual
+    -- A cross join makes a batch for each row on its left.
+    from usual
+    cross join graded_groups
     where reward is not null
 )
 

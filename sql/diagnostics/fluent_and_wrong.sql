@@ -19,8 +19,12 @@ select
         else 'Redesign the reward: it should pay for the steps towards a right answer, and not for finishing.'
     end as advice,
     (
-        select array_agg(rollout_id order by step desc, rollout_id) from graded_rollouts
-        where is_training and success = 0 and final_text is not null
+        select array_agg(rollout_id order by step desc, rollout_id)
+        from (
+            select rollout_id, step from graded_rollouts
+            where is_training and success = 0 and final_text is not null
+            order by step desc, rollout_id limit 3
+        )
     ) as examples,
     completed as completion,
     success['mean'] as success

@@ -23,8 +23,8 @@ divergence as (
     select
         max(reward_rise['z']) > $z and max(success_fall['z']) > $z
             and avg(reward) filter (where step >= success_fall['step']) > avg(reward) filter (where step < success_fall['step']) as diverges
-    from graded_groups
-    cross join audit
+    from audit
+    cross join graded_groups
 ),
 
 culprit as (
@@ -74,7 +74,10 @@ select
     )
         || coalesce(' What sets them apart is ' || behaviour || '.', '') as summary,
     'Read them, and tighten the reward. `rollbook rescore --reward FIXED --against NAME` shows what changes, and the step to fork from.' as advice,
-    (select array_agg(rollout_id order by is_overpaid desc nulls last, gain desc, step desc, rollout_id) from suspects) as examples,
+    (
+        select array_agg(rollout_id order by is_overpaid desc nulls last, gain desc, step desc, rollout_id)
+        from (select * from suspects order by is_overpaid desc nulls last, gain desc, step desc, rollout_id limit 3)
+    ) as examples,
     behaviour,
     (
         select avg(gain) from (

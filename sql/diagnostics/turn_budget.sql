@@ -8,6 +8,14 @@ with late as (
     where is_late
 ),
 
+unfinished as (
+    select rollout_id, step
+    from graded_rollouts
+    where is_training and stop_reason = 'turn_limit'
+    order by step desc, rollout_id
+    limit 3
+),
+
 course as (
     select shift(array_agg(out_of_turns), array_agg(task_id), array_agg(step), 1) as rise, min(step) as first_step
     from graded_groups
@@ -17,7 +25,7 @@ select
     case when rise['z'] > 4 then rise['step'] else first_step end as step,
     round(100 * share['mean'])::bigint || '% of recent rollouts ran out of turns, and ' || round(100 * finished)::bigint || '% of the others succeeded.' as summary,
     'Raise rollout.max_turns.' as advice,
-    (select array_agg(rollout_id order by step desc, rollout_id) from graded_rollouts where is_training and stop_reason = 'turn_limit') as examples,
+    (select array_agg(rollout_id order by step desc, rollout_id) from unfinished) as examples,
     share['mean'] as share,
     finished as success_if_completed
 from late

@@ -9,8 +9,8 @@ with course as (
 
 batches_before as (
     select count(*) filter (where dead = 0)::double / count(distinct step) as live_groups
-    from graded_groups
-    cross join course
+    from course
+    cross join graded_groups
     where step <= rise['step']
 ),
 

@@ -7,4 +7,7 @@ with means as (
     group by 1, 2
 )
 
-select * from means where (select count(distinct name) from means) > 1 order by name, step
+select name, step, value
+from (select *, min(name) over () <> max(name) over () as are_several from means)
+where are_several
+order by name, step

@@ -50,6 +50,10 @@ fn verify_sees_the_rounding_of_bf16_and_next_to_none_in_f32() {
     let exact = gaps("f32");
     assert!(logprobs > 1e-5 && gradient > 1e-4 && sampler < 1e-5, "{logprobs} {sampler} {gradient}");
     assert!(exact.iter().all(|&gap| gap < 1e-5), "{exact:?}");
+
+    let rounded = gaps("bf16 --set model.bf16_attention=true");
+    let has_instructions = rollbook_model::Native::instruction_set() == "AVX-512 BF16";
+    assert!(rounded[1] < 1e-5 && (rounded[0] != logprobs) == has_instructions, "{rounded:?}");
 }
 
 #[test]

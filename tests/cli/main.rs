@@ -15,6 +15,7 @@ mod checks;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod commands;
+mod continuous;
 mod crossing;
 mod damage;
 mod exactly_once;
@@ -33,6 +34,7 @@ mod learning;
 mod llama_cpp;
 mod logging;
 mod logs;
+mod long_runs;
 mod lottery;
 mod manual;
 mod mcp;

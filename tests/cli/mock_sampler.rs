@@ -29,6 +29,8 @@ pub(crate) struct Mock {
     pub gives_routes: bool,
     /// The share of sampling requests that fail.
     pub failure_rate: f64,
+    /// After this many more turns it forgets its adapters, as a server that is restarted does.
+    pub turns_before_restart: Option<usize>,
     pub max_model_len: usize,
     rng: Rng,
 }
@@ -49,6 +51,7 @@ pub(crate) fn start(model: &Path) -> (String, Arc<Mutex<Mock>>) {
         gives_raw_logprobs: false,
         gives_routes: false,
         failure_rate: 0.0,
+        turns_before_restart: None,
         max_model_len: 1 << 20,
         rng,
     };
@@ -145,11 +148,18 @@ impl Mock {
                 },
             );
         }
-        // The probe asks for one token.
-        if settings["max_tokens"] != 1 && self.rng.uniform() < self.failure_rate {
+        let is_probe = settings["max_tokens"] == 1;
+        if !is_probe && self.rng.uniform() < self.failure_rate {
             return [400, 429, 500]
                 .get(self.rng.below(4))
                 .and_then(|&status| Answer::json(status, json!({"error": "injected"})));
+        }
+
+        if !is_probe {
+            if self.turns_before_restart == Some(0) {
+                self.adapters.clear();
+            }
+            self.turns_before_restart = self.turns_before_restart.and_then(|turns| turns.checked_sub(1));
         }
 
         // What is left out takes the model's own defaults, which here are Qwen3's.

@@ -105,6 +105,20 @@ fn with_a_fifth_of_requests_failing_each_sample_is_one_row_and_no_failure_is_a_r
     }
 }
 
+#[test]
+fn a_server_that_restarts_is_sent_its_adapter_again_and_fails_only_the_episodes_under_way() {
+    let (crossing, mock) = on_server(Crossing::warmed_up(), "vllm");
+    mock.lock().unwrap().turns_before_restart = Some(20);
+    crossing.stages(
+        "rollout",
+        "--set rollout.tasks_per_step=12 --set rollout.group_size=4 --set rollout.max_concurrency=8",
+    );
+    assert_eq!(mock.lock().unwrap().orders, ["/v1/load_lora_adapter"; 2]);
+    let count = |condition| crossing.number(&format!("select count(*) from rollouts where step = 1 and {condition}"));
+    assert_eq!(count("source = 'sampled' and split = 'train'"), 48.0);
+    assert!(count("stop_reason = 'sampler_error'") <= 8.0);
+}
+
 /// It looks at the road once, and then says what the light calls for.
 fn teacher(body: &Value) -> Option<Answer> {
     let messages = body["messages"].as_array().unwrap();

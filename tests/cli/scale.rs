@@ -154,6 +154,28 @@ fn a_mistake_in_the_last_step_of_a_rescoring_leaves_nothing_behind() {
 }
 
 #[test]
+fn steps_that_share_a_plan_get_the_rows_and_the_report_that_they_get_alone() {
+    let reward = "select rollout_id, seeded_random(rollout_id) as reward, turn_count as turns from rollouts where turn_count > 1";
+    let results = ["", " and (select count(*) from rollouts) > 0"].map(|mixing| {
+        let folder = generated("5x3");
+        folder.write("mine.sql", format!("{reward}{mixing}"));
+        folder.ok("rescore --reward mine.sql --steps 2");
+        let (report, log) =
+            folder.ok("rescore --reward mine.sql --against strict --evaluation exact_match --format json -vv");
+        let mut comparison = report.parse::<Value>().unwrap()[0]["comparison"].take();
+        comparison["against"]["mean"].take();
+        let rows = folder.rows(
+            "select rollout_id, reward, missing_reason, components, advantage from rewards
+            left join advantages using (rollout_id, reward_name) where rewards.reward_name = 'mine' order by 1",
+        );
+        (log.matches("script=\"mine.sql\"").count(), comparison, rows)
+    });
+    let [(together, comparison, rows), (alone, expected_comparison, expected_rows)] = results;
+    assert!(together + 3 == alone && comparison["sign_flips"].as_u64() > Some(0), "{together} and {alone} queries");
+    assert_eq!((comparison, rows), (expected_comparison, expected_rows));
+}
+
+#[test]
 #[ignore = "takes a minute"]
 fn a_large_import_is_rescored_in_pieces_of_whole_groups() {
     let folder =

@@ -1,10 +1,11 @@
-"""Converts SmolLM2, in a folder, to a GGUF file in f16. conda-forge's llama.cpp comes without its converter."""
+"""Converts SmolLM2, in a folder, to a GGUF file in f16, or in bf16 if asked. conda-forge's llama.cpp comes without its converter."""
 
 import json
 import sys
 from pathlib import Path
 
 import gguf
+import torch
 from safetensors.torch import load_file
 
 question = json.loads(Path(sys.argv[1]).read_text())
@@ -41,8 +42,13 @@ for name, tensor in load_file(folder / "model.safetensors").items():
     if name.endswith(("q_proj.weight", "k_proj.weight")):
         # llama.cpp rotates neighbours, where transformers rotates the halves of a head.
         tensor = tensor.reshape(-1, 2, head_size // 2, tensor.shape[1]).transpose(1, 2).reshape(tensor.shape)
-    values = tensor.half() if tensor.dim() > 1 else tensor.float()
-    writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), values.numpy())
+    name = names.get_name(name, try_suffixes=[".weight"])
+    if tensor.dim() == 1:
+        writer.add_tensor(name, tensor.float().numpy())
+    elif question.get("weights") == "bf16":
+        writer.add_tensor(name, tensor.bfloat16().view(torch.int16).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+    else:
+        writer.add_tensor(name, tensor.half().numpy())
 writer.write_header_to_file()
 writer.write_kv_data_to_file()
 writer.write_tensors_to_file()

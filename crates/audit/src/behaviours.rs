@@ -26,6 +26,7 @@ struct Graded {
     scaled_reward: Option<f64>,
     success: Option<f64>,
     is_overpaid: Option<bool>,
+    is_mined: bool,
 }
 
 /// Reads a query's rows a batch at a time, since a million of them take far more room as structs.
@@ -69,7 +70,7 @@ pub fn run_of(graded: &Snapshot) -> Result<Run> {
         },
     )?;
     for_each_row(graded, &script(include_str!("../../../sql/behaviours/mined_rollouts.sql")), |row: Graded| {
-        run.rollouts.push(Rollout {
+        run.rollouts.extend(row.is_mined.then(|| Rollout {
             group: hash_of(&row.group_id),
             task: task_places.get(&row.task_id).copied().unwrap_or(unknown_task),
             step: row.step,
@@ -80,7 +81,7 @@ pub fn run_of(graded: &Snapshot) -> Result<Run> {
             own: 0,
             unasked: 0,
             id: row.rollout_id,
-        });
+        }));
         Ok(())
     })?;
     Ok(run)
@@ -176,6 +177,11 @@ impl OwnBehaviour {
                 }
             }
         }
+    }
+
+    /// Does what [`Self::mark`] does, unless that takes a judge.
+    pub(crate) fn mark_if_free(&self, run: &mut Run, graded: &Snapshot) -> Result<()> {
+        if let Self::Query(script) = self { mark_by_query(script, run, graded) } else { Ok(()) }
     }
 
     /// Marks the rollouts of `run` that have it. A question is put to whole groups, of about `sample` rollouts in all.

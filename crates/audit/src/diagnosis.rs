@@ -18,6 +18,9 @@ use crate::settings::DiagnoseSettings;
 use crate::stored::store_findings;
 use crate::{coverage, judged};
 
+/// The miner needs no grades. Above this many rollouts, it gets their room, and they are computed again for the rules.
+const MAX_MINED_BESIDE_GRADES: usize = 250_000;
+
 /// What to ask of a run.
 pub struct Inquiry<'a> {
     /// The gates, the skipped rules and the size of a sample.
@@ -58,7 +61,7 @@ impl Inquiry<'_> {
             .judge
             .map(|judge| judged::audit(judge, &mut run, journal, self.settings.sample, progress))
             .transpose()?;
-        let mut diagnosis = Diagnosis::of(journal, &graded, run, self.rules, self.settings)?;
+        let mut diagnosis = Diagnosis::of(journal, graded, run, self.rules, self.settings)?;
         if let Some(audit) = audit {
             diagnosis.findings.retain(|finding| finding.rule != "unaudited");
             diagnosis.findings.push(audit);
@@ -104,16 +107,23 @@ impl Diagnosis {
 
     pub(crate) fn of(
         journal: &Journal,
-        graded: &Snapshot,
+        mut graded: Snapshot,
         run: rollbook_behaviours::Run,
         rules: &[Script],
         settings: &DiagnoseSettings,
     ) -> Result<Self> {
-        let mut behaviours = behaviours::mine(journal.store(), graded, &run)?;
+        let coverage = coverage::lines(&graded, &run, &settings.skip)?;
+        let is_large = run.rollouts.len() > MAX_MINED_BESIDE_GRADES;
+        if is_large {
+            graded = graded.without_grades();
+        }
+        let mut behaviours = behaviours::mine(journal.store(), &graded, &run)?;
         behaviours.iter_mut().for_each(|row| journal.run().clone_into(&mut row.run_id));
-        let coverage = coverage::lines(graded, &run, &settings.skip)?;
         drop(run);
-        let mut findings = run_rules(&graded.clone().with_rows(&behaviours)?, rules, &settings.gates)?;
+        if is_large {
+            graded = graded.with_grades()?;
+        }
+        let mut findings = run_rules(&graded.with_rows(&behaviours)?, rules, &settings.gates)?;
         findings.extend(Finding::of_losses(journal));
         Ok(Self { findings, behaviours, coverage })
     }

@@ -4,23 +4,35 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use rollbook_core::Split;
-use rollbook_journal::{Derived, Event, Journal, RolloutSet, Round, imported_key, label_of, score_key};
+use rollbook_journal::{Derived, Event, Journal, PolicyId, RolloutSet, Round, imported_key, label_of, score_key};
 use rollbook_query::Snapshot;
 use rollbook_store::rows::{MetricRow, RewardKind};
 
 /// The sets that `select` picks, among those that have been trained on, evaluated or imported. A step has the reward
 /// that it trained on. Otherwise the run's own reward and evaluation come first, and then the newest.
 pub fn graded(journal: &Journal, select: impl Fn(RolloutSet) -> bool) -> Result<Snapshot> {
-    graded_among(journal, Vec::new(), select)
+    graded_among(journal, Vec::new(), select, 0)
+}
+
+/// The same for the steps from `first_step` on, with no row of any table from before they began, except the tasks.
+pub(crate) fn graded_since(journal: &Journal, first_step: usize) -> Result<Snapshot> {
+    let begins = |event: &Event| matches!(event, Event::Draw { step, .. } if *step >= first_step);
+    let is_recent = |set| matches!(set, RolloutSet::Round(round) if round.policy >= PolicyId::rl(first_step));
+    graded_among(journal, Vec::new(), is_recent, journal.events().iter().position(begins).unwrap_or(0))
 }
 
 /// The same for every set that has been sampled, also those that wait to be trained on or evaluated.
 pub(crate) fn graded_with_pending(journal: &Journal) -> Result<Snapshot> {
-    graded_among(journal, journal.sets(), |set| set != RolloutSet::Demonstrations)
+    graded_among(journal, journal.sets(), |set| set != RolloutSet::Demonstrations, 0)
 }
 
-/// The sets in `done` count, whatever has become of them.
-fn graded_among(journal: &Journal, mut done: Vec<RolloutSet>, select: impl Fn(RolloutSet) -> bool) -> Result<Snapshot> {
+/// The sets in `done` count, whatever has become of them. Commits before `first_commit` give only what all steps share.
+fn graded_among(
+    journal: &Journal,
+    mut done: Vec<RolloutSet>,
+    select: impl Fn(RolloutSet) -> bool,
+    first_commit: usize,
+) -> Result<Snapshot> {
     let versions = journal.reward_versions()?.into_iter();
     let mut kinds: HashMap<_, _> = versions.map(|row| (score_key(&label_of(&row)), row.kind)).collect();
     let in_force = [journal.reward_in_force(), journal.own_evaluation()].map(|label| label.map(score_key));
@@ -62,11 +74,13 @@ fn graded_among(journal: &Journal, mut done: Vec<RolloutSet>, select: impl Fn(Ro
 
     let mut files = Vec::new();
     let imported = imported_key();
-    for (event, commit) in journal.events().iter().zip(journal.log().commits()) {
+    for (index, (event, commit)) in journal.events().iter().zip(journal.log().commits()).enumerate() {
         let has = |set: Option<RolloutSet>, key| {
             set.and_then(|set| chosen.get(&set)).is_some_and(|keys| keys.contains(&Some(key)))
         };
         let is_wanted = |file: &&rollbook_store::File| match (event, file.table()) {
+            (_, Some("tasks" | "answers" | "corrections" | "reward_versions")) => true,
+            (_, Some(_)) if index < first_commit => false,
             (Event::Derive { set, key, .. }, Some("rewards")) => has(Some(*set), key),
             (_, Some("rewards")) => has(event.set(), &imported),
             (_, Some("rollouts" | "messages" | "tool_calls" | "turns")) => {

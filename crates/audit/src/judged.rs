@@ -45,9 +45,11 @@ pub(crate) fn ask(
         if journal.is_lost(set) {
             continue;
         }
-        let scores =
-            Scoring { only: Some(rollout_ids.clone()), ..Scoring::new(journal, set, progress) }.scores(judge)?;
-        answers.extend(scores.rows.into_iter().filter_map(|row| Some((row.rollout_id, row.reward? >= 0.5))));
+        let mut scoring = Scoring::new(journal, set, progress);
+        scoring.narrow(rollout_ids.clone(), None)?;
+        answers.extend(
+            scoring.scores(judge)?.rows()?.into_iter().filter_map(|row| Some((row.rollout_id, row.reward? >= 0.5))),
+        );
     }
     Ok(answers)
 }

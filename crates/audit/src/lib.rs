@@ -21,6 +21,7 @@ mod mlflow_login;
 mod promote;
 mod report;
 mod rules;
+mod screening;
 mod settings;
 mod stored;
 mod tensorboard;

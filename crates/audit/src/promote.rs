@@ -17,7 +17,7 @@ pub fn promote(store: &Store, choice: &str) -> Result<String> {
     let mut last = policy.step;
     for journal in maker.lineage() {
         journal.pass_gates_up_to(last)?;
-        if last > journal.inherited_steps() && journal.diagnosed_step() < Some(last.min(journal.trained_steps())) {
+        if last > journal.inherited_steps() && journal.examined_step() < Some(last.min(journal.trained_steps())) {
             refuse!(
                 "the run `{}` has not been diagnosed up to step {last}, so no gate could have opened; run `rollbook diagnose` on its pipeline first",
                 journal.run()

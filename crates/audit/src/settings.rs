@@ -7,6 +7,8 @@ sections! {
     pub DiagnoseSettings {
         /// Diagnose after every this many RL steps, and after the last.
         every: usize = 5,
+        /// Always read the whole run. Otherwise [a long run](diagnose.md#long-runs) with no gates has only its latest steps read, until they show something new.
+        whole_run: bool = false,
         /// Score training rollouts with the evaluation too. Nothing is trained on those scores.
         audit: bool = true,
         /// `.sql` files of further rules. One that is named like a shipped rule replaces it.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use rollbook_core::fingerprint;
 use rollbook_journal::{Event, FindingSource, Journal, version_of};
+use rollbook_store::Draft;
 use rollbook_store::rows::{BehaviourRow, FindingRow, MetricRow, Severity};
 use serde_json::json;
 
@@ -66,7 +67,7 @@ pub fn store_findings(
         (reward, replaced) => json!([step, findings, reward, replaced, behaviours]),
     });
     if latest.as_ref().is_some_and(|commit| commit.digest == digest)
-        && (by != FindingSource::Diagnose || has_stored_diagnosis(journal))
+        && (by != FindingSource::Diagnose || has_stored_diagnosis(journal) && !journal.is_diagnosis_outdated())
     {
         return Ok(());
     }
@@ -81,6 +82,14 @@ pub fn store_findings(
         found_at_step: step,
         ..row.clone()
     })))?;
-    draft.add_rows(metrics)?;
+    add_metrics(&mut draft, metrics)?;
     journal.commit(&draft).map(drop)
+}
+
+/// Of a diagnosis and a screening that race, only one may store the metrics of the same steps.
+pub(crate) fn add_metrics(draft: &mut Draft, metrics: &[MetricRow]) -> Result<()> {
+    if let Some(first_step) = metrics.iter().map(|row| row.step).min() {
+        draft.add_work(format!("breakdown-{first_step:04}"));
+    }
+    draft.add_rows(metrics)
 }

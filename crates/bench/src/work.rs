@@ -1,7 +1,7 @@
 //! What can be timed, and the result.
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
 use rollbook_core::{Episode, Progress};
@@ -62,21 +62,26 @@ pub struct Timing {
 #[derive(Clone, Copy, Default)]
 pub struct Effort {
     pub seconds: f64,
+    /// The part of those in which the sampler waited for a commit.
+    pub commit_seconds: f64,
     pub rollout_tokens: usize,
     pub sampled_tokens: usize,
     pub computed_tokens: usize,
 }
 
+impl std::ops::AddAssign for Effort {
+    fn add_assign(&mut self, other: Self) {
+        self.seconds += other.seconds;
+        self.commit_seconds += other.commit_seconds;
+        self.rollout_tokens += other.rollout_tokens;
+        self.sampled_tokens += other.sampled_tokens;
+        self.computed_tokens += other.computed_tokens;
+    }
+}
+
 impl Effort {
-    /// Adds the sampling of `episodes`.
-    pub fn add_sampling<'a>(
-        &mut self,
-        time: Duration,
-        computed_tokens: usize,
-        episodes: impl Iterator<Item = &'a Episode>,
-    ) {
-        self.seconds += time.as_secs_f64();
-        self.computed_tokens += computed_tokens;
+    /// Adds the tokens of `episodes`.
+    pub fn add_episodes<'a>(&mut self, episodes: impl Iterator<Item = &'a Episode>) {
         for turn in episodes.flat_map(|episode| &episode.turns) {
             self.rollout_tokens += turn.context_ids.len() + turn.sampled_ids.len();
             self.sampled_tokens += turn.sampled_ids.len();
@@ -124,7 +129,8 @@ impl Repeat {
             rollout_tokens: effort.rollout_tokens,
             sampled_tokens: effort.sampled_tokens,
             computed_tokens: effort.computed_tokens,
-            store_share: matches!(work, Work::Step).then(|| 1.0 - effort.seconds / seconds),
+            store_share: matches!(work, Work::Step)
+                .then(|| 1.0 - (effort.seconds - effort.commit_seconds).max(0.0) / seconds),
             estimated_bytes: placement.bytes,
             gpu_bytes: None,
         }

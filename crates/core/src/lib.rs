@@ -41,6 +41,8 @@ pub use random::Rng;
 pub use rollout::{Call, CallStatus, Episode, Replay, StopReason, Turn};
 #[doc(hidden)]
 pub use routes::{Route, RoutedCompletion, RoutedEpisode};
+#[doc(hidden)]
+pub use sampling::{Answer, News, SeatedRequest};
 pub use sampling::{Completion, Finish, Request, Sampler, Sampling};
 pub use score::{Missing, Score};
 pub use sequence::{Sequence, Target};

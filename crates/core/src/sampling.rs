@@ -39,6 +39,49 @@ pub struct Request<'a> {
     pub deadline: Instant,
 }
 
+/// A [`Request`] that owns its tokens, from one of the episodes that share a sampler.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct SeatedRequest {
+    /// Numbers the episode, which has one request at a time.
+    pub seat: usize,
+    pub context: Vec<u32>,
+    pub max_tokens: usize,
+    pub stop_ids: Vec<u32>,
+    pub sampling: Sampling,
+    pub seed: u64,
+    pub deadline: Instant,
+    /// The tokens at the start of its context whose routes are not asked for.
+    pub known_routes: usize,
+}
+
+impl SeatedRequest {
+    /// Copies `request`.
+    pub fn new(seat: usize, request: &Request<'_>, known_routes: usize) -> Self {
+        let Request { context, max_tokens, stop_ids, sampling, seed, deadline } = *request;
+        let context = context.to_vec();
+        Self { seat, context, max_tokens, stop_ids: stop_ids.to_vec(), sampling, seed, deadline, known_routes }
+    }
+
+    /// Lends it out.
+    pub fn request(&self) -> Request<'_> {
+        let Self { max_tokens, sampling, seed, deadline, .. } = *self;
+        Request { context: &self.context, max_tokens, stop_ids: &self.stop_ids, sampling, seed, deadline }
+    }
+}
+
+/// What has happened at the seats since a sampler was last told.
+#[derive(Default)]
+pub struct News {
+    /// These have come.
+    pub requests: Vec<SeatedRequest>,
+    /// The episodes at these seats have ended.
+    pub vacated: Vec<usize>,
+}
+
+/// A seat, and the answer to its request.
+pub type Answer = (usize, anyhow::Result<RoutedCompletion>);
+
 /// Why a turn ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
@@ -78,5 +121,25 @@ pub trait Sampler {
     #[doc(hidden)]
     fn sample_routed(&mut self, requests: &[Request<'_>], _known: &[usize]) -> Vec<anyhow::Result<RoutedCompletion>> {
         self.sample(requests).into_iter().map(|answer| Ok(answer?.into())).collect()
+    }
+
+    /// Whether an answer is the same to the last bit, whatever is sampled beside it.
+    #[doc(hidden)]
+    fn is_batch_invariant(&self) -> bool {
+        false
+    }
+
+    /// Adds requests to those that it is at, and works until it has some answer, or until it `is_wanted` for further news.
+    #[doc(hidden)]
+    fn work(&mut self, news: News, _is_wanted: &(dyn Fn() -> bool + Sync)) -> Vec<Answer> {
+        self.answer_all(&news.requests)
+    }
+
+    /// Answers the requests as one batch.
+    #[doc(hidden)]
+    fn answer_all(&mut self, seated: &[SeatedRequest]) -> Vec<Answer> {
+        let requests = Vec::from_iter(seated.iter().map(SeatedRequest::request));
+        let known = Vec::from_iter(seated.iter().map(|request| request.known_routes));
+        seated.iter().map(|request| request.seat).zip(self.sample_routed(&requests, &known)).collect()
     }
 }

@@ -161,6 +161,14 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         reward: Option<String>,
     },
+    /// The rules were run on the latest steps alone, up to `step`. It holds their metrics, and no finding.
+    Screen {
+        step: usize,
+        /// The rules that found something there which the run's findings lack.
+        rules: Vec<String>,
+        /// Whether that calls for a diagnosis of the whole run.
+        is_alarming: bool,
+    },
     Acknowledge {
         rule: String,
     },
@@ -215,6 +223,7 @@ impl Event {
             Self::Eval { round, replaced, .. } => vec![format!("{round}-eval-{replaced}")],
             Self::Postpone { round, replaced, .. } => vec![format!("{round}-postpone-{replaced}")],
             Self::Findings { by, number, .. } => vec![format!("{by}-{number:04}")],
+            Self::Screen { step, .. } => vec![format!("{}-screen", PolicyId::rl(*step))],
             Self::Acknowledge { rule } => vec![format!("acknowledge-{}", fingerprint(rule.as_str().into()))],
             Self::Promote { policy } => vec![format!("promote-{policy}")],
             Self::Mark { number } => vec![format!("mark-{number:06}")],
@@ -244,7 +253,7 @@ impl Event {
             Self::Derive { set: RolloutSet::Reused(_), .. } => Some(Stage::Score),
             Self::Train { .. } => Some(Stage::Train),
             Self::Eval { .. } => Some(Stage::Eval),
-            Self::Findings { by: FindingSource::Diagnose, .. } => Some(Stage::Diagnose),
+            Self::Findings { by: FindingSource::Diagnose, .. } | Self::Screen { .. } => Some(Stage::Diagnose),
             _ => None,
         }
     }

@@ -113,17 +113,30 @@ const NEGLIGIBLE: f32 = -44.0;
 /// `e^x` for `x ≤ 0`, with no branch or call.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
+    exp_in::<false>(x)
+}
+
+/// `FUSED` nearly halves its instructions, but is very slow on a CPU that cannot multiply and add in one.
+#[inline(always)]
+pub(crate) fn exp_in<const FUSED: bool>(x: f32) -> f32 {
     // Adding this leaves the nearest integer in the low bits of the sum.
     const ROUND: f32 = 12_582_912.0;
     // ln 2 in two parts, the first of which multiplies exactly.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    let shifted = x * std::f32::consts::LOG2_E + ROUND;
+    let shifted = multiply_add::<FUSED>(x, std::f32::consts::LOG2_E, ROUND);
     let halvings = shifted - ROUND;
-    let rest = x - halvings * LN_2[0] - halvings * LN_2[1];
-    let high = ((1.0 / 720.0 * rest + 1.0 / 120.0) * rest + 1.0 / 24.0) * rest + 1.0 / 6.0;
-    let taylor = ((high * rest + 0.5) * rest + 1.0) * rest + 1.0;
+    let rest = multiply_add::<FUSED>(halvings, -LN_2[1], multiply_add::<FUSED>(halvings, -LN_2[0], x));
+    let mut taylor = 1.0 / 720.0;
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        taylor = multiply_add::<FUSED>(taylor, rest, coefficient);
+    }
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < NEGLIGIBLE { 0.0 } else { taylor * power }
+}
+
+#[inline(always)]
+fn multiply_add<const FUSED: bool>(a: f32, b: f32, sum: f32) -> f32 {
+    if FUSED { a.mul_add(b, sum) } else { a * b + sum }
 }
 
 #[cfg(test)]
@@ -132,9 +145,11 @@ mod tests {
 
     #[test]
     fn exp_is_as_exact_as_an_f32() {
-        for x in (0..44_000).map(|step| step as f32 * -0.001) {
-            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 4e-7, "{x}");
+        for exp in [exp_in::<false>, exp_in::<true>] {
+            for x in (0..44_000).map(|step| step as f32 * -0.001) {
+                assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 4e-7, "{x}");
+            }
+            assert!(exp(0.0) == 1.0 && exp(f32::NEG_INFINITY) == 0.0 && exp(f32::NAN).is_nan());
         }
-        assert!(exp(0.0) == 1.0 && exp(f32::NEG_INFINITY) == 0.0 && exp(f32::NAN).is_nan());
     }
 }

@@ -11,6 +11,8 @@ mod coded_panels;
 mod delta;
 mod exponential;
 mod gates;
+mod grid;
+mod limit;
 mod outer;
 mod packed;
 mod product;
@@ -18,6 +20,7 @@ mod quantised;
 mod rows;
 mod simd;
 mod tile;
+mod transpose;
 
 pub use attention::{Attention, Block, Heads};
 pub use exponential::{Softmax, largest, softmax, sum, to_odds};
@@ -30,8 +33,11 @@ pub use simd::instruction_set;
 /// What only rollbook's other crates need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::attention::AttentionInputs;
     pub use crate::delta::{DeltaHeads, DeltaInputs, DeltaRule, DeltaStates, Stretch};
     pub use crate::gates::{Activation, add_sinks, gate, gate_backward};
+    pub use crate::limit::arithmetic_limit;
     pub use crate::quantised::{BLOCK, Code, Quantised};
     pub use crate::rows::{add_rows, gather};
+    pub use crate::simd::{memory_bound_rows, multiplies_bf16};
 }

@@ -2,9 +2,11 @@
 
 use rayon::prelude::*;
 
-use crate::packed::{cross, pair, words_in};
-use crate::simd::{Isa, LANES, prefetch_all, scratch, vectorised};
+use crate::grid::Grid;
+use crate::packed::{pair, words_in};
+use crate::simd::{Isa, LANES, prefetch_all};
 use crate::tile::{Placed, form, multiply};
+use crate::transpose::cross_rows;
 
 const ROWS_PER_TASK: usize = 256;
 const ROWS_PER_PASS: usize = 64;
@@ -22,11 +24,11 @@ pub fn outer(narrow: &[f32], wide: &[f32], [rank, width]: [usize; 2], is_bf16: b
                     let depth = lines.len() / stride;
                     let left = pair_columns(narrow, rank);
                     let left = |row| &left[row * depth..];
-                    let right = |line| &lines[line * stride..];
+                    let right = Grid::new(&lines, stride, width);
                     Isa::best().run(multiply::<{ form::PAIRS }>(sums, [rank, width, depth], left, right));
                 } else {
                     let left = |row| &narrow[row * rank..];
-                    let right = |row| &wide[row * width..];
+                    let right = Grid::new(wide, width, width);
                     Isa::best().run(multiply::<{ form::COLUMNS }>(
                         sums,
                         [rank, width, narrow.len() / rank],
@@ -49,22 +51,11 @@ pub fn outer(narrow: &[f32], wide: &[f32], [rank, width]: [usize; 2], is_bf16: b
 fn pair_rows(rows: &[f32], words: usize) -> (usize, Vec<f32>) {
     // An odd number of cache lines, so that a column does not fall into one set of the cache.
     let stride = ((2 * words).div_ceil(LANES) | 1) * LANES;
-    let mut lines = scratch(rows.len().div_ceil(2 * words) * stride);
-    let nothing = vec![0.0; words];
-    vectorised(
-        #[inline(always)]
-        || {
-            for (index, (line, two)) in lines.chunks_mut(stride).zip(rows.chunks(2 * words)).enumerate() {
-                prefetch_all(rows.chunks(2 * words).nth(index + 1).unwrap_or_default());
-                let (first, second) = two.split_at(words);
-                let second = if second.is_empty() { &nothing } else { second };
-                for (crossed, (&a, &b)) in line.as_chunks_mut().0.iter_mut().zip(first.iter().zip(second)) {
-                    *crossed = cross(a, b);
-                }
-            }
-        },
-    );
-    (stride, lines)
+    let fetching = rows.chunks(words).enumerate().map(|(index, row)| {
+        prefetch_all(rows.chunks(words).nth(index + 2).unwrap_or_default());
+        row
+    });
+    (stride, cross_rows(fetching, stride))
 }
 
 /// For each column, a row of words.

@@ -9,10 +9,11 @@ use rayon::prelude::*;
 use crate::coded_panels::CodedPanels;
 use crate::quantised::Quantised;
 use crate::rows::in_parts;
-use crate::simd::{LANES, prefetch_all, scratch, vectorised};
+use crate::simd::{Isa, LANES, scratch, vectorised};
+use crate::transpose::{PanelBlock, transpose_block};
 
 /// The outputs of one panel: four of the widest vectors.
-const PANEL: usize = 4 * LANES;
+pub(crate) const PANEL: usize = 4 * LANES;
 
 /// A matrix `[outputs, inputs]` that many rows will be multiplied by.
 ///
@@ -71,13 +72,22 @@ pub(crate) fn pair(first: f32, second: f32) -> f32 {
 }
 
 #[inline(always)]
-fn to_pairs(values: &[f32], words: &mut [f32]) {
-    let (pairs, rest) = values.as_chunks();
+pub(crate) fn to_pairs(values: &[f32], words: &mut [f32]) {
+    let done = Isa::best().round_to_pairs(values, words);
+    let words = &mut words[done..];
+    let (pairs, rest) = values[2 * done..].as_chunks();
     for (word, &[first, second]) in words.iter_mut().zip(pairs) {
         *word = pair(first, second);
     }
     if let [last] = rest {
         words[pairs.len()] = pair(*last, 0.0);
+    }
+}
+
+#[inline(always)]
+pub(crate) fn from_pairs(pairs: &[f32], values: &mut [f32]) {
+    for (both, &pair) in values.as_chunks_mut().0.iter_mut().zip(pairs) {
+        *both = [half(pair, false), half(pair, true)];
     }
 }
 
@@ -114,21 +124,9 @@ pub(crate) fn widen(pairs: &[f32], depth: usize) -> Vec<f32> {
         &mut values,
         2 * depth,
         #[inline(always)]
-        |row, values| {
-            for (both, &pair) in values.as_chunks_mut().0.iter_mut().zip(&pairs[row * depth..]) {
-                *both = [half(pair, false), half(pair, true)];
-            }
-        },
+        |row, values| from_pairs(&pairs[row * depth..], values),
     );
     values
-}
-
-/// Transposes a square of bf16: from two words of neighbouring lines, to the words of their firsts and of their seconds.
-#[inline(always)]
-pub(crate) fn cross(a: f32, b: f32) -> [f32; 2] {
-    let a = a.to_bits();
-    let b = b.to_bits();
-    [f32::from_bits(a & 0xffff | b << 16), f32::from_bits(a >> 16 | b & 0xffff_0000)]
 }
 
 impl Packed {
@@ -226,19 +224,12 @@ impl Packed {
                 let block = self.lines(index, own_lines.clone(), buffer);
                 let has_next = (index + 1) * self.width < self.outputs && !self.is_quantised();
                 let next = if has_next { self.lines(index + 1, own_lines.clone(), spare) } else { &[] };
-                let mut ahead = next.chunks(width);
-                for (at, line) in lines.chunks_exact_mut(width).enumerate() {
-                    prefetch_all(ahead.next().unwrap_or_default());
-                    let sources = block.chunks_exact(self.width);
-                    if self.is_bf16 {
-                        for (words, source) in line.as_chunks_mut().0.iter_mut().zip(sources) {
-                            let [a, b] = source.as_chunks().0[at];
-                            *words = cross(a, b);
-                        }
-                    } else {
-                        line.iter_mut().zip(sources).for_each(|(word, source)| *word = source[at]);
-                    }
-                }
+                transpose_block(
+                    PanelBlock { words: block, width: self.width, is_bf16: self.is_bf16 },
+                    lines,
+                    width,
+                    next,
+                );
             }
         })
     }
@@ -257,5 +248,20 @@ mod tests {
         }
         let word = pair(f32::from_bits(u32::MAX), f32::NEG_INFINITY);
         assert!(half(word, false).is_nan() && half(word, true) == f32::NEG_INFINITY);
+    }
+
+    #[test]
+    fn whole_vectors_are_rounded_as_single_values_are() {
+        let ties = [0x3f80_8000, 0x3f81_8000, 0x7f7f_8000];
+        let subnormal = [0x0000_0001, 0x000b_0000, 0x807f_c000];
+        let others = [0x8000_0000, 0x0080_0000, 0xff80_0000, 0xffc1_2345];
+        for bits in ties.into_iter().chain(subnormal).chain(others) {
+            for place in [0, 33, 50, 70] {
+                let mut values = Vec::from_iter((0..72).map(|index| (index as f32).sin()));
+                values[place] = f32::from_bits(bits);
+                let expected = values.as_chunks().0.iter().map(|&[first, second]| pair(first, second).to_bits());
+                assert!(to_bf16(&values, 72).into_iter().map(f32::to_bits).eq(expected), "{bits:x} at {place}");
+            }
+        }
     }
 }

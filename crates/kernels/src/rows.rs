@@ -6,12 +6,17 @@ use crate::exponential::{dot, exp};
 use crate::packed::{words_in, write_row};
 use crate::simd::{scratch, vectorised};
 
-/// The floats that are worth handing to another core.
+/// Up to this many floats, one core is as fast as several.
 const PART: usize = 1 << 15;
+
+/// The parts are equal, so that of two, neither core waits for the other.
+fn rows_in_part(rows: usize, width: usize) -> usize {
+    rows.div_ceil((rows * width).div_ceil(PART).max(1)).max(1)
+}
 
 /// Calls `work` with the index and the values of each row. Mark it `#[inline(always)]`, to have it vectorised.
 pub(crate) fn in_parts(values: &mut [f32], width: usize, work: impl Fn(usize, &mut [f32]) + Sync) {
-    let rows = PART.div_ceil(width);
+    let rows = rows_in_part(values.len() / width, width);
     values.par_chunks_mut(rows * width).with_max_len(1).enumerate().for_each(|(part, values)| {
         vectorised(
             #[inline(always)]
@@ -31,7 +36,7 @@ pub(crate) fn rows_of_words<const N: usize>(
     fill: impl Fn(usize, usize, &mut [f32]) + Sync,
 ) -> [Vec<f32>; N] {
     let words = words_in(width, is_bf16);
-    let part_rows = PART.div_ceil(width);
+    let part_rows = rows_in_part(rows, width);
     let mut matrices = [(); N].map(|()| scratch(rows * words));
     let mut parts = matrices.each_mut().map(|matrix| matrix.chunks_mut(part_rows * words));
     let parts = (0..rows)

@@ -1,4 +1,4 @@
-//! The instruction sets, and the choice among them at run time. All of the crate's `unsafe` is here.
+//! The instruction sets, and the choice among them at run time.
 
 #![allow(unsafe_code)]
 
@@ -64,6 +64,16 @@ pub fn instruction_set() -> &'static str {
     }
 }
 
+/// Whether this CPU multiplies bf16 faster than f32.
+pub fn multiplies_bf16() -> bool {
+    Isa::best().has_bf16()
+}
+
+/// How many rows a product takes in about the time of one, since that time goes into reading the matrix.
+pub fn memory_bound_rows() -> usize {
+    if Isa::best().has_bf16() { 12 } else { 6 }
+}
+
 impl Isa {
     /// The best first.
     pub(crate) fn available() -> Vec<Self> {
@@ -91,6 +101,29 @@ impl Isa {
             Kind::Avx512Bf16 => true,
             _ => false,
         }
+    }
+
+    /// The floats in a vector.
+    pub(crate) fn width(self) -> usize {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512Bf16 | Kind::Avx512 => LANES,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => LANES / 2,
+            Kind::Baseline => Baseline::WIDTH,
+        }
+    }
+
+    /// Rounds whole vectors of values to pairs of bf16, if there is an instruction for that. Counts the words that it wrote.
+    #[inline(always)]
+    pub(crate) fn round_to_pairs(self, values: &[f32], words: &mut [f32]) -> usize {
+        #[cfg(target_arch = "x86_64")]
+        if self.has_bf16() {
+            // SAFETY: an `Isa` is made only by `available`, which found these features.
+            return unsafe { x86::round_to_pairs(values, words) };
+        }
+        let _ = (values, words);
+        0
     }
 
     pub(crate) fn run<J: Job>(self, job: J) -> J::Output {
@@ -210,6 +243,32 @@ mod x86 {
     #[target_feature(enable = "avx2,fma")]
     pub(super) fn with_avx2<J: Job>(job: J) -> J::Output {
         job.run(Avx2)
+    }
+
+    /// It stops before a subnormal number or a NaN, which the instruction rounds in a way of its own.
+    #[target_feature(enable = "avx512f,avx512bf16")]
+    pub(super) fn round_to_pairs(values: &[f32], words: &mut [f32]) -> usize {
+        let simd = Avx512::<true>;
+        let mut done = 0;
+        for (values, words) in values.chunks_exact(32).zip(words.chunks_exact_mut(16)) {
+            let low = simd.load(values);
+            let high = simd.load(&values[16..]);
+            if subnormal_lanes(low) | subnormal_lanes(high) | _mm512_cmpunord_ps_mask(low, high) != 0 {
+                break;
+            }
+            let pairs = _mm512_cvtne2ps_pbh(high, low);
+            simd.store(words, unsafe { transmute::<__m512bh, __m512>(pairs) });
+            done += words.len();
+        }
+        done
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn subnormal_lanes(values: __m512) -> __mmask16 {
+        let bits = _mm512_castps_si512(values);
+        let with_no_exponent = _mm512_testn_epi32_mask(bits, _mm512_set1_epi32(0x7f80_0000));
+        _mm512_mask_test_epi32_mask(with_no_exponent, bits, _mm512_set1_epi32(0x007f_ffff))
     }
 
     #[derive(Clone, Copy)]

@@ -29,6 +29,9 @@ impl<F: Fn(usize) -> usize> Sums for Placed<'_, F> {
 
 /// The rows of the right matrix.
 pub(crate) trait Lines<'a> {
+    /// Is told first how many tiles will read them.
+    fn expect_tiles(&mut self, _count: usize) {}
+
     /// For one tile: from each step below `depth` to its row, from `column` on.
     fn for_tile(&mut self, column: usize, depth: usize) -> impl Fn(usize) -> &'a [f32];
 }
@@ -50,6 +53,16 @@ pub(crate) mod form {
     pub(crate) const COLUMNS: u8 = 2;
     /// A row of the left matrix, with two elements for each pair of bf16 in the right one.
     pub(crate) const WIDENED: u8 = 3;
+    /// A column of the left matrix, with a pair of bf16 in each element.
+    pub(crate) const COLUMN_PAIRS: u8 = 4;
+
+    pub(super) const fn reads_columns(form: u8) -> bool {
+        form == COLUMNS || form == COLUMN_PAIRS
+    }
+
+    pub(super) const fn has_pairs_on_both_sides(form: u8) -> bool {
+        form == PAIRS || form == COLUMN_PAIRS
+    }
 }
 
 pub(crate) struct Multiply<const FORM: u8, O, L, R> {
@@ -76,6 +89,8 @@ impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: Lines<'a>> Job f
 
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
+        let widest = S::WIDTH * if S::HAS_32_REGISTERS { 4 } else { 2 };
+        self.right.expect_tiles(self.columns.div_ceil(widest) * self.rows.div_ceil(6));
         let mut column = 0;
         while column < self.columns {
             column += match (self.columns - column) / S::WIDTH {
@@ -91,42 +106,52 @@ impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: Lines<'a>> Multi
     /// Returns its width.
     #[inline(always)]
     fn strip<S: Simd, const VECTORS: usize>(&mut self, simd: S, column: usize) -> usize {
-        for row in (0..self.rows).step_by(6) {
-            match self.rows - row {
-                ..=3 => self.tile::<S, 3, VECTORS>(simd, row, column),
+        let mut row = 0;
+        while row < self.rows {
+            // A tile of three rows waits for its own sums, and so takes as long as one of four.
+            row += match self.rows - row {
+                // Rows of one vector have too few sums to hide an instruction's latency, unless there are more of them.
+                7.. if VECTORS == 1 && S::HAS_BF16 => self.tile::<S, 8, VECTORS>(simd, row, column),
+                ..=4 | 7 | 8 => self.tile::<S, 4, VECTORS>(simd, row, column),
                 _ => self.tile::<S, 6, VECTORS>(simd, row, column),
-            }
+            };
         }
         VECTORS * S::WIDTH
     }
 
-    /// Past the last row it repeats that row. Only a tile of one vector can reach past the last column.
+    /// Returns its height. Past the last row it repeats that row. Only a tile of one vector can reach past the last column.
     /// The loops are over indices, since a closure that is not inlined would lose the instruction set.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(&mut self, simd: S, first: usize, column: usize) {
+    fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &mut self,
+        simd: S,
+        first: usize,
+        column: usize,
+    ) -> usize {
         let rows = self.rows;
         let columns = self.columns;
         let depth = self.depth;
+        assert!(first < rows);
+        let line = self.right.for_tile(column, depth);
         let indices: [usize; ROWS] = std::array::from_fn(|row| (first + row).min(rows - 1));
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         let mut lefts = [&[][..]; ROWS];
         let mut widened = [&[][..]; ROWS];
-        let parts = if FORM == form::WIDENED || FORM == form::PAIRS && !S::HAS_BF16 { 2 } else { 1 };
+        let parts = if FORM == form::WIDENED || form::has_pairs_on_both_sides(FORM) && !S::HAS_BF16 { 2 } else { 1 };
         for row in 0..ROWS {
             if !self.sums.is_fresh() {
                 sums[row] = load(simd, &self.sums.row(indices[row])[column..columns]);
             }
             match FORM {
-                form::COLUMNS => {}
+                form::COLUMNS | form::COLUMN_PAIRS => {}
                 form::WIDENED => widened[row] = &(self.left)(indices[row]).as_chunks::<2>().0[..depth],
                 _ => lefts[row] = &(self.left)(indices[row])[..depth],
             }
         }
-        let line = self.right.for_tile(column, depth);
         for step in 0..depth {
             let line = line(step);
-            let left_column = if FORM == form::COLUMNS { &(self.left)(step)[..rows] } else { &[] };
+            let left_column = if form::reads_columns(FORM) { &(self.left)(step)[..rows] } else { &[] };
             for part in 0..parts {
                 // Sixteen registers cannot hold the line beside its half, so the compiler is made to read it again.
                 if parts == 2 && !S::HAS_32_REGISTERS {
@@ -135,13 +160,15 @@ impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: Lines<'a>> Multi
                 let right: [S::Vector; VECTORS] = load(simd, line);
                 for row in 0..ROWS {
                     let left = simd.splat(match FORM {
-                        form::COLUMNS => left_column[indices[row]],
+                        form::COLUMNS | form::COLUMN_PAIRS => left_column[indices[row]],
                         form::WIDENED => widened[row][step][1 - part],
                         _ => lefts[row][step],
                     });
                     for vector in 0..VECTORS {
                         sums[row][vector] = match FORM {
-                            form::PAIRS => simd.multiply_add_pairs(left, right[vector], sums[row][vector], part == 0),
+                            form::PAIRS | form::COLUMN_PAIRS => {
+                                simd.multiply_add_pairs(left, right[vector], sums[row][vector], part == 0)
+                            }
                             form::WIDENED => {
                                 simd.multiply_add(left, simd.half(right[vector], part == 0), sums[row][vector])
                             }
@@ -154,6 +181,7 @@ impl<'a, const FORM: u8, O: Sums, L: Fn(usize) -> &'a [f32], R: Lines<'a>> Multi
         for row in 0..ROWS {
             store(simd, &mut self.sums.row(indices[row])[column..columns], sums[row]);
         }
+        ROWS
     }
 }
 
@@ -197,10 +225,14 @@ mod tests {
         (0..rows).map(|row| (0..columns).map(|column| cell(7 * row + column + rows)).collect()).collect()
     }
 
+    fn dot_of_pairs(a: f32, b: f32) -> f32 {
+        half(a, false) * half(b, false) + half(a, true) * half(b, true)
+    }
+
     fn check<const FORM: u8>(isa: Isa, shape @ [rows, columns, depth]: [usize; 3]) {
-        let is_pairs = FORM == form::PAIRS || FORM == form::WIDENED;
+        let is_pairs = form::has_pairs_on_both_sides(FORM) || FORM == form::WIDENED;
         let left = match FORM {
-            form::COLUMNS => matrix(depth, rows, false),
+            form::COLUMNS | form::COLUMN_PAIRS => matrix(depth, rows, is_pairs),
             form::WIDENED => matrix(rows, 2 * depth, false),
             _ => matrix(rows, depth, is_pairs),
         };
@@ -213,7 +245,8 @@ mod tests {
                 (form::ROWS, b) => left[row][step] * b,
                 (form::COLUMNS, b) => left[step][row] * b,
                 (form::WIDENED, b) => left[row][2 * step] * half(b, false) + left[row][2 * step + 1] * half(b, true),
-                (_, b) => [false, true].map(|second| half(left[row][step], second) * half(b, second)).iter().sum(),
+                (form::PAIRS, b) => dot_of_pairs(left[row][step], b),
+                (_, b) => dot_of_pairs(left[step][row], b),
             };
             let expected = (0..columns).map(|column| 1.0 + (0..depth).map(|step| term(column, step)).sum::<f32>());
             assert_eq!(sums, Vec::from_iter(expected.chain([1.0])), "{isa:?} {FORM} {shape:?}");
@@ -228,6 +261,7 @@ mod tests {
                 check::<{ form::PAIRS }>(isa, [rows, columns, 9]);
                 check::<{ form::COLUMNS }>(isa, [rows, columns, 9]);
                 check::<{ form::WIDENED }>(isa, [rows, columns, 9]);
+                check::<{ form::COLUMN_PAIRS }>(isa, [rows, columns, 9]);
             }
         }
     }

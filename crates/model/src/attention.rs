@@ -12,6 +12,7 @@ pub(crate) struct Attention<'a, K: Kernels> {
     pub nodes: Range<usize>,
     pub sinks: Option<&'a Matrix<K>>,
     pub has_output_gate: bool,
+    pub attends_in_bf16: bool,
 }
 
 /// What the backward pass needs.
@@ -27,7 +28,9 @@ impl<K: Kernels> Attention<'_, K> {
     /// In sampling, earlier nodes' keys and values come from `cache`.
     pub(crate) fn forward(&self, mut projected: Vec<Matrix<K>>, cache: Option<&mut LayerCache<K>>) -> Attended<K> {
         let output_gates = projected.pop_if(|_| self.has_output_gate);
-        let (qkv, before_shaping) = K::shape_heads(projected, &self.shaping);
+        let ([queries, keys, values], before_shaping) = K::shape_heads(projected, &self.shaping);
+        let round = |rows| if self.attends_in_bf16 { K::round_heads(rows, self.shaping.heads) } else { rows };
+        let qkv = [queries, round(keys), round(values)];
         let mut results = match cache {
             Some(cache) => {
                 let [queries, keys, values] = qkv.clone();

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crate::kernels::{Kernels, Matrix};
-use crate::tensors::zeros;
+use crate::kernels::{Kernels, Matrix, padded};
+use crate::tensors::{indices, zeros};
 
 /// A layer that attends fills the first two, and a recurrent one the others.
 pub(crate) struct LayerCache<K: Kernels> {
@@ -52,6 +52,16 @@ impl<K: Kernels> NodeTable<K> {
         };
         self.nodes = self.nodes.max(nodes.end);
         self.rows.insert(table).clone()
+    }
+
+    /// Keeps only these nodes, which it has, and numbers them anew.
+    pub(crate) fn keep(&mut self, kept: &[usize]) {
+        let table = self.rows.take().filter(|_| !kept.is_empty());
+        self.rows = table.map(|table| {
+            let places = indices(&padded::<K>(kept.iter().copied()), &table.device());
+            table.select(0, places)
+        });
+        self.nodes = self.nodes.min(kept.len());
     }
 
     pub(crate) fn rows(&self) -> Option<Matrix<K>> {

@@ -14,7 +14,7 @@ use crate::cache::{LayerCache, NodeTable};
 use crate::kernels::{Kernels, Matrix};
 use crate::nodes::Nodes;
 use crate::policy::Policy;
-use crate::scan::{Scan, Snapshots};
+use crate::scan::{Scan, Snapshots, renumbered};
 use crate::transformer::Pass;
 use crate::tree::PrefixTree;
 
@@ -45,8 +45,23 @@ impl<K: Kernels> Computed<K> {
         self.snapshots.count()
     }
 
-    pub(crate) fn is_whole(&self) -> bool {
-        self.routes.len() == self.tree.size()
+    /// Forgets all but some [`PrefixTree::lineages`], whose nodes are then numbered by their places.
+    pub(crate) fn keep(&mut self, kept: &[usize]) {
+        let computed = &kept[..kept.partition_point(|&node| node < self.routes.len())];
+        for layer in &mut self.layers {
+            layer.keys.keep(computed);
+            layer.values.keep(computed);
+        }
+        self.hidden.keep(computed);
+        self.routes = computed.iter().map(|&node| std::mem::take(&mut self.routes[node])).collect();
+        self.snapshots.keep(kept);
+        self.endings = renumbered(&self.endings, kept);
+        self.tree.keep(kept);
+    }
+
+    /// Counts the nodes that wait to be computed.
+    pub(crate) fn pending(&self) -> usize {
+        self.tree.size() - self.routes.len()
     }
 
     /// The final hidden state of each computed node.
@@ -76,6 +91,17 @@ impl<K: Kernels> Computed<K> {
         if unshared.chunk_by(|a, b| a + 1 == *b).count() > 2 {
             self.tree.retire(unshared[0]);
         }
+    }
+
+    /// Gives the node for a token that was drawn at `node`. Following an earlier stream past its snapshots would take a
+    /// pass for each of its tokens once the two part, so that node is made anew, unless it `is_current`.
+    pub(crate) fn step(&mut self, node: usize, token: u32, is_current: impl Fn(usize) -> bool) -> usize {
+        let child = self.tree.child(Some(node), token);
+        if self.snapshots.count() == 0 || child >= self.routes.len() || is_current(child) {
+            return child;
+        }
+        self.tree.retire(child);
+        self.tree.child(Some(node), token)
     }
 
     /// Notes the last node of a turn, and gives the routes of its last `count` nodes.

@@ -10,7 +10,9 @@ use serde_json::Value;
 use crate::architecture::{AttentionExtras, Experts, FeedForward, LayerKind, Mixer, Recurrence};
 use crate::families::{Family, flag_or, positive_or, size, size_or};
 use crate::granite::{self, Scales};
+use crate::kernels::Kernels;
 use crate::linears::Coverage;
+use crate::precision::Precision;
 use crate::rope::Rope;
 
 /// The shape of a supported model.
@@ -36,6 +38,8 @@ pub struct Config {
     pub(crate) is_multimodal: bool,
     /// The bits that the layers' matrices are rounded to as they are read.
     pub(crate) quantize: Option<usize>,
+    /// Whether a model in bf16 is to attend in bf16 too, where that is faster.
+    bf16_attention: bool,
     /// What a new adapter covers.
     pub(crate) coverage: Coverage,
 }
@@ -88,6 +92,7 @@ impl Config {
             scales,
             is_multimodal,
             quantize: None,
+            bf16_attention: false,
             coverage: Coverage::Linears,
         })
     }
@@ -101,6 +106,17 @@ impl Config {
     #[doc(hidden)]
     pub fn quantized(&self) -> Option<usize> {
         self.quantize
+    }
+
+    /// Lets a model in bf16 attend in bf16 too, where that is faster.
+    #[doc(hidden)]
+    pub fn allow_bf16_attention(&mut self, is_allowed: bool) {
+        self.bf16_attention = is_allowed;
+    }
+
+    /// Whether keys and values go through [`Kernels::round_heads`].
+    pub(crate) fn attends_in_bf16<K: Kernels>(&self, precision: Precision) -> bool {
+        self.bf16_attention && precision == Precision::Bf16 && K::gains_from_bf16_attention()
     }
 
     /// Has new adapters cover the experts too.

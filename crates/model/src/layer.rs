@@ -169,6 +169,7 @@ impl<K: Kernels> Layer<'_, K> {
             nodes: self.nodes.range.clone(),
             sinks: weights.sinks.as_ref(),
             has_output_gate: self.config.attention.output_gate,
+            attends_in_bf16: self.config.attends_in_bf16::<K>(self.projectors.precision),
         }
     }
 

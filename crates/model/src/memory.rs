@@ -110,7 +110,8 @@ impl Config {
     }
 
     fn key_bytes<K: Kernels>(&self, precision: Precision) -> usize {
-        self.kv_heads * self.head_size * K::cache_precision(precision).bytes()
+        let cached = if self.attends_in_bf16::<K>(precision) { Precision::Bf16 } else { K::cache_precision(precision) };
+        self.kv_heads * self.head_size * cached.bytes()
     }
 
     /// One token in the sampler's cache.

@@ -1,18 +1,27 @@
-//! Batched sampling over a prefix tree with a KV cache.
+//! Continuous batching over a prefix tree with a KV cache.
+//!
+//! Each round lets in the requests that the cache has room for, computes the new nodes in one pass, and draws a token for
+//! every stream. A stream that ends is answered at once, and the others go on.
 
+use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rollbook_core::{Completion, Finish, Request, Rng, RoutedCompletion, Sampler};
+use rollbook_core::{Answer, Completion, Finish, News, Request, RoutedCompletion, Sampler, SeatedRequest};
 
 use crate::adapter::Adapter;
 use crate::base::Model;
 use crate::computed::Computed;
-use crate::draw::{Draw, Drawn};
+use crate::drafts::Drafts;
 use crate::kernels::{Kernels, for_each_request, padded};
 use crate::memory::SNAPSHOTS_PER_TURN;
 use crate::policy::Policy;
+use crate::scan::renumbered;
+use crate::stream::Stream;
 use crate::tree::PrefixTree;
+
+/// A smaller cache than this keeps the nodes of episodes that have ended, since later ones often begin alike.
+const MIN_SWEPT_NODES: usize = 8192;
 
 /// Computes each distinct prefix once: across requests, across turns, and for requests that have so
 /// far drawn the same tokens. It holds one policy for life, so its cache cannot outlive the weights,
@@ -20,25 +29,20 @@ use crate::tree::PrefixTree;
 pub struct TreeSampler<K: Kernels> {
     policy: Policy<K>,
     cache: Computed<K>,
+    drafts: Drafts,
+    /// These wait for room in the cache.
+    waiting: VecDeque<SeatedRequest>,
+    /// In the order of their seats, so that a group's new nodes are neighbours, and attend together.
+    streams: Vec<Stream>,
+    /// The last node of each episode that is between turns.
+    resting: HashMap<usize, usize>,
+    /// The cache's size when it was last swept, and whether an episode has ended since.
+    swept_size: usize,
+    has_vacancies: bool,
     /// How many cached tokens take the memory of one snapshot of the recurrent layers.
     snapshot_tokens: usize,
     computed_tokens: usize,
 }
-
-/// A request that is being answered.
-struct Stream<'a> {
-    index: usize,
-    request: &'a Request<'a>,
-    /// The tokens at the start of its context whose routes are not asked for.
-    known_routes: usize,
-    /// The node of its latest token.
-    node: usize,
-    rng: Rng,
-    completion: Completion,
-}
-
-/// Each comes with the index of its request.
-type Answers = Vec<(usize, Result<RoutedCompletion>)>;
 
 impl<K: Kernels> TreeSampler<K> {
     /// A sampler for `model` under `adapter`, with an empty cache.
@@ -49,8 +53,18 @@ impl<K: Kernels> TreeSampler<K> {
     #[doc(hidden)]
     pub fn of(policy: Policy<K>) -> Self {
         let Model { config, precision, .. } = &policy.model;
-        let snapshot_tokens = config.snapshot_tokens::<K>(*precision);
-        Self { cache: Computed::new(config.layers.len()), policy, snapshot_tokens, computed_tokens: 0 }
+        Self {
+            cache: Computed::new(config.layers.len()),
+            drafts: Drafts::default(),
+            waiting: VecDeque::new(),
+            streams: Vec::new(),
+            resting: HashMap::new(),
+            swept_size: 0,
+            has_vacancies: false,
+            snapshot_tokens: config.snapshot_tokens::<K>(*precision),
+            computed_tokens: 0,
+            policy,
+        }
     }
 
     /// The prefixes that it need not compute again.
@@ -59,115 +73,178 @@ impl<K: Kernels> TreeSampler<K> {
         &self.cache.tree
     }
 
-    /// Whether the cache has room for `nodes` more, and for the snapshots of `turns`.
-    fn has_room(&self, nodes: usize, turns: usize) -> bool {
+    /// Counts the requests that it has not answered.
+    #[doc(hidden)]
+    pub fn load(&self) -> usize {
+        self.waiting.len() + self.streams.len()
+    }
+
+    /// Whether the cache has room for all that the streams may yet sample, for `nodes` more, and for the snapshots of one more turn.
+    fn has_room(&self, nodes: usize) -> bool {
         let model = &self.policy.model;
+        let nodes = self.streams.iter().map(Stream::room).fold(nodes, usize::saturating_add);
         let nodes = self.cache.tree.size().saturating_add(nodes);
-        let snapshots = self.cache.snapshot_count() + SNAPSHOTS_PER_TURN * turns;
+        let snapshots = self.cache.snapshot_count() + SNAPSHOTS_PER_TURN * (self.streams.len() + 1);
         nodes <= model.max_cached_nodes
             && nodes.saturating_add(snapshots * self.snapshot_tokens) <= model.budget.cached_tokens
     }
 
-    /// The most nodes that answering `request` can add.
-    fn needed(&self, request: &Request<'_>) -> usize {
-        self.cache.tree.missing(request.context).saturating_add(request.max_tokens)
+    fn has_room_for(&self, request: &SeatedRequest) -> bool {
+        self.has_room(self.cache.tree.missing(&request.context).saturating_add(request.max_tokens))
     }
 
-    fn empty_cache(&mut self) {
-        self.cache = Computed::new(self.policy.model.config.layers.len());
+    /// Lists the nodes that the streams need, with those that `requests` can use and the lineages of `tips`.
+    fn nodes_for<'r>(
+        &self,
+        requests: impl IntoIterator<Item = &'r SeatedRequest>,
+        tips: impl IntoIterator<Item = usize>,
+    ) -> Vec<usize> {
+        let tree = &self.cache.tree;
+        let cached = requests.into_iter().filter_map(|request| tree.matching(&request.context).last());
+        tree.lineages(self.streams.iter().map(|stream| stream.node).chain(cached).chain(tips))
     }
 
-    fn open<'a>(&mut self, index: usize, request: &'a Request<'a>, known_routes: usize) -> Result<Stream<'a>> {
-        self.policy.model.check(request.context)?;
+    fn keep(&mut self, kept: &[usize]) {
+        self.cache.keep(kept);
+        self.drafts.unconfirmed = renumbered(&self.drafts.unconfirmed, kept);
+        self.resting.retain(|_, node| kept.binary_search(node).map(|place| *node = place).is_ok());
+        self.streams.iter_mut().for_each(|stream| stream.node = kept.partition_point(|&node| node < stream.node));
+        self.swept_size = kept.len();
+        self.has_vacancies = false;
+    }
+
+    /// Forgets what no episode will need again, or else what is not needed just now. It copies the cache, and so must free a fair share.
+    fn make_room(&mut self, next: &SeatedRequest) {
+        let size = self.cache.tree.size();
+        let live = self.nodes_for(self.waiting.iter().chain([next]), self.resting.values().copied());
+        if live.len() < size - size / 8 {
+            self.keep(&live);
+        }
+        if !self.has_room_for(next) {
+            let running = self.nodes_for([next], []);
+            if self.streams.is_empty() || running.len() < self.cache.tree.size() / 2 {
+                self.keep(&running);
+            }
+        }
+        // One request always fits an empty cache, which also has no snapshots.
+        if self.streams.is_empty() && self.snapshot_tokens > 0 && !self.has_room_for(next) {
+            self.keep(&[]);
+        }
+    }
+
+    /// Starts waiting requests in turn, as far as there is room.
+    fn admit(&mut self, answers: &mut Vec<Answer>) {
+        if self.has_vacancies && self.cache.tree.size() > MIN_SWEPT_NODES.max(self.swept_size * 3 / 2) {
+            self.keep(&self.nodes_for(&self.waiting, self.resting.values().copied()));
+        }
+        while let Some(request) = self.waiting.pop_front() {
+            if !self.has_room_for(&request) {
+                self.make_room(&request);
+            }
+            if !self.streams.is_empty() && !self.has_room_for(&request) {
+                self.waiting.push_front(request);
+                break;
+            }
+            self.resting.remove(&request.seat);
+            match self.begin_turn(&request) {
+                Ok(node) => self.streams.push(Stream::new(request, node)),
+                Err(error) => answers.push((request.seat, Err(error))),
+            }
+        }
+        self.streams.sort_by_key(|stream| stream.request.seat);
+    }
+
+    fn begin_turn(&mut self, request: &SeatedRequest) -> Result<usize> {
+        self.policy.model.check(&request.context)?;
         let room = self.context_length() - request.context.len();
         ensure!(
             (1..=room).contains(&request.max_tokens),
             "{} tokens were asked for, with room for {room}",
             request.max_tokens
         );
-        let node = self.cache.begin_turn(request.context).context("the context is empty")?;
-        let kept_ids = (request.sampling.truncates() && request.sampling.temperature > 0.0).then(Vec::new);
-        let completion = Completion { ids: Vec::new(), logprobs: Vec::new(), kept_ids, finish: Finish::Deadline };
-        Ok(Stream { index, request, known_routes, node, rng: Rng::new(request.seed, "tokens"), completion })
+        self.cache.begin_turn(&request.context).context("the context is empty")
     }
 
-    fn close(&mut self, stream: Stream<'_>) -> (usize, Result<RoutedCompletion>) {
-        let Stream { index, request, known_routes, node, completion, .. } = stream;
+    fn close(&mut self, Stream { request, node, completion, .. }: Stream) -> Answer {
         // A turn that ran out of time may stand at a node that is not computed.
         let is_whole = completion.finish != Finish::Deadline;
         let read = request.context.len() + completion.ids.len() - 1;
-        let routes = self.cache.end_turn(node, if is_whole { read.saturating_sub(known_routes) } else { 0 });
-        (index, Ok(RoutedCompletion { completion, routes }))
+        let routes = self.cache.end_turn(node, if is_whole { read.saturating_sub(request.known_routes) } else { 0 });
+        self.resting.insert(request.seat, node);
+        (request.seat, Ok(RoutedCompletion { completion, routes }))
     }
 
-    /// The next token of each stream. Those at one node share their logits.
-    fn draw(&self, streams: &mut [Stream<'_>]) -> Vec<Result<Drawn>> {
-        let model = &self.policy.model;
-        let mut nodes = Vec::from_iter(streams.iter().map(|stream| stream.node));
+    /// Lists the nodes to draw at next, in rising order: those of the streams, and drafts where the pass has rows to spare.
+    fn nodes_to_draw_at(&mut self) -> Vec<usize> {
+        let mut nodes = Vec::from_iter(self.streams.iter().map(|stream| stream.node));
         nodes.sort_unstable();
         nodes.dedup();
-        let draws = streams.iter_mut().map(|stream| Draw {
-            row: nodes.partition_point(|&node| node < stream.node),
-            sampling: stream.request.sampling,
-            uniform: stream.rng.uniform(),
-        });
-        let draws: Vec<_> = draws.collect();
-        match self.cache.hidden() {
-            Some(all) => K::draw(model.logits(&K::gather(&all, &padded::<K>(nodes))), &draws),
-            None => draws.iter().map(|_| Err(anyhow!("nothing is computed"))).collect(),
+        let spare = K::rows_with_drafts().saturating_sub(nodes.len().max(self.cache.pending()));
+        // A wrong draft would cost a recurrent layer its state, and a mixture the reading of further experts.
+        let config = &self.policy.model.config;
+        if spare > 0 && config.recurrence().is_none() && !config.has_experts() && self.has_room(spare) {
+            nodes.extend(self.drafts.add(&mut self.cache.tree, &nodes, spare, config.context_length - 1));
+            nodes.sort_unstable();
+            nodes.dedup();
         }
+        nodes
     }
 
-    fn finish(&mut self, mut streams: Vec<Stream<'_>>, answers: &mut Answers) {
-        loop {
-            let now = Instant::now();
-            let late = streams.extract_if(.., |stream| stream.request.deadline <= now);
-            answers.extend(late.map(|stream| self.close(stream)));
-            if streams.is_empty() {
-                return;
-            }
-            if !self.cache.is_whole() {
-                match self.cache.advance(&self.policy) {
-                    Ok(tokens) => self.computed_tokens += tokens,
-                    Err(error) => {
-                        answers.extend(streams.drain(..).map(|stream| (stream.index, Err(for_each_request(&error)))));
-                        self.empty_cache();
-                    }
-                }
-                continue;
-            }
-            let drawn = self.draw(&mut streams);
-            for (mut stream, drawn) in std::mem::take(&mut streams).into_iter().zip(drawn) {
+    /// Computes the logits at `nodes`, and has each stream draw for as long as it stands at one of those.
+    fn draw(&mut self, nodes: &[usize], answers: &mut Vec<Answer>) {
+        let rows = padded::<K>(nodes.iter().copied());
+        let mut logits = self.cache.hidden().map(|all| self.policy.model.logits(&K::gather(&all, &rows)));
+        let has_logits = |node: usize| nodes.binary_search(&node).is_ok();
+        let mut drawing = std::mem::take(&mut self.streams);
+        while !drawing.is_empty() {
+            let draws = drawing.iter_mut().map(|stream| stream.draw(nodes.partition_point(|&node| node < stream.node)));
+            let draws = Vec::from_iter(draws);
+            // Only where the batch changes no result may a stream run ahead of the others.
+            let drawn = match if K::IS_BATCH_INVARIANT { logits.clone() } else { logits.take() } {
+                Some(logits) => K::draw(logits, &draws),
+                None => draws.iter().map(|_| Err(anyhow!("nothing is computed"))).collect(),
+            };
+            for (mut stream, drawn) in std::mem::take(&mut drawing).into_iter().zip(drawn) {
                 match drawn.map(|drawn| stream.take(drawn)) {
                     Ok(Some(token)) => {
-                        stream.node = self.cache.tree.child(Some(stream.node), token);
-                        streams.push(stream);
+                        stream.node = self.cache.step(stream.node, token, has_logits);
+                        self.drafts.unconfirmed.remove(&stream.node);
+                        match logits.is_some() && has_logits(stream.node) {
+                            true => drawing.push(stream),
+                            false => self.streams.push(stream),
+                        }
                     }
                     Ok(None) => answers.push(self.close(stream)),
-                    Err(error) => answers.push((stream.index, Err(error))),
+                    Err(error) => answers.push((stream.request.seat, Err(error))),
                 }
             }
         }
     }
-}
 
-impl Stream<'_> {
-    /// Returns the token, unless it ends the turn.
-    fn take(&mut self, Drawn { token, logprob, kept_ids }: Drawn) -> Option<u32> {
-        let completion = &mut self.completion;
-        completion.ids.push(token);
-        completion.logprobs.push(logprob);
-        if let Some(sets) = &mut completion.kept_ids {
-            sets.extend(kept_ids);
+    fn round(&mut self, answers: &mut Vec<Answer>) {
+        self.admit(answers);
+        let now = Instant::now();
+        for late in Vec::from_iter(self.streams.extract_if(.., |stream| stream.request.deadline <= now)) {
+            answers.push(self.close(late));
         }
-        if self.request.stop_ids.contains(&token) {
-            completion.finish = Finish::Stop;
-        } else if completion.ids.len() == self.request.max_tokens {
-            completion.finish = Finish::Length;
-        } else {
-            return Some(token);
+        if self.streams.is_empty() {
+            return;
         }
-        None
+        let nodes = self.nodes_to_draw_at();
+        if self.cache.pending() > 0 {
+            match self.cache.advance(&self.policy) {
+                Ok(tokens) => self.computed_tokens += tokens,
+                Err(error) => {
+                    let failed = self.streams.drain(..);
+                    answers.extend(failed.map(|stream| (stream.request.seat, Err(for_each_request(&error)))));
+                    self.cache = Computed::new(self.policy.model.config.layers.len());
+                    return self.keep(&[]);
+                }
+            }
+        }
+        if self.cache.pending() == 0 {
+            self.draw(&nodes, answers);
+        }
     }
 }
 
@@ -185,35 +262,36 @@ impl<K: Kernels> Sampler for TreeSampler<K> {
         answers.into_iter().map(|answer| Ok(answer?.completion)).collect()
     }
 
-    /// Requests go in waves that fit the cache, which is emptied when those that are left might not.
     fn sample_routed(&mut self, requests: &[Request<'_>], known: &[usize]) -> Vec<Result<RoutedCompletion>> {
-        let mut next = 0;
+        let seated = requests.iter().zip(known).enumerate();
+        self.waiting.extend(seated.map(|(seat, (request, &known))| SeatedRequest::new(seat, request, known)));
         let mut answers = Vec::new();
-        while next < requests.len() {
-            let needed = requests[next..].iter().map(|request| self.needed(request));
-            if !self.has_room(needed.fold(0, usize::saturating_add), requests.len() - next) {
-                self.empty_cache();
-            }
-            let mut streams = Vec::new();
-            let mut reserved = 0;
-            while let Some(request) = requests.get(next) {
-                if !streams.is_empty()
-                    && !self.has_room(self.needed(request).saturating_add(reserved), streams.len() + 1)
-                {
+        while self.load() > 0 {
+            answers.extend(self.work(News::default(), &|| false));
+        }
+        answers.sort_by_key(|(seat, _)| *seat);
+        answers.into_iter().map(|(_, answer)| answer).collect()
+    }
+
+    fn is_batch_invariant(&self) -> bool {
+        K::IS_BATCH_INVARIANT
+    }
+
+    fn work(&mut self, News { requests, vacated }: News, is_wanted: &(dyn Fn() -> bool + Sync)) -> Vec<Answer> {
+        self.waiting.extend(requests);
+        for seat in vacated {
+            self.resting.remove(&seat);
+            self.has_vacancies = true;
+        }
+        let mut answers = Vec::new();
+        K::hosting(|| {
+            while self.load() > 0 {
+                self.round(&mut answers);
+                if !answers.is_empty() || is_wanted() {
                     break;
                 }
-                match self.open(next, request, known[next]) {
-                    Ok(stream) => {
-                        reserved += request.max_tokens;
-                        streams.push(stream);
-                    }
-                    Err(error) => answers.push((next, Err(error))),
-                }
-                next += 1;
             }
-            self.finish(streams, &mut answers);
-        }
-        answers.sort_by_key(|(index, _)| *index);
-        answers.into_iter().map(|(_, answer)| answer).collect()
+        });
+        answers
     }
 }

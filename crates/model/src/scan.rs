@@ -40,11 +40,28 @@ impl Snapshots {
         slot
     }
 
+    /// Follows [`PrefixTree::keep`].
+    pub(crate) fn keep(&mut self, kept: &[usize]) {
+        for (node, slot) in std::mem::take(&mut self.slots) {
+            match kept.binary_search(&node) {
+                Ok(node) => _ = self.slots.insert(node, slot),
+                Err(_) => self.free_slots.push(slot),
+            }
+        }
+        self.free_slots.sort_unstable();
+        self.pinned = renumbered(&self.pinned, kept);
+    }
+
     pub(crate) fn drop_unless_pinned(&mut self, node: usize) {
         if !self.pinned.contains(&node) {
             self.free_slots.extend(self.slots.remove(&node));
         }
     }
+}
+
+/// Gives the places of those `nodes` that are among `kept`.
+pub(crate) fn renumbered(nodes: &HashSet<usize>, kept: &[usize]) -> HashSet<usize> {
+    nodes.iter().filter_map(|node| kept.binary_search(node).ok()).collect()
 }
 
 /// The plan of one pass.

@@ -164,6 +164,7 @@ impl<K: Kernels> Scored<'_, K> {
         let mut of_entropies = vec![0.0; of_tokens.len()];
         self.places.iter().zip(d_entropies).for_each(|(&[number, _], part)| of_entropies[number] += part);
         let tape = self.tape.context("nothing was kept for a backward pass")?;
-        tape.backward(self.head.backward(&self.policy.model, &of_tokens, &of_entropies), sums)
+        let d_hidden = self.head.backward(&self.policy.model, &of_tokens, &of_entropies);
+        K::hosting(|| tape.backward(d_hidden, sums))
     }
 }

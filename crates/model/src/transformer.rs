@@ -69,7 +69,7 @@ impl<K: Kernels> Pass<K> {
 
     /// In sampling, each layer has one of `caches`. A whole tree needs none.
     pub(crate) fn forward(&self, caches: &mut [LayerCache<K>]) -> Result<Passed<K>> {
-        Ok(self.run(caches, |_, _, _| {})?.0)
+        K::hosting(|| Ok(self.run(caches, |_, _, _| {})?.0))
     }
 
     /// Goes through a whole tree, and gives the means to differentiate that.
@@ -78,10 +78,12 @@ impl<K: Kernels> Pass<K> {
         let bytes = |&layer| self.nodes.tokens.len() * config.activation_bytes(layer, self.policy.lora.rank);
         let sizes = Vec::from_iter(config.layers.iter().map(bytes));
         let mut layers = Vec::new();
-        let (passed, last_output) = self.run(&mut [], |index, input, activations| {
-            // The last layers are kept, as they are the first to be freed.
-            let has_room = sizes[index..].iter().sum::<usize>() <= budget.activations;
-            layers.push((input, has_room.then_some(activations)));
+        let (passed, last_output) = K::hosting(|| {
+            self.run(&mut [], |index, input, activations| {
+                // The last layers are kept, as they are the first to be freed.
+                let has_room = sizes[index..].iter().sum::<usize>() <= budget.activations;
+                layers.push((input, has_room.then_some(activations)));
+            })
         })?;
         Ok((passed, Tape { pass: self, layers, last_output }))
     }

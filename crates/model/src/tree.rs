@@ -64,6 +64,34 @@ impl PrefixTree {
         self.children.remove(&(parent, token, 0));
     }
 
+    /// Gives `tips` and their ancestors, in rising order.
+    pub(crate) fn lineages(&self, tips: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let mut is_found = vec![false; self.size()];
+        for tip in tips {
+            self.lineage(tip).find(|&node| std::mem::replace(&mut is_found[node], true));
+        }
+        (0..self.size()).filter(|&node| is_found[node]).collect()
+    }
+
+    /// Keeps only some [`Self::lineages`], each node of which is then numbered by its place among them.
+    pub(crate) fn keep(&mut self, kept: &[usize]) {
+        let renumbered = |node: usize| kept.binary_search(&node).ok();
+        let children = std::mem::take(&mut self.children).into_iter().filter_map(|((parent, token, variant), node)| {
+            Some(((parent.and_then(renumbered), token, variant), renumbered(node)?))
+        });
+        self.children = children.collect();
+        let old = std::mem::take(&mut self.nodes);
+        for &node in kept {
+            let parent = old[node].parent.and_then(renumbered);
+            parent.inspect(|&parent| self.nodes[parent].child_count += 1);
+            self.nodes.push(Node { parent, child_count: 0, ..old[node] });
+        }
+    }
+
+    pub(crate) fn token(&self, node: usize) -> u32 {
+        self.nodes[node].token
+    }
+
     pub(crate) fn is_fork(&self, node: usize) -> bool {
         self.nodes[node].child_count > 1
     }

@@ -2,8 +2,10 @@
 
 #![allow(clippy::unwrap_used)]
 
+mod bf16_attention;
 mod branches;
 mod checkpoints;
+mod continuous;
 mod quantised;
 mod real;
 mod reference;
@@ -170,7 +172,8 @@ fn sharded_weights_give_the_same_model_and_a_lost_shard_is_named() {
 
 #[test]
 fn a_shared_cache_changes_no_sample_and_computes_each_prefix_once() {
-    let model = tiny(&tiny_model("granite4"));
+    // A mixture gets no drafts, which would be further nodes.
+    let model = tiny(&tiny_model("gpt_oss"));
     let prompts: Vec<Vec<u32>> = (0..3).map(|task| (0..40).chain([100 + task]).collect()).collect();
     let requests: Vec<_> = (0..12).map(|seed| request(&prompts[seed % 3], 0.5, seed as u64)).collect();
     let mut shared = sampler(&model);
@@ -187,17 +190,19 @@ fn a_shared_cache_changes_no_sample_and_computes_each_prefix_once() {
 }
 
 #[test]
-fn a_small_cache_changes_no_sample_and_only_costs_work() {
-    let mut model = tiny(&tiny_model("granite4"));
+fn a_small_cache_changes_no_sample_and_keeps_the_prefix_that_all_share() {
+    let mut model = tiny(&tiny_model("gpt_oss"));
     let prompts: Vec<Vec<u32>> = (0..6).map(|task| (0..40).chain([100 + task]).collect()).collect();
     let requests = Vec::from_iter(prompts.iter().zip(0..).map(|(prompt, seed)| request(prompt, 1.0, seed)));
     let runs = [usize::MAX, 100, 1].map(|tokens| {
         model.budget.cached_tokens = tokens;
         let mut sampler = sampler(&model);
-        (Vec::from_iter(sampler.sample(&requests).into_iter().map(Result::unwrap)), sampler.computed_tokens())
+        let completions = Vec::from_iter(sampler.sample(&requests).into_iter().map(Result::unwrap));
+        assert!(sampler.cached().size() <= tokens.max(41 + 16));
+        (completions, sampler.computed_tokens())
     });
     assert!(runs.iter().all(|(completions, _)| *completions == runs[0].0));
-    assert_eq!(runs.map(|(_, computed)| computed), [1, 2, 6].map(|waves| 40 * waves + 6 * 16));
+    assert_eq!(runs.map(|(_, computed)| computed), [40 + 6 * 16; 3]);
 }
 
 #[test]

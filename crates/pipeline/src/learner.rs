@@ -4,6 +4,7 @@ use std::sync::PoisonError;
 
 use anyhow::{Context as _, Result};
 use rollbook_bench::Effort;
+use rollbook_core::Sampler;
 use rollbook_journal::{Journal, PolicyId};
 use rollbook_model::AdapterFiles;
 use rollbook_rollout::Server;
@@ -20,6 +21,8 @@ use crate::context::Context;
 pub(crate) struct LazyLearner {
     loaded: Option<Box<dyn Learner>>,
     held: Option<Held>,
+    /// It is of the policy that is held, and has the prefixes that the stage at hand has computed.
+    sampler: Option<Box<dyn Sampler>>,
     /// `bench` reads this.
     pub effort: Effort,
 }
@@ -42,10 +45,33 @@ impl LazyLearner {
         let learner = load_once(&mut self.loaded, context, journal)?;
         if self.held.is_none_or(|held| held.policy != policy) {
             self.held = None;
+            self.sampler = None;
             restore(learner, context.settings(), journal, policy, false)?;
             self.held = Some(Held { policy, has_optimizer: false });
         }
         Ok(learner)
+    }
+
+    /// Gives a sampler of `policy`, which is the one that was kept if there is one.
+    pub(crate) fn take_sampler(
+        &mut self,
+        context: &Context<'_>,
+        journal: &Journal,
+        policy: PolicyId,
+    ) -> Result<Box<dyn Sampler>> {
+        match self.sampler.take().filter(|_| self.held.is_some_and(|held| held.policy == policy)) {
+            Some(kept) => Ok(kept),
+            None => self.for_sampling(context, journal, policy)?.sampler(),
+        }
+    }
+
+    pub(crate) fn keep_sampler(&mut self, sampler: Box<dyn Sampler>) {
+        self.sampler = Some(sampler);
+    }
+
+    /// Frees the sampler's cache.
+    pub(crate) fn drop_sampler(&mut self) {
+        self.sampler = None;
     }
 
     /// Gives the model under `policy` with its optimizer. Until [`Self::committed`], it counts as holding no policy.

@@ -44,6 +44,8 @@ pub use rollbook_journal::deletable;
 #[doc(hidden)]
 pub use rollbook_journal::{Change, Process, Standing};
 pub use rollbook_journal::{Milestone, Selection, Stage, StageStatus, Status, Success};
+#[doc(hidden)]
+pub use rollbook_model::Native;
 pub use rollbook_reward::{
     Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, Summary, default_params, parse_params,
 };

@@ -86,6 +86,7 @@ impl<'a> Run<'a> {
             train::check_may_train(&run.context.scripts().reward, &run.journal)?;
             Ok(false)
         })?;
+        self.worker.scores_ahead = self.context.settings().score.while_sampling;
         // On one machine, sampling ahead of the trainer would gain nothing and add staleness.
         self.as_stage(Stage::Rollout, |Self { context, journal, learner, worker }| {
             rollout::rollout(context, journal, learner, worker, 0)
@@ -128,6 +129,7 @@ impl<'a> Run<'a> {
         if outcome.as_ref().is_err_and(|error| error.is::<Damaged>()) && self.journal.find_lost()? {
             outcome = work(self);
         }
+        self.learner.drop_sampler();
         let outcome = match outcome {
             Err(error) if error.is::<Interrupted>() => {
                 self.context.progress.note(&format!("{stage}: {error:#}"));

@@ -9,7 +9,7 @@ use datafusion::datasource::MemTable;
 use datafusion::error::DataFusionError;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
-use rollbook_store::File;
+use rollbook_store::{File, Store, Table};
 use serde_json::json;
 use tokio::runtime::Handle;
 
@@ -23,11 +23,13 @@ use crate::engine::ENGINE;
 use crate::errors::explain;
 use crate::feed::Feed;
 use crate::files::{Files, Located};
+use crate::group_windows::plan_with_group_windows;
+use crate::locality::keeps_groups_apart;
 use crate::params::bind;
 use crate::script::Script;
 use crate::session::{Leaf, config, runtime_for, session, session_in};
 use crate::snapshot::{Rows, Snapshot};
-use crate::views::with_views;
+use crate::views::{CURRENT_REWARDS, with_views};
 
 /// How often a running query looks whether it is time to stop.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -62,6 +64,27 @@ impl Snapshot {
             }
             outcome => outcome.map_err(|error| explain(error, script)),
         }
+    }
+
+    /// Whether a stage's script gives the same rows on several steps together as on each alone.
+    #[doc(hidden)]
+    pub fn keeps_groups_apart(store: &Store, script: &Script, sees_one_reward: bool) -> Result<bool> {
+        // A cluster gives rows in an order of its own.
+        if ENGINE.get().is_some() || is_deep(&script.text)? {
+            return Ok(false);
+        }
+        // With these standing in, no table is a view.
+        let mut plain = Self::for_stage(store, Vec::new());
+        for (name, table) in [("tasks", "tasks"), (CURRENT_REWARDS.name, "rewards")] {
+            plain = plain.with_table(name, Rows::new(Table::named(table)?.schema(), Vec::new()));
+        }
+        let text = with_views(&script.text, true, |view| view != CURRENT_REWARDS.name);
+        let context = session(store, config(true, Effort::Quick))?;
+        let frame =
+            store.block_on(plain.plan(&context, script, &text, &|name, schema| Ok(Arc::new(Feed { name, schema }))));
+        Ok(frame.is_ok_and(|frame| {
+            frame.into_optimized_plan().is_ok_and(|plan| keeps_groups_apart(&plan, sees_one_reward))
+        }))
     }
 
     fn run_within_memory(&self, script: &Script, runtime: &Handle) -> Result<Rows> {
@@ -99,7 +122,7 @@ impl Snapshot {
         let rows = self.feed(format!("{effort:?} {shape} {}", script.text), effort, async || {
             let context = session(&self.store, config(true, effort))?;
             let frame = self.plan(&context, script, text, &|name, schema| Ok(Arc::new(Feed { name, schema }))).await?;
-            Ok(frame.create_physical_plan().await?)
+            Ok(plan_with_group_windows(frame).await?)
         });
         self.wait_for(runtime, rows)?
     }

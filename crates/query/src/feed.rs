@@ -24,11 +24,12 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::effort::Effort;
 use crate::errors::boxed;
+use crate::group_windows;
 use crate::session::{config, runtime_for};
 use crate::snapshot::{Rows, Snapshot};
 
 /// The operators that are known to keep nothing from one run to the next, once they are reset.
-const REUSABLE: [&str; 14] = [
+const REUSABLE: [&str; 15] = [
     "AggregateExec",
     "BoundedWindowAggExec",
     "CoalescePartitionsExec",
@@ -43,6 +44,7 @@ const REUSABLE: [&str; 14] = [
     "UnionExec",
     "UnnestExec",
     "WindowAggExec",
+    group_windows::NAME,
 ];
 /// What these functions give is fixed when a query is planned.
 const PLANNED_IN: [&str; 5] = ["now", "today", "current_date", "current_time", crate::functions::DECODE_TOKENS];
@@ -126,7 +128,7 @@ impl Snapshot {
                 .collect::<Result<Vec<_>, _>>()?;
             return rows.batches.iter().map(|batch| Ok(batch.project(&columns)?)).collect();
         };
-        self.store.batches(&self.files()[index], schema).await
+        self.read_file(&self.files()[index], schema).await
     }
 
     /// Runs the plan that `key` stands for. If none is known, `plan` makes it.

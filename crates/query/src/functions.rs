@@ -17,7 +17,8 @@ use datafusion::logical_expr::{ColumnarValue, ScalarUDF, Signature, SimpleScalar
 use rollbook_core::{Rng, tagged};
 use rollbook_store::Store;
 
-use crate::answer::{called_in_order, field_match, last_json};
+use crate::answer::{called_in_order, field_matches, last_json};
+use crate::exact_match::ExactMatch;
 use crate::numbers::{after_hashes, boxed, numeric_match};
 use crate::rates::{pass_at_k, pass_power_k, wilson};
 use crate::result_rows::{Found, rows_match};
@@ -32,6 +33,9 @@ const MAX_TURNS: f64 = 1e6;
 pub(crate) fn all(store: &Store) -> Vec<ScalarUDF> {
     let list = |item| DataType::new_list(item, true);
     let vocabularies = Vocabularies::new(store);
+    let field_match = function("field_match", &[&[Utf8, Utf8]], Float64, |columns| {
+        Ok(field_matches(text_pairs(columns)).collect::<Float64Array>())
+    });
     vec![
         function("tagged", &[&[Utf8, Utf8]], Utf8, |columns| {
             Ok(text_pairs(columns).map(|(text, tag)| tagged(text?, tag?)).collect::<StringArray>())
@@ -39,12 +43,8 @@ pub(crate) fn all(store: &Store) -> Vec<ScalarUDF> {
         function("last_json", &[&[Utf8]], Utf8, |columns| {
             Ok(texts(&columns[0]).map(|text| last_json(text?)).collect::<StringArray>())
         }),
-        function("field_match", &[&[Utf8, Utf8]], Float64, |columns| {
-            Ok(field_matches(columns).collect::<Float64Array>())
-        }),
-        function("exact_match", &[&[Utf8, Utf8]], Boolean, |columns| {
-            Ok(field_matches(columns).map(|share| Some(share? == 1.0)).collect::<BooleanArray>())
-        }),
+        field_match.clone(),
+        ExactMatch(field_match).into(),
         function("numeric_match", &[&[Utf8, Utf8], &[Utf8, Utf8, Float64]], Boolean, |columns| {
             let matches = text_pairs(columns).enumerate().map(|(row, (answer, expected))| {
                 let tolerance = columns.get(2).map_or(Some(None), |column| number(column, row).map(Some))?;
@@ -121,24 +121,6 @@ pub(crate) fn all(store: &Store) -> Vec<ScalarUDF> {
         of_numbers("wilson_low", |[successes, trials]| Some(wilson(successes, trials)?[0])),
         of_numbers("wilson_high", |[successes, trials]| Some(wilson(successes, trials)?[1])),
     ]
-}
-
-/// A group's rollouts share their expected answer, and often their own, so each is parsed once.
-fn field_matches(columns: &[ArrayRef]) -> impl Iterator<Item = Option<f64>> {
-    let mut task = ("", None);
-    let mut shares = Vec::new();
-    text_pairs(columns).map(move |(answer, expected)| {
-        if task.0 != expected? {
-            task = (expected?, serde_json::from_str(expected?).ok());
-            shares.clear();
-        }
-        if let Some(&(_, share)) = shares.iter().rev().take(8).find(|(known, _)| *known == answer) {
-            return share;
-        }
-        let share = field_match(answer, task.1.as_ref()?);
-        shares.push((answer, share));
-        share
-    })
 }
 
 fn json_schema_valid(columns: &[ArrayRef]) -> Result<BooleanArray> {

@@ -5,6 +5,7 @@
 //!
 //! A mistake in a script, or a result of the wrong shape for its stage, is a [`rollbook_core::BadInput`] that names the script.
 
+mod advantages;
 mod answer;
 mod chains;
 mod checked;
@@ -15,15 +16,24 @@ mod dialect;
 mod effort;
 pub mod engine;
 mod errors;
+mod exact_match;
 mod execution;
 mod feed;
 mod files;
 mod functions;
+mod grades;
+mod group_windows;
+mod locality;
+mod members;
 mod numbers;
 mod params;
+mod pieces;
+mod plan_search;
 mod rates;
+mod result;
 mod result_rows;
 mod returns;
+mod scores;
 mod script;
 mod session;
 mod snapshot;
@@ -33,8 +43,8 @@ mod version;
 mod views;
 mod vocabularies;
 
-#[doc(hidden)]
-pub use rates::wilson;
+pub use advantages::Advantage;
 pub use script::{Script, ScriptKind};
 pub use snapshot::{Member, Rows, Snapshot};
-pub use stages::Advantage;
+#[doc(hidden)]
+pub use {advantages::AdvantageColumns, members::Members, pieces::Pieces, rates::wilson};

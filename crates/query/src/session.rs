@@ -18,7 +18,7 @@ use crate::effort::{Effort, SPILL_COPIES};
 use crate::files::STORE_URL;
 use crate::functions;
 use crate::snapshot::{CHOSEN, Snapshot};
-use crate::views::{CORRECTED_TASKS, CURRENT_REWARDS, GRADED, OWN_REWARDS, VIEWS};
+use crate::views::{CORRECTED_TASKS, CURRENT_REWARDS, GRADED, OWN_REWARDS, SCORED, SCORED_SQL, VIEWS};
 
 const MEMORY_VARIABLE: &str = "ROLLBOOK_SQL_MEMORY_MB";
 const DEFAULT_MEMORY_MB: usize = 2048;
@@ -133,7 +133,11 @@ impl Snapshot {
             if view.name == GRADED[0] && !self.is_for_stage {
                 replace(context, "rewards", context.sql(OWN_REWARDS).await?)?;
             }
+            if view.name == GRADED[0] && !self.stand_ins.contains_key(SCORED) {
+                context.register_table(SCORED, context.sql(SCORED_SQL).await?.into_view())?;
+            }
             context.register_table(view.name, context.sql(view.sql).await?.into_view())?;
+            context.deregister_table(SCORED)?;
             context.deregister_table("rewards")?;
             context.register_table("rewards", all_rewards)?;
         }

@@ -1,19 +1,21 @@
 //! What a query sees: a fixed list of committed files, and rows that stand in for some.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
+use arrow::compute::{concat_batches, filter_record_batch};
 use arrow::datatypes::SchemaRef;
 use rollbook_core::{Record, StopReason};
 use rollbook_store::rows::RewardRow;
-use rollbook_store::{Compacted, File, Log, Row, Store, Survey, to_batch};
+use rollbook_store::{Compacted, File, Log, Row, Store, Survey, Table, to_batch};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::script::Script;
-use crate::views::{CURRENT_REWARDS, GRADED};
+use crate::members::Members;
+use crate::pieces::Pieces;
+use crate::views::CURRENT_REWARDS;
 
 /// The stand-in, and its column, for the ids of the rollouts that a snapshot is narrowed to.
 pub(crate) const CHOSEN: &str = "chosen_id";
@@ -78,7 +80,10 @@ pub struct Snapshot {
     pub(crate) copies: Arc<[Compacted]>,
     pub(crate) is_for_stage: bool,
     /// The rollouts that it is narrowed to.
-    only: Option<Arc<BTreeSet<String>>>,
+    pub(crate) only: Option<Arc<BTreeSet<String>>>,
+    /// Where those are one piece of a set, its rows are found through this.
+    piece: Option<(Arc<Pieces>, usize)>,
+    pub(crate) members: Arc<OnceLock<Members>>,
     pub(crate) max_rows: Option<usize>,
     /// Rows that stand in for whole tables or views, and for [`CHOSEN`].
     pub(crate) stand_ins: BTreeMap<&'static str, Rows>,
@@ -117,8 +122,17 @@ impl Snapshot {
     /// Only `files`, with `tasks` narrowed to those that their rollouts attempt. Queries run in one
     /// partition, so that the order of a sum never depends on timing.
     pub fn for_stage(store: &Store, files: Vec<File>) -> Self {
-        let (copies, only, stand_ins) = Default::default();
-        Self { store: store.clone(), files: files.into(), copies, is_for_stage: true, only, max_rows: None, stand_ins }
+        Self {
+            store: store.clone(),
+            files: files.into(),
+            copies: Arc::default(),
+            is_for_stage: true,
+            only: None,
+            piece: None,
+            members: Arc::default(),
+            max_rows: None,
+            stand_ins: BTreeMap::new(),
+        }
     }
 
     fn with_batch(mut self, name: &'static str, batch: RecordBatch) -> Self {
@@ -131,16 +145,33 @@ impl Snapshot {
         let Some(ids) = &rollout_ids else { return Ok(self) };
         let batch =
             RecordBatch::try_from_iter([(CHOSEN, Arc::new(StringArray::from_iter_values(&**ids)) as ArrayRef)])?;
-        Ok(Self { only: rollout_ids, ..self.with_batch(CHOSEN, batch) })
+        Ok(Self { only: rollout_ids, members: Arc::default(), ..self.with_batch(CHOSEN, batch) })
+    }
+
+    /// Tells one that is narrowed which of `pieces` its rollouts are.
+    #[doc(hidden)]
+    pub fn as_piece(self, pieces: &Arc<Pieces>, piece: usize) -> Self {
+        Self { piece: Some((pieces.clone(), piece)), ..self }
+    }
+
+    /// Gives one that is narrowed in the same way, of other files.
+    #[doc(hidden)]
+    pub fn with_files(&self, files: Vec<File>) -> Self {
+        Self { files: files.into(), members: Arc::default(), ..self.clone() }
     }
 
     /// Shows `rewards`, stored or not, if there are any, as the table and as the current ones.
     pub fn with_rewards(self, rewards: &[RewardRow]) -> Result<Self> {
-        if rewards.is_empty() {
-            return Ok(self);
+        Ok(self.with_reward_columns(to_batch(rewards)?))
+    }
+
+    /// The same, for rows that have the table's Arrow schema.
+    #[doc(hidden)]
+    pub fn with_reward_columns(self, rewards: RecordBatch) -> Self {
+        if rewards.num_rows() == 0 {
+            return self;
         }
-        let batch = to_batch(rewards)?;
-        Ok(self.with_batch(RewardRow::TABLE, batch.clone()).with_batch(CURRENT_REWARDS.name, batch))
+        self.with_batch(RewardRow::TABLE, rewards.clone()).with_batch(CURRENT_REWARDS.name, rewards)
     }
 
     /// Shows `rows`, if there are any, in place of their whole table.
@@ -161,15 +192,6 @@ impl Snapshot {
         Self { max_rows, ..self }
     }
 
-    /// Computes the graded views once, for the many rules that read them.
-    pub fn with_grades(mut self) -> Result<Self> {
-        for view in GRADED {
-            let rows = self.query(&Script::new(view, &format!("select * from {view}")))?;
-            self.stand_ins.insert(view, rows);
-        }
-        Ok(self)
-    }
-
     pub(crate) fn has_corrections(&self) -> bool {
         !self.stand_ins.contains_key("tasks") && self.files.iter().any(|file| file.table() == Some("corrections"))
     }
@@ -181,7 +203,40 @@ impl Snapshot {
 
     /// Its rollouts, in the order of their files.
     pub fn rollouts(&self) -> Result<Vec<Member>> {
-        let is_chosen = |row: &Member| self.only.as_ref().is_none_or(|only| only.contains(&row.rollout_id));
-        self.store.columns(&self.files, "rollouts", &["rollout_id", "stop_reason", "turn_count"], is_chosen)
+        let members = self.members()?;
+        let member = |place| {
+            let rollout_id = members.ids.value(place).to_owned();
+            Ok(Member { rollout_id, stop_reason: members.stop_reason(place)?, turn_count: members.turn_count(place) })
+        };
+        (0..members.count()).map(member).collect()
+    }
+
+    /// Reads some columns of a table's files, among them `rollout_id`, for its rollouts alone.
+    #[doc(hidden)]
+    pub fn columns(&self, table: &str, names: &[&str]) -> Result<RecordBatch> {
+        let schema = Table::named(table)?.schema_of(names)?;
+        let id = schema.index_of("rollout_id")?;
+        let mut batches = Vec::new();
+        for file in self.files.iter().filter(|file| file.table() == Some(table)) {
+            for batch in self.store.block_on(self.read_file(file, schema.clone()))? {
+                batches.push(match self.only.as_ref().filter(|_| self.piece.is_none()) {
+                    None => batch,
+                    Some(only) => {
+                        let is_chosen =
+                            BooleanArray::from_unary(batch.column(id).as_string::<i32>(), |id| only.contains(id));
+                        filter_record_batch(&batch, &is_chosen)?
+                    }
+                });
+            }
+        }
+        Ok(concat_batches(&schema, &batches)?)
+    }
+
+    /// It may give the rows of other rollouts too.
+    pub(crate) async fn read_file(&self, file: &File, schema: SchemaRef) -> Result<Vec<RecordBatch>> {
+        match &self.piece {
+            Some((pieces, piece)) => pieces.read(&self.store, file, schema, *piece).await,
+            None => self.store.batches(file, schema).await,
+        }
     }
 }

@@ -11,7 +11,7 @@ use crate::depth::{is_deep, on_large_stack};
 use crate::dialect::{parse, words};
 use crate::errors::explain;
 use crate::script::Script;
-use crate::views::VIEWS;
+use crate::views::{GRADED, SCORED_SQL, VIEWS};
 
 /// The functions and operators whose results have been corrected since release d311aea. Raise the number with each correction.
 const REVISIONS: [(&str, u32); 2] = [("numeric_match", 2), ("^", 2)];
@@ -29,7 +29,7 @@ fn corrections(words: &[String]) -> Record {
         .collect();
     for view in VIEWS.iter().filter(|view| words.iter().any(|word| word.trim_matches(['"', '`']) == view.name)) {
         let Some(released) = view.released else { continue };
-        let own = self::words(view.sql);
+        let own = self::words(&[view.sql, if view.name == GRADED[0] { SCORED_SQL } else { "" }].concat());
         found.extend(corrections(&own));
         let now = fingerprint(own.into());
         if now != released {

@@ -22,6 +22,10 @@ pub(crate) const CORRECTED_TASKS: &str = include_str!("../../../sql/views/correc
 
 pub(crate) const OWN_REWARDS: &str = include_str!("../../../sql/views/own_rewards.sql");
 
+/// Only `graded_rollouts` can read this.
+pub(crate) const SCORED: &str = "scored_rollouts";
+pub(crate) const SCORED_SQL: &str = include_str!("../../../sql/views/scored_rollouts.sql");
+
 pub(crate) const GRADED: [&str; 2] = ["graded_rollouts", "graded_groups"];
 
 /// Each may read those before it.
@@ -56,7 +60,8 @@ pub(crate) const VIEWS: [View; 5] = [
 /// `sql` in lower case, followed by the views that it needs. Whatever it could read is named in that.
 pub(crate) fn with_views(sql: &str, is_for_stage: bool, is_computed: impl Fn(&str) -> bool) -> String {
     VIEWS.iter().rev().fold(sql.to_lowercase(), |text, view| {
+        let scored = if view.name == GRADED[0] && is_computed(SCORED) { SCORED_SQL } else { "" };
         let own_rewards = if view.name == GRADED[0] && !is_for_stage { OWN_REWARDS } else { "" };
-        if text.contains(view.name) && is_computed(view.name) { text + view.sql + own_rewards } else { text }
+        if text.contains(view.name) && is_computed(view.name) { text + view.sql + scored + own_rewards } else { text }
     })
 }

@@ -20,6 +20,6 @@ pub use rescore::{Agreement, Comparison, Fork, HeldOut, Move, Report, Rescore, S
 #[doc(hidden)]
 pub use {
     params::{refuse_uses, with_params},
-    reward::{Reward, ScorerFailed, Scoring, Terms, is_success},
+    reward::{EndedGroups, Reward, ScorerFailed, Scoring, Terms, is_success, score_ahead},
     whole_sets::{audit_steps, score_set, score_unless_down},
 };

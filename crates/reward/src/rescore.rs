@@ -1,5 +1,6 @@
 //! `rescore`: runs a reward on stored rollouts, and says what it would have taught.
 
+mod batches;
 mod choice;
 mod compare;
 mod pairs;
@@ -14,7 +15,7 @@ use anyhow::Result;
 use rayon::prelude::*;
 use rollbook_core::{Progress, Record, StopReason};
 use rollbook_journal::{Journal, RolloutSet, Selection};
-use rollbook_query::{Script, ScriptKind};
+use rollbook_query::{Script, ScriptKind, Snapshot};
 use rollbook_store::Store;
 
 use crate::params::with_params;
@@ -24,8 +25,8 @@ use totals::Totals;
 
 pub use report::{Agreement, Comparison, Fork, HeldOut, Move, Report, Summary};
 
-/// Steps whose results are gathered at once.
-const STEPS_AT_ONCE: usize = 128;
+/// The batches of steps whose results are gathered at once.
+const BATCHES_AT_ONCE: usize = 128;
 
 /// What to rescore, and with what.
 #[derive(Clone, Debug)]
@@ -57,6 +58,8 @@ struct Job<'r> {
     rescore: &'r Rescore,
     choices: &'r Choices,
     method: &'r Script,
+    /// Whether several steps can go through one query.
+    keeps_groups_apart: bool,
     /// The rollouts that pass the selection's filter.
     filtered: Option<BTreeSet<String>>,
     progress: &'r dyn Progress,
@@ -70,8 +73,10 @@ impl Rescore {
         let method =
             &with_params(Script::find(ScriptKind::Advantage, &self.method, Path::new(""))?, &self.method_params)?;
         choices.check(store)?;
-        let job =
-            Job { rescore: self, choices, method, filtered: self.selection.filtered(store, &journals)?, progress };
+        let keeps_groups_apart =
+            choices.keep_groups_apart(store)? && Snapshot::keeps_groups_apart(store, method, true)?;
+        let filtered = self.selection.filtered(store, &journals)?;
+        let job = Job { rescore: self, choices, method, keeps_groups_apart, filtered, progress };
         // If another writer stores some of the same rows first, those stand, and the rest are computed again.
         loop {
             let mut totals = Totals::default();
@@ -113,26 +118,41 @@ impl<'r> Job<'r> {
         let threads =
             rayon::ThreadPoolBuilder::new().num_threads(2 * std::thread::available_parallelism()?.get()).build()?;
         let mut done = 0;
-        let at_once = if self.choices.are_cheap() { STEPS_AT_ONCE } else { 1 };
+        let at_once = if self.choices.are_cheap() { BATCHES_AT_ONCE } else { 1 };
+        let sets = self.selected(journal, sets)?;
+        let batches = batches::of(journal, &sets, self.keeps_groups_apart);
         // An import is large, and so is worked on alone.
-        let kinds = sets.chunk_by(|a, b| matches!((a, b), (RolloutSet::Round(_), RolloutSet::Round(_))));
-        for some in kinds.flat_map(|sets| sets.chunks(at_once)) {
+        let kinds = batches.chunk_by(|a, b| matches!((a[0], b[0]), (RolloutSet::Round(_), RolloutSet::Round(_))));
+        for some in kinds.flat_map(|batches| batches.chunks(at_once)) {
             self.progress.advance("steps and imports", done, sets.len() as u64);
-            let of_set = |journal, set| {
+            let of_batch = |journal, batch: &[RolloutSet]| {
                 let mut pending = Pending::default();
-                (self.of_set(run, Scoring { journal, set, only: None, progress: self.progress }, &mut pending), pending)
+                (self.of_batch(run, Scoring::of_sets(journal, batch.to_vec(), self.progress), &mut pending), pending)
             };
-            let results = match *some {
-                [set] if !self.rescore.is_dry_run => vec![of_set(Access::Write(journal), set)],
-                _ => threads.install(|| some.par_iter().map(|&set| of_set(Access::Read(journal), set)).collect()),
+            let results = match some {
+                [batch] if !self.rescore.is_dry_run => vec![of_batch(Access::Write(journal), batch)],
+                _ => threads.install(|| {
+                    some.par_iter().with_max_len(1).map(|batch| of_batch(Access::Read(journal), batch)).collect()
+                }),
             };
             let (results, written): (Vec<_>, Vec<_>) = results.into_iter().unzip();
             written.into_iter().for_each(|rows| pending.append(rows));
             results.into_iter().try_for_each(|result| result.map(|result| totals.add(result)))?;
-            done += some.len() as u64;
+            done += some.iter().map(Vec::len).sum::<usize>() as u64;
         }
         self.progress.advance("steps and imports", 1, 1);
         Ok(())
+    }
+
+    /// Leaves out the rounds of which no rollout passes the filter.
+    fn selected(&self, journal: &Journal, sets: Vec<RolloutSet>) -> Result<Vec<RolloutSet>> {
+        let Some(filtered) = &self.filtered else { return Ok(sets) };
+        let selected = sets.into_par_iter().map(|set| {
+            let RolloutSet::Round(_) = set else { return Ok(Some(set)) };
+            let snapshot = Snapshot::for_stage(journal.store(), journal.set_files(set, |_| false));
+            Ok(snapshot.members()?.ids.iter().flatten().any(|id| filtered.contains(id)).then_some(set))
+        });
+        selected.filter_map(Result::transpose).collect()
     }
 }
 

@@ -1,5 +1,8 @@
 //! Rewards and evaluations, whatever they are written in, and running them on stored rollouts.
 
+mod ahead;
+mod asked;
+mod columns;
 mod input;
 mod pending;
 mod read;
@@ -8,24 +11,24 @@ mod trainer_input;
 mod verdicts;
 mod versions;
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use rollbook_chat::Vocabulary;
 use rollbook_core::{Record, Score, StopReason, fingerprint, refuse};
 use rollbook_journal::{IMPORTED, imported_version, score_key};
 use rollbook_query::{Script, Snapshot};
-use rollbook_scorer::{Pool, Scorer};
 use rollbook_store::Store;
-use rollbook_store::rows::{Language, RewardKind, RewardRow, RewardVersionRow, VerdictRow, to_json_column};
+use rollbook_store::rows::{Language, RewardKind, RewardRow, RewardVersionRow, to_json_column};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub use ahead::{EndedGroups, score_ahead};
+use asked::Asked;
+pub(crate) use columns::{Advantages, Scores, indices};
 pub(crate) use pending::Pending;
 pub(crate) use read::is_file;
+pub(crate) use scoring::Access;
 pub use scoring::Scoring;
-pub(crate) use scoring::{Access, Scores};
 pub use verdicts::ScorerFailed;
 
 /// One version of a reward or an evaluation.
@@ -61,17 +64,6 @@ enum How {
     Scorer(Asked),
     /// It cannot be run here, and has only the scores that are stored.
     Stored,
-}
-
-/// A program or a model, with what it has been asked.
-struct Asked {
-    scorer: Box<dyn Scorer>,
-    version: String,
-    pool: Mutex<Pool>,
-    /// By input hash; `None` until the store has been read.
-    known: Mutex<Option<HashMap<String, VerdictRow>>>,
-    /// The tokenizer that was last needed, after the path of its file.
-    vocabulary: Mutex<Option<(String, Arc<Vocabulary>)>>,
 }
 
 impl Terms {
@@ -191,6 +183,16 @@ impl Reward {
     /// Whether scoring takes no program and no model.
     pub fn is_cheap(&self) -> bool {
         !matches!(self.how, How::Scorer(_)) && self.uses.iter().all(Self::is_cheap)
+    }
+
+    /// Whether it gives the same scores on several steps together as on each alone.
+    pub(crate) fn keeps_groups_apart(&self, store: &Store) -> Result<bool> {
+        let is_own_apart = match &self.how {
+            How::Sql(script) => Snapshot::keeps_groups_apart(store, script, self.uses.len() <= 1)?,
+            How::Scorer(_) => false,
+            How::Stored => true,
+        };
+        self.uses.iter().try_fold(is_own_apart, |all, used| Ok(all && used.keeps_groups_apart(store)?))
     }
 
     /// Whether each score costs a call of a model.

@@ -36,9 +36,8 @@ fn score_anew(
         return Ok(false);
     }
     scoring.keep(|scoring, pending| pending.add_scores(scoring, &scores))?;
-    let reasons: Vec<_> = scores.rows.iter().filter_map(|row| Some(row.missing_reason?.to_string())).collect();
-    if !reasons.is_empty() {
-        let missing = list_counts(reasons.iter().map(String::as_str));
+    let missing = list_counts(scores.missing_reasons().iter().flatten());
+    if !missing.is_empty() {
         progress.note(&format!("score: `{}` gave no value for some rollouts of {set}: {missing}", reward.name));
     }
     Ok(true)

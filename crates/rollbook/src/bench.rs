@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use rollbook_core::BlameInput;
-use rollbook_pipeline::{Bench, Gap, Progress, Subject, Timing, Work};
+use rollbook_pipeline::{Bench, Gap, Native, Progress, Subject, Timing, Work};
 use rollbook_store::Store;
 use serde_json::json;
 
@@ -137,6 +137,8 @@ pub(crate) fn run(args: BenchArgs, progress: &dyn Progress, out: &mut impl Write
             let rows = rows.into_iter().map(|(timing, peak)| {
                 let mut row = json!(timing);
                 row["peak_bytes"] = peak.into();
+                row["arithmetic_limit"] =
+                    timing.gpu_bytes.is_none().then(|| Native::arithmetic_limit(timing.precision)).into();
                 row
             });
             Ok(writeln!(out, "{}", serde_json::Value::from_iter(rows))?)

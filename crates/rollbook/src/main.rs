@@ -46,8 +46,8 @@ use crate::stages::single;
 
 fn main() -> ExitCode {
     let Args { command, verbose } = Args::parse();
-    // The viewer lives beside a trainer, which needs the memory more.
-    if !matches!(command, Command::Ui { .. }) {
+    // These often run beside a trainer, which needs the memory more.
+    if !matches!(command, Command::Ui { .. } | Command::Diagnose(_) | Command::Report { .. }) {
         allocator::keep_freed_memory();
     }
     let console = Console::default();

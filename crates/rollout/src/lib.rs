@@ -1,12 +1,13 @@
 //! Plays episodes: with rollbook's own agent loop or an outside agent, on the built-in sampler or a server.
 //!
-//! Each episode has a thread. On the built-in sampler they advance together, one turn at a time, so that what
-//! the sampler is asked, and with it every sampled token, depends on the seeds alone and never on timing.
+//! Each episode has a thread. On a CPU they join and leave the built-in sampler's batch one by one, which changes no token.
+//! On a GPU it would, so there they advance together, a turn at a time, and what is sampled depends on the seeds alone.
 //!
 //! A [`Harness`] plays one episode for each [`Start`], from a [`Policy`]. It returns no error: a failure ends only its own
 //! episode, whose stop reason says so.
 
 mod agent;
+mod arena;
 mod batcher;
 mod gateway;
 mod openai;
@@ -18,12 +19,13 @@ mod verifiers;
 
 use std::time::Duration;
 
-use anyhow::anyhow;
 use rollbook_chat::Chat;
-use rollbook_core::{Episode, RoutedEpisode, Sampler, Sampling, Task};
+use rollbook_core::{Episode, Sampler, Sampling, Task};
 use rollbook_env::Environment;
 
 pub use agent::{Agent, AgentSettings};
+#[doc(hidden)]
+pub use arena::{Arena, Manner};
 pub use gateway::PolicyServer;
 #[doc(hidden)]
 pub use recital::Recital;
@@ -32,12 +34,6 @@ pub use servers::probe::ServerProbe;
 pub use servers::{SamplerKind, SamplerSettings, Served, Server};
 #[doc(hidden)]
 pub use verifiers::{Verifiers, VerifiersSettings};
-
-use crate::recorder::{Recorder, Seat, environment_failed};
-
-/// An outside agent may never call again, and an episode may be waiting for another's OpenEnv session. With either, the
-/// sampler waits only this long for more calls to join a batch.
-const LINGER: Duration = Duration::from_millis(150);
 
 /// The budgets of one episode. Each has its own stop reason.
 #[derive(Clone, Copy, Debug)]
@@ -89,41 +85,9 @@ pub struct Harness<'a> {
 impl Harness<'_> {
     /// Plays one episode for each start, and returns them in that order. A failure ends only the episode that it happened in.
     pub fn play(&self, policy: Policy<'_>, starts: &[Start<'_>]) -> Vec<Episode> {
-        self.play_routed(policy, starts, false).into_iter().map(|routed| routed.episode).collect()
-    }
-
-    /// The same. If it `wants_routes`, the policy is asked which experts each token went to.
-    #[doc(hidden)]
-    pub fn play_routed(&self, policy: Policy<'_>, starts: &[Start<'_>], wants_routes: bool) -> Vec<RoutedEpisode> {
-        let (seats, local): (Vec<_>, _) = match policy {
-            Policy::Local(sampler) => {
-                let linger = (self.agent.is_some() || self.environment.gives_rewards()).then_some(LINGER);
-                let (seats, batcher) = batcher::seats(starts.len(), sampler.context_length(), linger);
-                (seats.into_iter().map(Seat::Local).collect(), Some((batcher, sampler)))
-            }
-            Policy::Served(served) => (starts.iter().map(|_| Seat::Served(served)).collect(), None),
-        };
-        std::thread::scope(|scope| {
-            let threads = Vec::from_iter(starts.iter().zip(seats).map(|(start, seat)| {
-                std::thread::Builder::new().spawn_scoped(scope, move || {
-                    let mut recorder = Recorder::new(&seat, self.sampling, self.budgets, start.seed);
-                    recorder.routes = wants_routes.then(Vec::new);
-                    let stop = match self.agent {
-                        Some(agent) => agent.play(self.chat, start, &mut recorder),
-                        None => tool_loop::play(self.chat, self.environment, start.task, &mut recorder),
-                    };
-                    recorder.finish(stop)
-                })
-            }));
-            if let Some((batcher, sampler)) = local {
-                batcher.drive(sampler);
-            }
-            let episodes = threads.into_iter().map(|thread| thread?.join().map_err(|_| anyhow!("the episode crashed")));
-            let failed = |cause| RoutedEpisode {
-                episode: environment_failed(cause).end(Episode::new(Vec::new())),
-                routes: Vec::new(),
-            };
-            episodes.map(|episode| episode.unwrap_or_else(failed)).collect()
-        })
+        let is_continuous = matches!(&policy, Policy::Local(sampler) if sampler.is_batch_invariant());
+        let played =
+            self.with_arena(policy, Manner { wants_routes: false, is_continuous }, |arena| arena.play_all(starts));
+        played.into_iter().map(|routed| routed.episode).collect()
     }
 }

@@ -10,12 +10,13 @@ use rollbook_core::{
 };
 
 use crate::Budgets;
-use crate::batcher::LocalSeat;
+use crate::batcher::Place;
 use crate::servers::Served;
 
 /// One episode's way to the policy.
+#[derive(Clone, Copy)]
 pub(crate) enum Seat<'a> {
-    Local(LocalSeat),
+    Local { place: &'a Place, context_length: usize },
     Served(Served<'a>),
 }
 
@@ -127,7 +128,7 @@ impl<'a> Recorder<'a> {
     /// How many tokens a turn may sample after `used`, and the budget that sets that.
     fn room(&self, used: usize, asked: Option<usize>) -> (usize, StopReason) {
         let context_length = match self.seat {
-            Seat::Local(seat) => seat.context_length,
+            Seat::Local { context_length, .. } => *context_length,
             Seat::Served(served) => served.context_length,
         };
         let context = (context_length.saturating_sub(used), StopReason::ContextLimit);
@@ -184,7 +185,7 @@ impl<'a> Recorder<'a> {
                 let said = server.converse(prompt, &strays, request);
                 said.map(|(reply, finish)| Written { reply, finish, is_closed: false, stop: None })
             }
-            (_, Seat::Local(seat)) => seat.sample(request, known_routes).and_then(&mut take),
+            (_, Seat::Local { place, .. }) => place.sample(request, known_routes).and_then(&mut take),
             (_, Seat::Served(served)) => served.sample(request, known_routes).and_then(&mut take),
         };
         let Written { mut reply, finish, is_closed, stop } = answer.map_err(sampler_failed)?;

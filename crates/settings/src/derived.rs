@@ -106,6 +106,7 @@ impl ModelSettings {
     /// Gives the model as these settings have it read and adapted.
     pub fn applied_to(&self, mut files: ModelFiles) -> Result<ModelFiles> {
         files.config.quantize(self.quantize);
+        files.config.allow_bf16_attention(self.bf16_attention);
         if self.lora_experts {
             files.config.adapt_experts().blame("model.lora_experts is set")?;
         }

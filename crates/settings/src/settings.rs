@@ -116,6 +116,8 @@ sections! {
         kernels: KernelSet = KernelSet::Tuned,
         /// `bf16` or `f32`. By default `bf16` on a GPU, and on a CPU for weights that were saved so.
         precision: Option<Precision> = None,
+        /// Whether a model in `bf16` [attends in bf16 too](models.md#attention-in-bf16), on a CPU where that is faster.
+        bf16_attention: bool = false,
         /// `8` or `4`: keep the layers' weights in [that many bits](models.md#quantising), for sampler and trainer alike.
         quantize: Option<usize> = None,
         /// The rank of the adapter on every linear layer.
@@ -194,8 +196,11 @@ sections! {
         max_invalid_calls: usize = 3,
         /// Time per episode, which it shares with the episodes beside it.
         max_seconds: f64 = 1800.0,
-        /// Episodes sampled at once, in whole groups. They share one worker, one KV cache and one commit.
+        /// Episodes sampled at once, in whole groups. It is also the size of a set, whose groups share one worker and one commit.
         max_concurrency: usize = 64,
+        /// Whether episodes [join and leave the batch](architecture.md#the-sampler) one by one. By default they do, except with the built-in sampler on a GPU, where tokens would then depend on timing.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        continuous_batching: Option<bool> = None,
     }
 
     /// The training reward.
@@ -210,6 +215,8 @@ sections! {
         skip_failed: bool = false,
         /// Stop reasons that get no reward, so that those rollouts are neither trained on nor compared with.
         abstain_on: Vec<StopReason> = vec![StopReason::TimeLimit],
+        /// In `run`, ask a program or a model about each group [as soon as it ends](rewards.md#scoring-while-sampling).
+        while_sampling: bool = false,
     }
 
     /// From rewards to advantages.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use rollbook_core::{fingerprint, sha256};
 use serde::{Deserialize, Serialize};
 
-use crate::encoding::{decode, writer};
+use crate::encoding::{Opened, writer};
 use crate::file::{Bounds, File};
 use crate::log::Log;
 use crate::table::Table;
@@ -86,7 +86,7 @@ impl Log {
     fn copy(&self, table: &Table, sources: &[&File]) -> Result<Compacted> {
         let mut writer = writer(table.schema())?;
         for file in sources {
-            for batch in decode(self.store.read(file)?, table.schema())? {
+            for batch in Opened::new(self.store.read(file)?)?.decode(table.schema())? {
                 writer.write(&batch?)?;
                 if writer.memory_size() > MAX_OPEN_GROUP_BYTES {
                     writer.flush()?;

@@ -1,6 +1,7 @@
 //! The outputs of one piece of work, before they are committed.
 
 use anyhow::Result;
+use arrow::array::RecordBatch;
 use bytes::Bytes;
 use serde::Serialize;
 use serde_json::Value;
@@ -54,12 +55,16 @@ impl Draft {
 
     /// Adds all the rows for one table of this draft, or of its present part.
     pub fn add_rows<R: Row>(&mut self, rows: &[R]) -> Result<()> {
-        let is_repeat =
-            self.outputs.iter().any(|(output, ..)| matches!(output, Output::Table(table) if *table == R::TABLE));
-        anyhow::ensure!(!is_repeat, "a draft has one file for the table {}", R::TABLE);
-        if !rows.is_empty() {
-            let batch = to_batch(rows)?;
-            self.outputs.push((Output::Table(R::TABLE), encode(&batch)?, Bounds::of(&batch)));
+        self.add_batch(R::TABLE, &to_batch(rows)?)
+    }
+
+    /// The same, for rows that have the table's Arrow schema.
+    #[doc(hidden)]
+    pub fn add_batch(&mut self, table: &'static str, rows: &RecordBatch) -> Result<()> {
+        let is_repeat = self.outputs.iter().any(|(output, ..)| matches!(output, Output::Table(own) if *own == table));
+        anyhow::ensure!(!is_repeat, "a draft has one file for the table {table}");
+        if rows.num_rows() > 0 {
+            self.outputs.push((Output::Table(table), encode(rows)?, Bounds::of(rows)));
         }
         Ok(())
     }

@@ -25,8 +25,10 @@ mod parts;
 #[doc(hidden)]
 mod presence;
 mod reading;
+mod recent;
 pub mod rows;
 mod store;
+mod summary;
 mod table;
 mod verify;
 

@@ -11,11 +11,10 @@ use serde_json::Value;
 use crate::attempt::new_attempt;
 use crate::file::File;
 use crate::store::Store;
+use crate::summary::Compressed;
 
 pub(crate) const COMMITS: &str = "_commits";
 const MAX_RUN_NAME: usize = 100;
-/// A new summary is written after this many markers, or commits.
-const SUMMARY_EVERY: usize = 8;
 
 /// One piece of work, with its outputs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,14 +79,14 @@ pub(crate) fn is_run_name(name: &str) -> bool {
 }
 
 /// All that some first markers say. It is also what a summary holds.
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 pub(crate) struct History {
     pub markers: usize,
     /// The id of the last.
     pub last: String,
     pub commits: Vec<Commit>,
     pub aborted: HashSet<String>,
-    removed: HashSet<String>,
+    pub removed: HashSet<String>,
 }
 
 /// The commits of one run, as far as they have been read.
@@ -97,6 +96,7 @@ pub struct Log {
     pub(crate) history: History,
     /// Where its next outputs go, and how many are there.
     pub(crate) attempt: (String, AtomicUsize),
+    pub(crate) compressed: Compressed,
 }
 
 impl Log {
@@ -136,6 +136,7 @@ impl Log {
             run: run.to_owned(),
             history: History::default(),
             attempt: (new_attempt(run), 0.into()),
+            compressed: Compressed::default(),
         })
     }
 
@@ -170,28 +171,6 @@ impl Log {
             self.store.describe("policies")
         ))
         .into()
-    }
-
-    /// A summary only saves time, so one that is damaged, or is of markers that have been replaced, is passed over.
-    fn summary(&self) -> Result<Option<History>> {
-        let json = self.store.get(&self.summary_path())?.and_then(|bytes| zstd::decode_all(&*bytes).ok());
-        let Some(summary) = json.and_then(|json| serde_json::from_slice::<History>(&json).ok()) else {
-            return Ok(None);
-        };
-        Ok(self.marker(summary.markers)?.is_some_and(|last| last.id == summary.last).then_some(summary))
-    }
-
-    /// Of racing writers the last wins, even with an older summary, which does no harm.
-    pub(crate) fn summarise(&self, own: &Marker) {
-        if self.history.markers.is_multiple_of(SUMMARY_EVERY) || own.commits.len() >= SUMMARY_EVERY {
-            let write = || {
-                let mut encoder = zstd::Encoder::new(Vec::new(), 1)?;
-                encoder.include_checksum(true)?;
-                std::io::Write::write_all(&mut encoder, &serde_json::to_vec(&self.history)?)?;
-                self.store.put(&self.summary_path(), encoder.finish()?.into())
-            };
-            write().ok();
-        }
     }
 
     /// The run's name.

@@ -1,7 +1,6 @@
 //! Reading committed files.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use arrow::array::RecordBatch;
@@ -11,39 +10,14 @@ use futures::{StreamExt, TryStreamExt};
 use rollbook_core::{Damaged, sha256};
 use serde::de::DeserializeOwned;
 
-use crate::encoding::decode;
+use crate::encoding::Opened;
 use crate::file::File;
+use crate::recent::{Kept, MAX_FILE_BYTES};
 use crate::store::{REQUESTS_AT_ONCE, Store};
 use crate::table::{Row, Table};
 
 /// The tables that each query of a stage reads again.
 const REREAD: [&str; 2] = ["rollouts", "tasks"];
-const MAX_KEPT_FILES: usize = 24;
-const MAX_KEPT_BYTES: usize = 16 << 20;
-
-/// A file's content, and the sets of its columns that have been decoded.
-struct Kept {
-    bytes: Bytes,
-    decoded: Mutex<Vec<(SchemaRef, Vec<RecordBatch>)>>,
-}
-
-/// The files that were read last, by their hashes. A committed file never changes.
-#[derive(Clone, Default)]
-pub(crate) struct Recent(Arc<Mutex<VecDeque<Entry>>>);
-
-type Entry = (String, Arc<Kept>);
-
-impl Recent {
-    /// Gives the file if it is there or is `new`, and moves it to the front.
-    fn touch(&self, file: &File, new: Option<Arc<Kept>>) -> Option<Arc<Kept>> {
-        let mut files = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let old = files.iter().position(|(hash, _)| *hash == file.sha256).and_then(|at| files.remove(at));
-        let entry = old.or_else(|| Some((file.sha256.clone(), new?)))?;
-        files.push_front(entry.clone());
-        files.truncate(MAX_KEPT_FILES);
-        Some(entry.1)
-    }
-}
 
 impl Store {
     /// The content of a committed file, checked against the hash in its marker.
@@ -77,31 +51,20 @@ impl Store {
 
     /// Some columns of a table's file.
     pub async fn batches(&self, file: &File, schema: SchemaRef) -> Result<Vec<RecordBatch>> {
-        let decode = |bytes| {
-            decode(bytes, schema.clone())
-                .and_then(Iterator::collect::<Result<Vec<_>>>)
-                .with_context(|| self.describe(&file.path))
-        };
-        if file.size > MAX_KEPT_BYTES || !file.table().is_some_and(|table| REREAD.contains(&table)) {
-            return decode(self.fetch(file).await?);
+        let place = || self.describe(&file.path);
+        if file.size > MAX_FILE_BYTES || !file.table().is_some_and(|table| REREAD.contains(&table)) {
+            let batches = Opened::new(self.fetch(file).await?).and_then(|opened| opened.decode(schema)?.collect());
+            return batches.with_context(place);
         }
-        let kept = match self.recent.touch(file, None) {
+        let kept = match self.recent.touch(&file.sha256, None) {
             Some(kept) => kept,
-            None => Arc::new(Kept { bytes: self.fetch(file).await?, decoded: Mutex::default() }),
+            None => {
+                let kept = Arc::new(Kept::new(self.fetch(file).await?).with_context(place)?);
+                self.recent.touch(&file.sha256, Some(kept.clone()));
+                kept
+            }
         };
-        self.recent.touch(file, Some(kept.clone()));
-        let mut decoded = kept.decoded.lock().unwrap_or_else(PoisonError::into_inner);
-        let has_all = |known: &SchemaRef| {
-            schema.fields().iter().map(|field| known.index_of(field.name()).ok()).collect::<Option<Vec<_>>>()
-        };
-        if let Some((indices, batches)) = decoded.iter().find_map(|(known, batches)| Some((has_all(known)?, batches))) {
-            return batches.iter().map(|batch| Ok(batch.project(&indices)?)).collect();
-        }
-        let batches = decode(kept.bytes.clone())?;
-        if batches.iter().map(RecordBatch::get_array_memory_size).sum::<usize>() <= MAX_KEPT_BYTES {
-            decoded.push((schema.clone(), batches.clone()));
-        }
-        Ok(batches)
+        kept.batches(schema).with_context(place)
     }
 
     /// The rows in those of `files` that belong to the table of `R`, in order.
@@ -122,10 +85,8 @@ impl Store {
         names: &[&str],
         keep: impl Fn(&T) -> bool,
     ) -> Result<Vec<T>> {
-        let whole = Table::named(table)?.schema();
         let mut rows = Vec::new();
-        let schema =
-            Arc::new(whole.project(&names.iter().map(|name| whole.index_of(name)).collect::<Result<Vec<_>, _>>()?)?);
+        let schema = Table::named(table)?.schema_of(names)?;
         for file in files.iter().filter(|file| file.table() == Some(table)) {
             for batch in self.block_on(self.batches(file, schema.clone()))? {
                 let all: Vec<T> = serde_arrow::from_record_batch(&batch).with_context(|| self.describe(&file.path))?;

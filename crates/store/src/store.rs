@@ -19,7 +19,7 @@ use crate::attempt::{attempt_path, new_id};
 use crate::file::File;
 use crate::location::{Bucket, Location};
 use crate::log::{COMMITS, Log, is_run_name};
-use crate::reading::Recent;
+use crate::recent::Recent;
 
 const FORMAT_FILE: &str = "_format.json";
 const FORMAT_VERSION: u64 = 1;
@@ -44,7 +44,9 @@ struct Workers {
 
 impl Workers {
     fn new() -> Result<Self> {
-        let runtime = Runtime::new()?;
+        // Unchecked, a commit of thousands of local files starts hundreds of threads, each with its own stack.
+        let threads = 2 * REQUESTS_AT_ONCE + 4 * std::thread::available_parallelism()?.get();
+        let runtime = tokio::runtime::Builder::new_multi_thread().max_blocking_threads(threads).enable_all().build()?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
     }
 }

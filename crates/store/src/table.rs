@@ -135,6 +135,13 @@ impl Table {
             self.columns.iter().map(|(name, column)| Field::new(name, column.kind.data_type(), column.nullable));
         Arc::new(Schema::new(fields.collect::<Vec<_>>()))
     }
+
+    /// That of some of its columns.
+    #[doc(hidden)]
+    pub fn schema_of(&self, names: &[&str]) -> Result<SchemaRef> {
+        let whole = self.schema();
+        Ok(Arc::new(whole.project(&names.iter().map(|name| whole.index_of(name)).collect::<Result<Vec<_>, _>>()?)?))
+    }
 }
 
 /// `rows` in the Arrow schema of their table.

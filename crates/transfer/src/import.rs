@@ -1,5 +1,6 @@
 //! `import`: other tools' logs into a run, all in one commit.
 
+mod ahead;
 mod notices;
 mod parts;
 mod tasks;
@@ -140,7 +141,7 @@ impl Import {
         let mut format = None;
         let mut foreign = None;
         let mut copies = HashMap::<String, usize>::new();
-        let Contents { envelope, left_out } = file.read_run(&self.layout, &mut |entry| match entry {
+        let Contents { envelope, left_out } = ahead::read(file, &self.layout, |entry| match entry {
             Ok(record) => {
                 if let Some((first, count)) = foreign.take() {
                     self.reject(first, count, &mut parts.counts, progress)?;

@@ -54,15 +54,19 @@ pub(super) struct Members {
 impl RunView {
     /// A run of more than `max_audited` rollouts shows only the diagnosis that it has stored.
     pub fn of(journal: &Journal, max_audited: usize) -> Result<Self> {
-        let all = graded_with_pending(journal)?.with_grades()?;
+        let all = graded_with_pending(journal)?;
+        let counted: Vec<(usize,)> = ask(&all, "select count(rollout_id) from rollouts", json!({}))?.read()?;
+        let is_small = counted.iter().all(|&(count,)| count <= max_audited);
+        // A diagnosis grades the run for itself, and is over before this does.
+        let Diagnosis { findings, mut behaviours, coverage } = diagnosis(journal, is_small)?;
+        let versions = series::of_versions(journal)?;
+        let all = all.with_grades()?;
         let listed = ask(&all, include_str!("../../../../sql/report/listed.sql"), json!({}))?;
         let totals = ask(&all, include_str!("../../../../sql/report/totals.sql"), json!({}))?.records()?.pop();
         let totals = Value::from(totals.unwrap_or_default());
-        let is_small = totals["rollouts"].as_u64().is_some_and(|count| count as usize <= max_audited);
         let files = journal.without_lost(journal.files(|_| true));
         let kept = BTreeSet::from_iter(files.iter().map(|file| &file.path));
         let lost = journal.files(|_| true).into_iter().filter(|file| !kept.contains(&file.path)).collect();
-        let Diagnosis { findings, mut behaviours, coverage } = diagnosis(journal, is_small)?;
         behaviours.retain(|row| row.folded_into.is_none());
         behaviours.truncate(SHOWN_BEHAVIOURS);
 
@@ -87,7 +91,7 @@ impl RunView {
             "rewards": Value::from_iter(rewards),
             "reward_in_force": journal.reward_in_force(),
             "ancestors": series::ancestors(journal),
-            "series": series::with_ancestors(journal, &all)?,
+            "series": series::with_ancestors(journal, &all, versions)?,
         });
         Ok(Self { summary, details, findings, files, lost, listed, behaviours, last_behaviour: Mutex::default() })
     }
@@ -148,7 +152,7 @@ fn diagnosis(journal: &Journal, is_small: bool) -> Result<Diagnosis> {
     } else if is_small {
         let (graded, run) = diagnosed_rollouts(journal)?;
         let settings = DiagnoseSettings::default();
-        diagnosis = Diagnosis::of(journal, &graded, run, &rules(&settings, Path::new(""))?, &settings)?;
+        diagnosis = Diagnosis::of(journal, graded, run, &rules(&settings, Path::new(""))?, &settings)?;
     } else {
         diagnosis
             .coverage

@@ -30,18 +30,39 @@ impl Journal {
         self.latest_findings(FindingSource::Diagnose).map(|commit| commit.step)
     }
 
+    /// Gives the last step that a diagnosis or a screening has covered. A slow diagnosis can be committed after a later screening.
+    pub fn examined_step(&self) -> Option<usize> {
+        let steps = self.events.iter().filter_map(|event| match *event {
+            Event::Findings { by: FindingSource::Diagnose, step, .. } | Event::Screen { step, .. } => Some(step),
+            _ => None,
+        });
+        steps.max()
+    }
+
+    /// Whether the latest diagnosis no longer holds: the evaluation has been replaced since, or a screening of a later step has
+    /// raised the alarm.
+    pub fn is_diagnosis_outdated(&self) -> bool {
+        let Some(diagnosed) = self.diagnosed_step() else { return false };
+        let is_diagnosis = |event: &Event| matches!(event, Event::Findings { by: FindingSource::Diagnose, .. });
+        let is_alarm =
+            |event: &Event| matches!(*event, Event::Screen { step, is_alarming: true, .. } if step > diagnosed);
+        let mut since = self.events.iter().rev().take_while(|event| !is_diagnosis(event));
+        since.any(|event| matches!(event, Event::AcceptEvaluation { .. })) || self.events.iter().any(is_alarm)
+    }
+
     pub fn is_due_for_diagnosis(&self, limits: Limits) -> bool {
-        let is_news = |event: &&Event| {
-            matches!(event, Event::AcceptEvaluation { .. } | Event::Findings { by: FindingSource::Diagnose, .. })
+        let origin = self.origin().map(|origin| origin.step);
+        let next = match self.is_trained(limits) {
+            true => self.diagnosed_step().or(origin).unwrap_or(0) + 1,
+            false => self.examined_step().or(origin).unwrap_or(0) + limits.diagnose_every.max(1),
         };
-        // What was found under an earlier evaluation no longer holds.
-        if self.diagnosed_step().is_some()
-            && matches!(self.events.iter().rfind(is_news), Some(Event::AcceptEvaluation { .. }))
-        {
-            return true;
-        }
-        let since = self.diagnosed_step().or(self.origin().map(|origin| origin.step)).unwrap_or(0);
-        self.trained_steps() >= since + if self.is_trained(limits) { 1 } else { limits.diagnose_every.max(1) }
+        self.trained_steps() >= next || self.is_diagnosis_outdated()
+    }
+
+    /// Counts the screenings from `first_step` on in which `rule` found something new.
+    pub fn screenings_with(&self, rule: &String, first_step: usize) -> usize {
+        let has_rule = |event: &&Event| matches!(event, Event::Screen { step, rules, .. } if *step >= first_step && rules.contains(rule));
+        self.events.iter().filter(has_rule).count()
     }
 
     /// Gives the rule of each open gate, with the earliest step at which it began.
@@ -91,5 +112,34 @@ impl Journal {
              or go on regardless with `run --acknowledge {rule}`"
         ))
         .into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rollbook_store::Store;
+
+    use super::*;
+
+    fn diagnosis(number: usize, step: usize) -> Event {
+        let by = FindingSource::Diagnose;
+        Event::Findings { by, number, step, gates: BTreeMap::new(), digest: String::new(), reward: None }
+    }
+
+    #[test]
+    fn a_slow_diagnosis_undoes_no_later_screening() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut journal = Journal::open(&Store::create(folder.path()).unwrap(), "run").unwrap();
+        let mut standing_after = |event: Event| {
+            assert!(journal.commit(&event.draft().unwrap()).unwrap());
+            (journal.examined_step(), journal.is_diagnosis_outdated())
+        };
+        let screening = |step, is_alarming| Event::Screen { step, rules: Vec::new(), is_alarming };
+        assert_eq!(standing_after(diagnosis(1, 50)), (Some(50), false));
+        assert_eq!(standing_after(screening(55, false)), (Some(55), false));
+        assert_eq!(standing_after(diagnosis(2, 50)), (Some(55), false));
+        assert_eq!(standing_after(screening(60, true)), (Some(60), true));
+        assert_eq!(standing_after(diagnosis(3, 55)), (Some(60), true));
+        assert_eq!(standing_after(diagnosis(4, 60)), (Some(60), false));
     }
 }

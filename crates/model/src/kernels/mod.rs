@@ -103,6 +103,22 @@ pub trait Kernels: Clone + Send + Sync + 'static {
     #[doc(hidden)]
     const KEEPS_QUANTISED: bool = true;
 
+    /// Whether a row's result is the same to the last bit, whatever rows are computed beside it.
+    #[doc(hidden)]
+    const IS_BATCH_INVARIANT: bool = false;
+
+    /// The sampler fills a pass up to this many rows with drafted tokens.
+    #[doc(hidden)]
+    fn rows_with_drafts() -> usize {
+        0
+    }
+
+    /// Does `work`, which calls many kernels, where those are quickest to start.
+    #[doc(hidden)]
+    fn hosting<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+        work()
+    }
+
     /// The size of the buffers that attention works in, of which it has up to four.
     fn attention_bytes(heads: Heads, rows: usize) -> usize;
 
@@ -200,6 +216,18 @@ pub trait Kernels: Clone + Send + Sync + 'static {
 
     /// The format that keys and values are kept in, in a model of `precision`.
     fn cache_precision(precision: Precision) -> Precision;
+
+    /// Whether attention is faster on what [`Self::round_heads`] gives.
+    #[doc(hidden)]
+    fn gains_from_bf16_attention() -> bool {
+        false
+    }
+
+    /// Rounds keys or values to pairs of bf16, in rows of half the width.
+    #[doc(hidden)]
+    fn round_heads(rows: Matrix<Self>, _: Heads) -> Matrix<Self> {
+        rows
+    }
 
     /// Overwrites the rows of `table` from `start` on. Like [`Self::add_rows`], it may change its clones too.
     fn write_rows(table: Matrix<Self>, start: usize, rows: Matrix<Self>) -> Matrix<Self>;

@@ -7,7 +7,9 @@ use burn::prelude::*;
 use burn::tensor::TensorPrimitive;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
-use rollbook_kernels::internal::{self, Activation, DeltaHeads, DeltaInputs, DeltaRule, DeltaStates, Quantised};
+use rollbook_kernels::internal::{
+    self, Activation, AttentionInputs, DeltaHeads, DeltaInputs, DeltaRule, DeltaStates, Quantised,
+};
 use rollbook_kernels::{self as cpu, Attention, Block, Heads, Packed, Softmax};
 
 use super::separate::{self};
@@ -28,6 +30,12 @@ impl Native {
     /// The instructions that they use on this CPU.
     pub fn instruction_set() -> &'static str {
         cpu::instruction_set()
+    }
+
+    /// Measures the operations a second that products in `precision` could reach on all cores.
+    #[doc(hidden)]
+    pub fn arithmetic_limit(precision: Precision) -> f64 {
+        internal::arithmetic_limit(precision == Precision::Bf16)
     }
 }
 
@@ -93,12 +101,31 @@ fn with_rule<T>(delta: &Delta<'_, Native>, work: impl FnOnce(&DeltaRule<'_>) -> 
     })
 }
 
+/// Keys that are narrower than their heads come from [`Kernels::round_heads`].
+fn with_attention_inputs<T>(plan: &Attention, inputs: &[Matrix; 3], work: impl FnOnce(AttentionInputs<'_>) -> T) -> T {
+    let Heads { kv, size, .. } = plan.heads();
+    let [_, key_width] = inputs[1].dims();
+    let [queries, keys, values] = &inputs.each_ref().map(dense);
+    work(AttentionInputs { queries, keys, values, is_bf16: key_width < kv * size })
+}
+
 impl Kernels for Native {
     type Backend = Cpu;
     type Frozen = Packed;
     type Operand = Words;
     type Plan = Attention;
     type States = DeltaStates;
+
+    const IS_BATCH_INVARIANT: bool = true;
+
+    fn rows_with_drafts() -> usize {
+        internal::memory_bound_rows()
+    }
+
+    /// From outside the pool, each kernel would wake a worker and then be woken by it.
+    fn hosting<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+        rayon::scope(|_| work())
+    }
 
     fn attention_bytes(heads: Heads, rows: usize) -> usize {
         separate::attention_bytes::<Self>(heads, rows)
@@ -212,6 +239,14 @@ impl Kernels for Native {
         Precision::F32
     }
 
+    fn gains_from_bf16_attention() -> bool {
+        internal::multiplies_bf16()
+    }
+
+    fn round_heads(rows: Matrix, heads: Heads) -> Matrix {
+        matrix(cpu::to_bf16(&dense(&rows), heads.size), rows.dims()[0])
+    }
+
     /// burn's `slice_assign` would copy the whole table, which here is the KV cache.
     fn write_rows(table: Matrix, start: usize, rows: Matrix) -> Matrix {
         let [_, width] = rows.dims();
@@ -241,8 +276,7 @@ impl Kernels for Native {
 
     fn attend(plan: &Attention, inputs: &[Matrix; 3]) -> [Matrix; 2] {
         let [rows, _] = inputs[0].dims();
-        let [q, k, v] = inputs.each_ref().map(dense);
-        plan.forward([&q, &k, &v]).map(|values| matrix(values, rows))
+        with_attention_inputs(plan, inputs, |inputs| plan.forward_from(inputs)).map(|values| matrix(values, rows))
     }
 
     fn attend_backward(
@@ -251,9 +285,10 @@ impl Kernels for Native {
         inputs: &[Matrix; 3],
         attended: &[Matrix; 2],
     ) -> [Matrix; 3] {
-        let [q, k, v] = inputs.each_ref().map(dense);
         let [output, log_totals] = attended.each_ref().map(dense);
-        let gradients = plan.backward([&q, &k, &v], [&output, &log_totals], &dense(gradient));
+        let gradients = with_attention_inputs(plan, inputs, |inputs| {
+            plan.backward_from(inputs, [&output, &log_totals], &dense(gradient))
+        });
         gradients.map(|values| matrix(values, gradient.dims()[0]))
     }
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::support::*;
 use crate::{base_logprobs, load, request, sampler};
 
-fn with_long_context<K: Kernels>(name: &str, precision: Precision) -> Model<K> {
+pub(crate) fn with_long_context<K: Kernels>(name: &str, precision: Precision) -> Model<K> {
     let mut files = ModelFiles::in_folder(&tiny_model(name)).unwrap();
     files.config.context_length = 4096;
     load(&files, precision)
@@ -15,8 +15,16 @@ fn with_long_context<K: Kernels>(name: &str, precision: Precision) -> Model<K> {
 
 /// Each request continues, cuts or repeats an earlier sequence. Its answer must be what the trainer finds for it alone.
 fn check_random_requests<K: Kernels>(name: &str, precision: Precision, longest_prompt: usize, tolerance: f64) {
-    let model = with_long_context::<K>(name, precision);
-    let mut shared = sampler(&model);
+    check_random_requests_to(&with_long_context::<K>(name, precision), name, longest_prompt, tolerance);
+}
+
+pub(crate) fn check_random_requests_to<K: Kernels>(
+    model: &Model<K>,
+    name: &str,
+    longest_prompt: usize,
+    tolerance: f64,
+) {
+    let mut shared = sampler(model);
     let mut rng = Rng::new(0, name);
     let mut seen = vec![Vec::from_iter((0..longest_prompt).map(|_| rng.below(256) as u32))];
     for _ in 0..6 {
@@ -36,7 +44,7 @@ fn check_random_requests<K: Kernels>(name: &str, precision: Precision, longest_p
             let sequence = [&context[..], &turn.ids].concat();
             assert_close(
                 &turn.logprobs,
-                &base_logprobs(&model, &[json!(sequence)])[context.len() - 1..],
+                &base_logprobs(model, &[json!(sequence)])[context.len() - 1..],
                 [tolerance, 0.0],
                 name,
             );

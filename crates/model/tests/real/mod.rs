@@ -63,7 +63,7 @@ fn reference_smollm2_rendering_logprobs_and_greedy_output() {
 
 /// Checks a conversation with a call, and gives the model's format and the call.
 fn check_conversation(name: &str) -> (Chat, ToolCall) {
-    let files = from_hub(name);
+    let mut files = from_hub(name);
     let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}});
     let tool = ToolSpec { name: "weather".into(), description: "Gives the <weather> & é.".into(), parameters };
     let call = ToolCall { name: "weather".into(), arguments: Record::from_iter([("city".into(), "Århus".into())]) };
@@ -95,11 +95,21 @@ fn check_conversation(name: &str) -> (Chat, ToolCall) {
 
     check_lora::<Native>(folder.path(), Precision::F32, [1e-3, 1e-3]);
     let exact = numbers(&expected["logprobs"]);
-    let ours =
-        mean_gap(&base_logprobs(&load::<Native>(&files, Precision::Bf16), items(&expected["input_ids"])), &exact);
     let theirs = mean_gap(&numbers(&expected["logprobs_in_bf16"]), &exact);
+    let gap = |files: &ModelFiles| {
+        mean_gap(&base_logprobs(&load::<Native>(files, Precision::Bf16), items(&expected["input_ids"])), &exact)
+    };
+    let ours = gap(&files);
     println!("in bf16, rollbook is off by {ours} nats on average, and transformers by {theirs}");
     assert!((1e-4..theirs.min(0.08)).contains(&ours));
+
+    // With experts, the gap would mostly say which side's rounding changed a route.
+    if !files.config.has_experts() {
+        files.config.allow_bf16_attention(true);
+        let with_bf16_attention = gap(&files);
+        println!("attending in bf16, as transformers does, it is off by {with_bf16_attention}");
+        assert!((1e-4..theirs).contains(&with_bf16_attention));
+    }
     (chat, call)
 }
 

@@ -44,8 +44,12 @@ pub(crate) fn exact_routes(files: &ModelFiles, adapter: &Adapter<Cpu>, sequences
 }
 
 /// The first tolerance is in nats, and the second is a share of each gradient's largest element.
-pub(crate) fn check_lora<K: Kernels>(folder: &Path, precision: Precision, [nats, share]: [f64; 2]) {
-    let files = ModelFiles::in_folder(folder).unwrap();
+pub(crate) fn check_lora<K: Kernels>(folder: &Path, precision: Precision, tolerances: [f64; 2]) {
+    check_lora_of::<K>(ModelFiles::in_folder(folder).unwrap(), precision, tolerances);
+}
+
+pub(crate) fn check_lora_of<K: Kernels>(files: ModelFiles, precision: Precision, [nats, share]: [f64; 2]) {
+    let folder = &files.folder;
     let expected = read_json(folder.join("expected.json"));
     let adapter = Adapter::<Cpu>::from_peft(&adapter_of(&files), &files.config, &Default::default()).unwrap();
     let sequences: Vec<_> = items(&expected["input_ids"]).iter().map(whole).collect();

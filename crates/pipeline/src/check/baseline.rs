@@ -39,8 +39,8 @@ pub(super) fn check(
 fn grade(context: &Context<'_>, journal: &mut Journal, set: RolloutSet) -> Result<Vec<Graded>> {
     let snapshot = Snapshot::for_stage(journal.store(), journal.set_files(set, |_| false));
     let mut scoring = Scoring::new(journal, set, context.progress);
-    let rewards = scoring.scores(&context.scripts().reward)?.rows;
-    let evaluations = scoring.scores(&context.scripts().evaluation)?.rows;
+    let rewards = scoring.scores(&context.scripts().reward)?.rows()?;
+    let evaluations = scoring.scores(&context.scripts().evaluation)?.rows()?;
     Graded::read(&snapshot.with_rows(&[rewards, evaluations].concat())?)
 }
 

@@ -56,7 +56,7 @@ pub(super) fn grade(
     let scripts = context.pipeline.read_again(&[])?.scripts;
     let mut scoring = Scoring::new(&mut scratch, RolloutSet::Import(1), context.progress);
     let mut score = |reward| -> Result<HashMap<String, f64>> {
-        Ok(scoring.scores(reward)?.rows.into_iter().filter_map(|row| Some((row.rollout_id, row.reward?))).collect())
+        Ok(scoring.scores(reward)?.rows()?.into_iter().filter_map(|row| Some((row.rollout_id, row.reward?))).collect())
     };
     let rewards = if needs_reward { score(&scripts.reward)? } else { HashMap::new() };
     let evaluations = score(&scripts.evaluation)?;

@@ -1,4 +1,5 @@
-//! `diagnose`: scores trained steps with the evaluation too, and runs every rule over the whole run.
+//! `diagnose`: scores trained steps with the evaluation too, and runs every rule over the whole run, or first
+//! over the latest steps of a long one.
 
 use std::collections::HashSet;
 
@@ -17,28 +18,50 @@ pub(crate) fn diagnose(pipeline: &Pipeline, journal: &mut Journal, progress: &dy
     if !journal.is_due_for_diagnosis(pipeline.settings.limits()) {
         return Ok(false);
     }
-    let known = stored_findings(journal, FindingSource::Diagnose)?;
-    for finding in find_and_store(pipeline, journal, progress)?.findings {
-        if known.iter().all(|old| old.rule != finding.rule) {
-            finding.to_string().lines().for_each(|line| progress.note(line));
+    let inquiry = inquiry(pipeline);
+    let is_screened = inquiry.may_screen(journal, pipeline.settings.limits());
+    if is_screened {
+        let NewSteps { examined, trained, metrics } = measure(pipeline, journal, progress)?;
+        inquiry.screen(journal, examined, trained, &metrics)?;
+    }
+    if !is_screened || journal.is_diagnosis_outdated() {
+        let known = stored_findings(journal, FindingSource::Diagnose)?;
+        for finding in find_and_store(pipeline, journal, progress)?.findings {
+            if known.iter().all(|old| old.rule != finding.rule) {
+                finding.to_string().lines().for_each(|line| progress.note(line));
+            }
         }
     }
     trackers::update(&pipeline.settings, journal, progress);
     Ok(true)
 }
 
-/// Diagnoses whether or not that is due.
-pub(crate) fn find_and_store(pipeline: &Pipeline, journal: &mut Journal, progress: &dyn Progress) -> Result<Diagnosis> {
+fn inquiry(pipeline: &Pipeline) -> Inquiry<'_> {
+    let Pipeline { settings, scripts, .. } = pipeline;
+    Inquiry { settings: &settings.diagnose, rules: &scripts.rules, own: &scripts.behaviours, judge: None }
+}
+
+/// The steps after `examined`, up to `trained`.
+struct NewSteps {
+    examined: usize,
+    trained: usize,
+    metrics: Vec<MetricRow>,
+}
+
+fn measure(pipeline: &Pipeline, journal: &mut Journal, progress: &dyn Progress) -> Result<NewSteps> {
     let settings = &pipeline.settings.diagnose;
-    let diagnosed = journal.diagnosed_step().unwrap_or(0);
+    let examined = journal.examined_step().unwrap_or(0);
     let trained = journal.trained_steps();
     if settings.audit {
-        let has_gates = !pipeline.settings.diagnose.gates.is_empty();
-        audit_steps(&pipeline.scripts.evaluation, has_gates, journal, progress)?;
+        audit_steps(&pipeline.scripts.evaluation, !settings.gates.is_empty(), journal, progress)?;
     }
-    let metrics = new_metrics(pipeline, journal, diagnosed, trained)?;
-    let inquiry = Inquiry { settings, rules: &pipeline.scripts.rules, own: &pipeline.scripts.behaviours, judge: None };
-    let mut diagnosis = inquiry.run(journal, progress)?;
+    Ok(NewSteps { examined, trained, metrics: new_metrics(pipeline, journal, examined, trained)? })
+}
+
+/// Diagnoses the whole run, whether or not that is due.
+pub(crate) fn find_and_store(pipeline: &Pipeline, journal: &mut Journal, progress: &dyn Progress) -> Result<Diagnosis> {
+    let NewSteps { examined, trained, metrics } = measure(pipeline, journal, progress)?;
+    let mut diagnosis = inquiry(pipeline).run(journal, progress)?;
     // A fork's first step trains on its parent's rollouts, so what shows at once may have begun there.
     if let Some(origin) = journal.origin().filter(|origin| !origin.reused_steps.is_empty()) {
         for finding in diagnosis.findings.iter_mut().filter(|finding| finding.step == origin.step + 2) {
@@ -46,20 +69,20 @@ pub(crate) fn find_and_store(pipeline: &Pipeline, journal: &mut Journal, progres
         }
     }
     // The audit's commits may have shown that another process has measured these steps meanwhile.
-    if journal.diagnosed_step().unwrap_or(0) == diagnosed {
+    if journal.examined_step().unwrap_or(0) == examined {
         store_findings(journal, FindingSource::Diagnose, None, trained, &diagnosis, &metrics)?;
     }
     Ok(diagnosis)
 }
 
-/// Breaks down the steps after `diagnosed`, up to `trained`.
-fn new_metrics(pipeline: &Pipeline, journal: &Journal, diagnosed: usize, trained: usize) -> Result<Vec<MetricRow>> {
+/// Breaks down the steps after `examined`, up to `trained`.
+fn new_metrics(pipeline: &Pipeline, journal: &Journal, examined: usize, trained: usize) -> Result<Vec<MetricRow>> {
     // A user's own step metrics may have taken some of these names.
     let files =
-        journal.without_lost(journal.files(|event| matches!(event, Event::Train { step, .. } if *step > diagnosed)));
+        journal.without_lost(journal.files(|event| matches!(event, Event::Train { step, .. } if *step > examined)));
     let taken: HashSet<_> =
         journal.store().rows::<MetricRow>(&files)?.into_iter().map(|row| (row.step, row.name)).collect();
-    let is_new = |set: RolloutSet| set.training_step().is_some_and(|step| step > diagnosed && step <= trained);
+    let is_new = |set: RolloutSet| set.training_step().is_some_and(|step| step > examined && step <= trained);
     let mut rows = Vec::new();
     for Detail { step, name, value } in metrics::breakdown(&graded(journal, is_new)?)? {
         let name = format!("rollout/{name}");

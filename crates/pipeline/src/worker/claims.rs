@@ -30,12 +30,13 @@ pub(super) fn release(log: &Log, round: Round, groups: &[usize]) {
 }
 
 impl Claims {
-    /// Takes the first of `choices` that nobody has claimed, or else one whose worker may have died.
+    /// Takes the first of `choices` that nobody has claimed, or else, if it `is_idle`, one whose worker may have died.
     pub(super) fn take<'a>(
         &mut self,
         log: &Log,
         round: Round,
         choices: impl Iterator<Item = &'a [usize]>,
+        is_idle: bool,
     ) -> Option<&'a [usize]> {
         let can_wait = self.is_patient && round.split == Split::Train;
         let patience = self.pace.map_or(FIRST_PATIENCE, |pace| 3 * pace + Duration::from_secs(1));
@@ -50,6 +51,31 @@ impl Claims {
                 overdue = Some(groups);
             }
         }
-        overdue
+        overdue.filter(|_| is_idle)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rollbook_store::Store;
+
+    use super::*;
+
+    #[test]
+    fn only_an_idle_worker_takes_over_the_claim_of_another() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log::open(&Store::create(folder.path()).unwrap(), "run").unwrap();
+        let round = Round::of_step(1);
+        let take = |claims: &mut Claims, is_idle| claims.take(&log, round, [0, 1].chunks(1), is_idle);
+        assert_eq!(take(&mut Claims::default(), true), Some(&[0][..]));
+
+        let mut second = Claims::default();
+        assert_eq!(take(&mut second, false), Some(&[1][..]));
+        assert_eq!(take(&mut second, false), None);
+
+        release(&log, round, &[0]);
+        assert_eq!(take(&mut second, false), Some(&[0][..]));
+        assert_eq!(take(&mut Claims { is_patient: true, ..Claims::default() }, true), None);
+        assert_eq!(take(&mut Claims::default(), true), Some(&[1][..]));
     }
 }

@@ -2,22 +2,30 @@
 
 mod claims;
 mod serving;
+mod set;
+mod trouble;
+mod window;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
-use rollbook_core::{Episode, Progress, Replay, Rng, RoutedEpisode, Sampling, Split, StopReason, Task, list_counts};
-use rollbook_journal::{Event, Journal, PolicyId, Round};
-use rollbook_rollout::{Harness, Policy, SamplerKind, Start};
+use anyhow::Result;
+use rollbook_bench::Effort;
+use rollbook_core::{RoutedEpisode, Sampling, Split, Task};
+use rollbook_journal::{Journal, PolicyId, RolloutSet, Round};
+use rollbook_reward::{EndedGroups, score_ahead};
+use rollbook_rollout::{Arena, Harness, Manner, Policy, Served};
 use rollbook_settings::Settings;
-use rollbook_store::rows::{RolloutRow, RouteRow, Source};
-use rollbook_store::{Draft, EpisodeRows};
 use rollbook_train::check_devices;
 
 use self::claims::Claims;
 use self::serving::Serving;
+use self::set::{Member, Set};
+use self::window::Window;
 use crate::context::Context;
 use crate::learner::LazyLearner;
+
+/// Episodes are stalled if the sampler stands still for more than one part in this many of their time.
+const STALL_PARTS: u32 = 20;
 
 /// A round, and all that decides its rollouts.
 pub(crate) struct Plan {
@@ -35,13 +43,30 @@ pub(crate) struct Worker {
     pub claims: Claims,
     /// Whether `eval` has been called on it.
     pub has_evaluated: bool,
+    /// Whether the reward is asked about training groups as they end. That helps only if `score` follows in this process.
+    pub scores_ahead: bool,
     /// The built-in sampler needs no server.
     serving: Option<Serving>,
 }
 
+/// A worker's work on one round.
+struct Shift<'a, 'c> {
+    context: &'a Context<'c>,
+    plan: &'a Plan,
+    claims: &'a mut Claims,
+    window: Window<'a>,
+    ended_groups: Option<EndedGroups>,
+    /// The built-in sampler stands still while the store is waited for. A longer wait than this is a stall.
+    max_pause: Duration,
+    has_worked: bool,
+    /// It counts the tokens that are committed, and the time that this takes.
+    effort: Effort,
+}
+
 impl Worker {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
-        Ok(Self { claims: Claims::default(), has_evaluated: false, serving: Serving::new(settings)? })
+        let serving = Serving::new(settings)?;
+        Ok(Self { claims: Claims::default(), has_evaluated: false, scores_ahead: false, serving })
     }
 
     /// Samples and commits the groups that the store lacks, as many at once as `max_concurrency` allows. It leaves
@@ -53,225 +78,210 @@ impl Worker {
         learner: &mut LazyLearner,
         plan: &Plan,
     ) -> Result<bool> {
-        let round = plan.round;
-        let groups_at_once = (context.settings().rollout.max_concurrency / plan.group_size).max(1);
-        let mut has_worked = false;
-        while !context.stop.is_due() {
-            let stored = journal.stored_groups(round);
-            if round.split != Split::Train {
-                let activity = format!("{} on {} tasks", plan.policy, round.split);
-                context.progress.advance(&activity, stored.len() as u64, plan.tasks.len() as u64);
-            }
-            let missing = Vec::from_iter((0..plan.tasks.len()).filter(|group| !stored.contains(group)));
-            let Some(groups) = self.claims.take(journal.log(), round, missing.chunks(groups_at_once)) else { break };
-            let outcome = self.sample_claimed(context, journal, learner, plan, groups);
-            claims::release(journal.log(), round, groups);
-            has_worked |= outcome?;
+        let store = journal.store().clone();
+        let files = journal.set_files(RolloutSet::Round(plan.round), |_| false);
+        let reward = (self.scores_ahead && plan.round.split == Split::Train).then(|| &context.scripts().reward);
+        let episode_time = context.settings().rollout.budgets().time;
+        let max_pause = if self.serving.is_some() { Duration::MAX } else { episode_time / STALL_PARTS };
+        score_ahead(reward, &store, &files, |ended_groups| {
+            let window = Window::new(plan.group_size, groups_at_once(context, plan) * plan.group_size);
+            let mut shift = Shift {
+                context,
+                plan,
+                claims: &mut self.claims,
+                window,
+                ended_groups,
+                max_pause,
+                has_worked: false,
+                effort: Effort::default(),
+            };
+            let outcome = shift.work(journal, learner, &mut self.serving);
+            shift.give_up_sets(journal);
+            learner.effort += shift.effort;
+            outcome.map(|()| shift.has_worked)
+        })
+    }
+}
+
+fn groups_at_once(context: &Context<'_>, plan: &Plan) -> usize {
+    (context.settings().rollout.max_concurrency / plan.group_size).max(1)
+}
+
+/// A set, with an episode for each member.
+type Played<'a> = (Set<'a>, Vec<RoutedEpisode>);
+
+impl<'a> Shift<'a, '_> {
+    fn work(&mut self, journal: &mut Journal, learner: &mut LazyLearner, serving: &mut Option<Serving>) -> Result<()> {
+        let context = self.context;
+        let plan = self.plan;
+        while !self.window.is_empty() || self.claim_set(journal)? {
+            let play = |arena: &mut dyn Arena, journal: &mut Journal, manner| self.play_sets(arena, journal, manner);
+            let Some((set, broken)) = in_arena(context, journal, learner, serving, plan, play)? else { continue };
+            // The later sets may have met the same fault, and the sampler still has their requests.
+            self.give_up_sets(journal);
+            learner.drop_sampler();
+            let starts = Vec::from_iter(set.members.iter().map(Member::start));
+            let run = journal.run().to_owned();
+            let episodes = trouble::play_again(&run, plan, &starts, &broken, |starts| {
+                in_arena(context, journal, learner, serving, plan, |arena, _, _| Ok(arena.play_all(starts)))
+            });
+            let committed = episodes.and_then(|episodes| self.commit(journal, &set, episodes));
+            claims::release(journal.log(), plan.round, &set.groups);
+            committed?;
         }
-        Ok(has_worked)
+        Ok(())
     }
 
-    fn sample_claimed(
+    /// Plays and commits the claimed set, and in a continuous manner, all that follow. It ends early with a set that failed whole.
+    /// After any failure it begins no more groups, since the next arena starts a dead agent again, and reloads the adapter.
+    fn play_sets(
         &mut self,
-        context: &Context<'_>,
+        arena: &mut dyn Arena,
         journal: &mut Journal,
-        learner: &mut LazyLearner,
-        plan: &Plan,
-        groups: &[usize],
-    ) -> Result<bool> {
-        // The claim may have been free because its work is done.
-        journal.refresh()?;
-        let stored = journal.stored_groups(plan.round);
-        if groups.iter().any(|group| stored.contains(group)) {
-            return Ok(false);
+        manner: Manner,
+    ) -> Result<Option<Played<'a>>> {
+        let mut may_claim = manner.is_continuous;
+        let mut has_failed = false;
+        loop {
+            while !has_failed && self.window.begin_groups(arena) && may_claim {
+                may_claim = self.pausing(|shift| shift.claim_set(journal))?;
+            }
+            let Some((number, episode)) = arena.next_ended() else { return Ok(None) };
+            if self.window.begin_again(arena, number, episode.episode.stop_reason) {
+                continue;
+            }
+            has_failed |= trouble::is_broken(&episode.episode);
+            if let Some((group, ended_groups)) = self.window.end(number, episode).zip(self.ended_groups.as_ref()) {
+                let rows = group.into_iter().map(|(member, RoutedEpisode { episode, .. })| {
+                    Ok((member.row(self.context, journal, self.plan, episode)?, episode.clone()))
+                });
+                ended_groups.send(rows.collect::<Result<_>>()?).ok();
+            }
+            while let Some((set, episodes)) = self.window.take_played() {
+                let is_sound = check_devices();
+                if is_sound.is_ok() && trouble::are_all_broken(&episodes) {
+                    return Ok(Some((set, episodes)));
+                }
+                self.pausing(|shift| {
+                    let committed = is_sound.and_then(|()| shift.commit(journal, &set, episodes));
+                    claims::release(journal.log(), shift.plan.round, &set.groups);
+                    committed
+                })?;
+            }
         }
+    }
+
+    /// Does `work` on the store while episodes are under way.
+    fn pausing<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
         let started = Instant::now();
-        let members = members(context.settings().seed, journal.run(), plan, groups);
-        let starts = Vec::from_iter(members.iter().map(|member| Start {
-            id: &member.rollout_id,
-            task: member.task,
-            seed: member.seed,
-        }));
-        let episodes =
-            unless_all_fail(journal.run(), plan, &starts, |starts| self.play(context, journal, learner, plan, starts))?;
-        tracing::debug!(round = %plan.round, episodes = episodes.len(), seconds = started.elapsed().as_secs_f64(), "sampled");
-        note_trouble(plan.round, episodes.iter().map(|routed| &routed.episode), context.progress);
+        let outcome = work(self);
+        if started.elapsed() > self.max_pause {
+            self.window.note_stall();
+        }
+        outcome
+    }
+
+    /// Adds a set that the store lacks to the window. Returns false if there is none to be had, or it is time to stop.
+    fn claim_set(&mut self, journal: &mut Journal) -> Result<bool> {
+        let Self { context, plan, .. } = *self;
+        while !context.stop.is_due() {
+            self.show_progress(journal);
+            let mut taken = journal.stored_groups(plan.round);
+            taken.extend(self.window.sets().flat_map(|set| &set.groups));
+            let missing = Vec::from_iter((0..plan.tasks.len()).filter(|group| !taken.contains(group)));
+            let choices = missing.chunks(groups_at_once(context, plan));
+            let is_idle = self.window.is_empty();
+            let Some(groups) = self.claims.take(journal.log(), plan.round, choices, is_idle) else { break };
+            // The claim may have been free because its work is done.
+            let is_done = journal.refresh().map(|()| {
+                let stored = journal.stored_groups(plan.round);
+                groups.iter().any(|group| stored.contains(group))
+            });
+            if let Ok(false) = is_done {
+                self.window.add(Set::new(context.settings().seed, journal.run(), plan, groups));
+                return Ok(true);
+            }
+            claims::release(journal.log(), plan.round, groups);
+            is_done?;
+        }
+        Ok(false)
+    }
+
+    fn give_up_sets(&mut self, journal: &Journal) {
+        self.window.clear().for_each(|set| claims::release(journal.log(), self.plan.round, &set.groups));
+    }
+
+    fn show_progress(&self, journal: &Journal) {
+        let Plan { round, policy, tasks, .. } = self.plan;
+        if round.split != Split::Train {
+            let activity = format!("{policy} on {} tasks", round.split);
+            self.context.progress.advance(&activity, journal.stored_groups(*round).len() as u64, tasks.len() as u64);
+        }
+    }
+
+    fn commit(&mut self, journal: &mut Journal, set: &Set<'_>, episodes: Vec<RoutedEpisode>) -> Result<()> {
+        let Self { context, plan, .. } = *self;
+        let seconds = set.claimed_at.elapsed().as_secs_f64();
+        tracing::debug!(round = %plan.round, episodes = episodes.len(), seconds, "sampled");
+        trouble::note_trouble(plan.round, episodes.iter().map(|routed| &routed.episode), context.progress);
         for note in context.agent()?.iter().flat_map(|agent| agent.take_notes()) {
             context.progress.note(&format!("{}: {note}", plan.round));
         }
-
-        let mut draft =
-            Event::Rollout { round: plan.round, policy: plan.policy, groups: groups.to_vec(), of: plan.tasks.len() }
-                .draft()?;
-        add_rows(context, journal, plan, members.into_iter().zip(episodes), &mut draft)?;
+        self.effort.add_episodes(episodes.iter().map(|routed| &routed.episode));
+        let draft = set.draft(context, journal, plan, episodes)?;
         if journal.commit(&draft)? && self.claims.is_patient && plan.round.split == Split::Train {
             let step = plan.round.policy.step;
-            context.progress.note(&format!("rollout: {} groups of step {step} from {}", groups.len(), plan.policy));
+            context.progress.note(&format!("rollout: {} groups of step {step} from {}", set.groups.len(), plan.policy));
         }
-        self.claims.pace = Some(started.elapsed());
-        Ok(true)
-    }
-
-    /// Plays one episode for each start, on the server or on the built-in sampler.
-    fn play(
-        &mut self,
-        context: &Context<'_>,
-        journal: &Journal,
-        learner: &mut LazyLearner,
-        plan: &Plan,
-        starts: &[Start<'_>],
-    ) -> Result<Vec<RoutedEpisode>> {
-        let chat = context.chat(journal)?;
-        let environment = context.environment(journal)?;
-        let agent = context.agent()?;
-        if let Some(agent) = &agent {
-            agent.wake()?;
-        }
-        let budgets = context.settings().rollout.budgets();
-        let harness = Harness { chat, environment, agent: agent.as_deref(), sampling: plan.sampling, budgets };
-        let is_trained_on = plan.round.split == Split::Train && context.settings().fixed_model().is_none();
-        let wants_routes = is_trained_on && context.model_files(journal)?.config.has_experts();
-        if let Some(serving) = &mut self.serving {
-            let play = |served: rollbook_rollout::Served<'_>| {
-                harness.play_routed(Policy::Served(served), starts, wants_routes)
-            };
-            return serving.with_policy(context, journal, learner, plan, play);
-        }
-
-        let model = learner.for_sampling(context, journal, plan.policy)?;
-        let started = Instant::now();
-        let mut sampler = model.sampler()?;
-        let episodes = harness.play_routed(Policy::Local(sampler.as_mut()), starts, wants_routes);
-        check_devices()?;
-        learner.effort.add_sampling(
-            started.elapsed(),
-            sampler.computed_tokens(),
-            episodes.iter().map(|routed| &routed.episode),
-        );
-        Ok(episodes)
+        self.effort.commit_seconds += set.claimed_at.elapsed().as_secs_f64() - seconds;
+        self.claims.pace = Some(set.claimed_at.elapsed());
+        self.has_worked = true;
+        self.show_progress(journal);
+        Ok(())
     }
 }
 
-/// One rollout of a group, before it is played.
-struct Member<'a> {
-    task: &'a Task,
-    group_id: String,
-    rollout_id: String,
-    seed: u64,
-}
-
-fn members<'a>(seed: u64, run: &str, plan: &'a Plan, groups: &[usize]) -> Vec<Member<'a>> {
-    // Every policy meets the same random numbers on a held-out task, which steadies comparisons.
-    let stream = if plan.round.split == Split::Train { plan.round.to_string() } else { plan.round.split.to_string() };
-    let mut members = Vec::new();
-    for &group in groups {
-        let group_id = plan.round.group_id(run, group);
-        members.extend((0..plan.group_size).map(|sample| Member {
-            task: &plan.tasks[group],
-            group_id: group_id.clone(),
-            rollout_id: format!("{group_id}/{sample}"),
-            seed: Rng::new(seed, format_args!("{stream}/{group}/{sample}")).bits(),
-        }));
-    }
-    members
-}
-
-fn add_rows<'a>(
+/// Lets `direct` play episodes of the plan's policy, on the server or on the built-in sampler.
+fn in_arena<T>(
     context: &Context<'_>,
-    journal: &Journal,
+    journal: &mut Journal,
+    learner: &mut LazyLearner,
+    serving: &mut Option<Serving>,
     plan: &Plan,
-    played: impl Iterator<Item = (Member<'a>, RoutedEpisode)>,
-    draft: &mut Draft,
-) -> Result<()> {
-    let mut rows = EpisodeRows::default();
-    let mut route_rows = Vec::new();
-    let is_served = context.settings().sampler.kind != SamplerKind::BuiltIn;
-    for (member, RoutedEpisode { episode, routes }) in played {
-        // A route that does not fit would otherwise be found only once it is stored, and stop its step for good.
-        for route in routes.iter().flat_map(|(_, of_turn)| of_turn).filter(|_| is_served) {
-            context.model_files(journal)?.config.check_route(route)?;
-        }
-        route_rows.extend(routes.into_iter().map(|(turn, experts)| RouteRow {
-            run_id: journal.run().to_owned(),
-            rollout_id: member.rollout_id.clone(),
-            turn,
-            experts,
-        }));
-        let ids = [member.task.task_id.clone(), member.group_id, member.rollout_id];
-        let mut rollout = RolloutRow {
-            split: Some(plan.round.split),
-            phase: Some(plan.round.policy.phase),
-            step: Some(plan.round.policy.step),
-            policy_version: Some(journal.version(plan.policy)),
-            temperature: Some(plan.sampling.temperature),
-            top_p: Some(plan.sampling.top_p),
-            top_k: Some(plan.sampling.top_k),
-            seed: Some(format!("{:016x}", member.seed)),
-            environment_fingerprint: Some(context.environment_pin(journal)?.to_owned()),
-            ..RolloutRow::new(journal.run(), ids, Source::Sampled, &episode)
+    direct: impl FnOnce(&mut dyn Arena, &mut Journal, Manner) -> Result<T>,
+) -> Result<T> {
+    let chat = context.chat(journal)?;
+    let environment = context.environment(journal)?;
+    let agent = context.agent()?;
+    if let Some(agent) = &agent {
+        agent.wake()?;
+    }
+    let settings = &context.settings().rollout;
+    let harness =
+        Harness { chat, environment, agent: agent.as_deref(), sampling: plan.sampling, budgets: settings.budgets() };
+    let is_trained_on = plan.round.split == Split::Train && context.settings().fixed_model().is_none();
+    let wants_routes = is_trained_on && context.model_files(journal)?.config.has_experts();
+    if let Some(serving) = serving {
+        let manner = Manner { wants_routes, is_continuous: settings.continuous_batching.unwrap_or(true) };
+        let play = |served: Served<'_>, journal: &mut Journal| {
+            harness.with_arena(Policy::Served(served), manner, |arena| direct(arena, journal, manner))
         };
-        if context.settings().sampler.kind == SamplerKind::Chat {
-            rollout.sampled_tokens = None;
-            rollout.context_tokens = None;
-        }
-        rows.push(rollout, episode);
+        return serving.with_policy(context, journal, learner, plan, play)?;
     }
-    // Arrow counts a column's list items in 31 bits.
-    let routed = route_rows.iter().flat_map(|row| &row.experts).map(Vec::len).sum::<usize>();
-    ensure!(
-        i32::try_from(routed).is_ok(),
-        "the routes of {} hold {routed} experts, more than one commit takes; lower rollout.max_concurrency",
-        plan.round
-    );
-    draft.add_rows(&route_rows)?;
-    rows.write(draft)
-}
 
-/// A replay miss would only happen again, so it does not count.
-fn is_broken(episode: &Episode) -> bool {
-    episode.stop_reason.is_failure() && episode.stop_reason != StopReason::ReplayMiss
-}
-
-/// If all fail, they stay pending, unless other tasks work: then the fault is in these, which must not block the step.
-fn unless_all_fail(
-    run: &str,
-    plan: &Plan,
-    starts: &[Start<'_>],
-    mut play: impl FnMut(&[Start<'_>]) -> Result<Vec<RoutedEpisode>>,
-) -> Result<Vec<RoutedEpisode>> {
-    let episodes = play(starts)?;
-    let are_all_broken = |played: &[RoutedEpisode]| played.iter().all(|routed| is_broken(&routed.episode));
-    if !are_all_broken(&episodes) {
-        return Ok(episodes);
+    let mut sampler = learner.take_sampler(context, journal, plan.policy)?;
+    let started = Instant::now();
+    let computed_before = sampler.computed_tokens();
+    let is_continuous = settings.continuous_batching.unwrap_or(sampler.is_batch_invariant());
+    let manner = Manner { wants_routes, is_continuous };
+    let outcome =
+        harness.with_arena(Policy::Local(sampler.as_mut()), manner, |arena| direct(arena, journal, manner))?;
+    check_devices()?;
+    learner.effort.seconds += started.elapsed().as_secs_f64();
+    learner.effort.computed_tokens += sampler.computed_tokens() - computed_before;
+    // Turn by turn, a set must not depend on those before it, or a resumed run would differ from an unbroken one.
+    if is_continuous {
+        learner.keep_sampler(sampler);
     }
-    let others = plan.tasks.iter().filter(|task| starts.iter().all(|start| start.task.task_id != task.task_id));
-    let id = format!("{run}/trial");
-    let trials = Vec::from_iter(others.take(3).map(|task| Start { id: &id, task, seed: 0 }));
-    if trials.is_empty() || are_all_broken(&play(&trials)?) {
-        let cause = episodes.first().and_then(|first| first.episode.error.as_deref()).unwrap_or_default();
-        bail!(
-            "all {} episodes failed while sampling {}, and none was stored; the first: {cause}",
-            starts.len(),
-            plan.round
-        );
-    }
-    play(starts)
-}
-
-fn note_trouble<'a>(
-    round: Round,
-    episodes: impl ExactSizeIterator<Item = &'a Episode> + Clone,
-    progress: &dyn Progress,
-) {
-    let broken = Vec::from_iter(episodes.clone().filter(|episode| is_broken(episode)));
-    if let Some(first) = broken.first() {
-        let cause = first.error.as_deref().unwrap_or_default();
-        let share = format!("{} of {}", broken.len(), episodes.len());
-        progress.note(&format!("{round}: {share} episodes failed, and get no reward; the first: {cause}"));
-    }
-    let misses = episodes.flat_map(|episode| &episode.calls).filter(|call| call.replay == Some(Replay::Miss));
-    let misses = list_counts(misses.filter_map(|call| call.name.as_deref()));
-    if !misses.is_empty() {
-        progress.note(&format!("{round}: calls with no recording: {misses}"));
-    }
+    Ok(outcome)
 }

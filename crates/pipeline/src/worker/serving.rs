@@ -32,10 +32,10 @@ impl Serving {
     pub(super) fn with_policy<T>(
         &mut self,
         context: &Context<'_>,
-        journal: &Journal,
+        journal: &mut Journal,
         learner: &mut LazyLearner,
         plan: &Plan,
-        work: impl FnOnce(Served<'_>) -> T,
+        work: impl FnOnce(Served<'_>, &mut Journal) -> T,
     ) -> Result<T> {
         let sleeps = context.settings().sampler.sleep;
         let context_length = context.model_files(journal)?.config.context_length;
@@ -46,7 +46,8 @@ impl Serving {
             self.server.set_awake(true)?;
         }
         let loaded = self.load(context, journal, plan, probe);
-        let done = loaded.map(|name| work(Served { server: &self.server, adapter: name.as_deref(), context_length }));
+        let done =
+            loaded.map(|name| work(Served { server: &self.server, adapter: name.as_deref(), context_length }, journal));
         let asleep = if sleeps { self.server.set_awake(false) } else { Ok(()) };
         let done = done?;
         asleep.map(|()| done)

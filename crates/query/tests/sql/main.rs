@@ -5,6 +5,7 @@
 mod advantages;
 mod curricula;
 mod dialect;
+mod large;
 mod stages;
 #[path = "../../../../tests/support.rs"]
 mod support;

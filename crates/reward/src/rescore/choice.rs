@@ -79,6 +79,13 @@ impl Choices {
         [&self.subject].into_iter().chain(&self.against).chain(&self.evaluation).all(Reward::is_cheap)
     }
 
+    /// Whether all give the same scores on several steps together as on each alone.
+    pub(super) fn keep_groups_apart(&self, store: &Store) -> Result<bool> {
+        let named = [&self.subject].into_iter().chain(&self.against).chain(&self.evaluation);
+        let mut all = named.chain(self.own_evaluations.iter().flatten());
+        all.try_fold(true, |are_apart, reward| Ok(are_apart && reward.keeps_groups_apart(store)?))
+    }
+
     pub(super) fn is_training(&self) -> bool {
         self.subject.terms.kind == RewardKind::Training
     }

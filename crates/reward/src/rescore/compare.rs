@@ -1,163 +1,250 @@
-//! Two rewards side by side on the same rollouts.
+//! Lays what each reward says of the same rollouts side by side, for the queries in `sql/rescore`.
 
-use rollbook_core::Missing;
+use std::sync::Arc;
+
+use anyhow::Result;
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, RecordBatch};
+use arrow::compute::{filter_record_batch, take};
+use rollbook_core::{Missing, Split};
+use rollbook_journal::RolloutSet;
+use rollbook_query::{Rows, Script, Snapshot};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-use super::pairs::{self, TIE};
-use super::report::{Agreement, Move};
-use crate::reward::is_success;
+use super::choice::Choices;
+use super::pairs::{TIE, agreement};
+use super::report::{Comparison, HeldOut, Summary};
+use super::totals::{MOVES_SHOWN, Sum, Totals};
+use crate::reward::{Advantages, Scores, Scoring, indices, is_success};
 
-/// What a report needs of a rollout.
+/// What one reward says of a piece.
+pub(super) struct Side<'r> {
+    pub scores: Scores<'r>,
+    pub advantages: Option<Advantages>,
+}
+
+pub(super) struct Judged<'r> {
+    pub new: Side<'r>,
+    pub old: Option<Side<'r>>,
+    pub evaluation: Option<Side<'r>>,
+}
+
+/// A row of `summary.sql`.
 #[derive(Deserialize)]
-pub(super) struct Brief {
-    pub rollout_id: String,
-    task_id: String,
-    pub group_id: String,
-    pub policy_version: Option<String>,
+struct Reason {
+    groups: usize,
+    dead_groups: usize,
+    missing_reason: Option<Missing>,
+    rollouts: usize,
+    new: usize,
+    total: f64,
 }
 
-impl Brief {
-    pub(super) const COLUMNS: [&str; 4] = ["rollout_id", "task_id", "group_id", "policy_version"];
+/// A row of `comparison.sql`.
+#[derive(Deserialize)]
+struct Changes {
+    set_index: usize,
+    rollouts: usize,
+    raised: usize,
+    lowered: usize,
+    sign_flips: usize,
+    is_changed: bool,
+    single_groups: usize,
+    groups: usize,
+    best_changed: usize,
+    revived: usize,
+    killed: usize,
 }
 
-/// What one reward says of one rollout.
-#[derive(Clone, Copy)]
-pub(super) struct Side {
-    pub reward: Option<f64>,
-    pub missing: Option<Missing>,
-    pub advantage: Option<f64>,
-    /// It was not in the store.
-    pub is_new: bool,
+impl Changes {
+    fn counts(&self) -> Comparison {
+        Comparison {
+            rollouts: self.rollouts,
+            raised: self.raised,
+            lowered: self.lowered,
+            sign_flips: self.sign_flips,
+            single_groups: self.single_groups,
+            groups: self.groups,
+            best_changed: self.best_changed,
+            revived: self.revived,
+            killed: self.killed,
+            ..Comparison::default()
+        }
+    }
 }
 
-/// One rollout, with each side that has a row for it.
-pub(super) struct Judged<'a> {
-    pub rollout: &'a Brief,
-    pub has_advantages: bool,
-    pub new: Option<Side>,
-    pub old: Option<Side>,
-    pub evaluation: Option<Side>,
+fn ask<T: DeserializeOwned>(
+    scoring: &Scoring<'_>,
+    sql: &str,
+    params: Value,
+    table: &'static str,
+    rows: &RecordBatch,
+) -> Result<Vec<T>> {
+    let script = Script { params: serde_json::from_value(params)?, ..Script::new("rescore", sql) };
+    let rows = Rows { schema: rows.schema(), batches: vec![rows.clone()] };
+    Snapshot::for_stage(scoring.journal.store(), Vec::new()).with_table(table, rows).query(&script)?.read()
 }
 
-pub(super) type Group<'j, 'a> = Vec<&'j Judged<'a>>;
-
-/// Which of the scores of a rollout is meant.
-#[derive(Clone, Copy)]
-pub(super) enum Which {
-    Old,
-    New,
-    Evaluation,
+/// Every column may be null, so that one plan serves all pieces.
+fn table<const N: usize>(columns: [(&str, ArrayRef); N]) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, column)| (name, column, true)))?)
 }
 
-pub(super) fn sign(value: f64) -> i8 {
-    i8::from(value > TIE) - i8::from(value < -TIE)
+fn flags(flags: impl Iterator<Item = bool>) -> ArrayRef {
+    Arc::new(BooleanArray::from(Vec::from_iter(flags)))
+}
+
+impl Side<'_> {
+    /// For each of `count` members, its row among the scores.
+    fn rows(&self, count: usize) -> Vec<Option<usize>> {
+        let mut rows = vec![None; count];
+        self.scores.places.iter().enumerate().for_each(|(row, &place)| rows[place] = Some(row));
+        rows
+    }
+
+    fn rewards(&self, count: usize) -> Result<Float64Array> {
+        Ok(take(self.scores.values(), &indices(self.rows(count)), None)?.as_primitive().clone())
+    }
+
+    /// A rollout with an advantage for each turn is compared by their mean.
+    fn mean_advantages(&self, count: usize) -> Float64Array {
+        let mut sums = vec![(0.0, 0.0); count];
+        for Advantages { columns, .. } in self.advantages.iter() {
+            for (&place, value) in
+                columns.places.iter().zip(&columns.values).filter_map(|(place, value)| Some((place, (*value)?)))
+            {
+                sums[place] = (sums[place].0 + value, sums[place].1 + 1.0);
+            }
+        }
+        sums.into_iter().map(|(sum, turns)| (turns > 0.0).then(|| sum / turns)).collect()
+    }
+
+    fn sum(&self, scoring: &Scoring<'_>, rollouts: &RecordBatch) -> Result<Sum> {
+        let scores = &self.scores;
+        let places = indices(scores.places.iter().copied().map(Some));
+        let rows = table([
+            ("group_id", take(&rollouts["group_id"], &places, None)?),
+            ("has_advantages", flags(std::iter::repeat_n(self.advantages.is_some(), places.len()))),
+            ("is_new", flags((0..places.len()).map(|row| row >= scores.stored))),
+            ("reward", scores.batch["reward"].clone()),
+            ("missing_reason", scores.batch["missing_reason"].clone()),
+            ("advantage", take(&self.mean_advantages(rollouts.num_rows()), &places, None)?),
+        ])?;
+        let reasons: Vec<Reason> =
+            ask(scoring, include_str!("../../../../sql/rescore/summary.sql"), json!({"tie": TIE}), "scores", &rows)?;
+        let summary = Summary {
+            rollouts: reasons.iter().map(|reason| reason.rollouts).sum(),
+            new: reasons.iter().map(|reason| reason.new).sum(),
+            missing: reasons.iter().filter_map(|reason| Some((reason.missing_reason?, reason.rollouts))).collect(),
+            groups: reasons.first().map_or(0, |reason| reason.groups),
+            dead_groups: reasons.first().map_or(0, |reason| reason.dead_groups),
+            ..Summary::default()
+        };
+        Ok(Sum { summary, total_score: reasons.iter().map(|reason| reason.total).sum() })
+    }
 }
 
 impl Judged<'_> {
-    pub(super) fn side(&self, which: Which) -> Option<Side> {
-        match which {
-            Which::Old => self.old,
-            Which::New => self.new,
-            Which::Evaluation => self.evaluation,
-        }
-    }
-
-    pub(super) fn reward(&self, which: Which) -> Option<f64> {
-        self.side(which)?.reward
-    }
-
-    fn advantage(&self, which: Which) -> Option<f64> {
-        self.side(which)?.advantage
-    }
-
-    /// No advantage pushes the policy as little as one of 0.
-    pub(super) fn advantage_sign(&self, which: Which) -> i8 {
-        self.advantage(which).map_or(0, sign)
-    }
-
-    pub(super) fn score_change(&self) -> f64 {
-        self.reward(Which::New).zip(self.reward(Which::Old)).map_or(0.0, |(new, old)| new - old)
-    }
-
-    /// Gives `None` if nothing changes.
-    pub(super) fn to_move(&self) -> Option<Move> {
-        let moved = Move {
-            rollout_id: String::new(),
-            task_id: String::new(),
-            rewards: [self.reward(Which::Old), self.reward(Which::New)],
-            advantages: [self.advantage(Which::Old), self.advantage(Which::New)],
+    pub(super) fn totals(&self, choices: &Choices, scoring: &Scoring<'_>) -> Result<Totals> {
+        let rollouts = scoring.snapshot.columns("rollouts", &["rollout_id", "group_id"])?;
+        let named = self.evaluation.as_ref().filter(|_| choices.evaluation.is_some());
+        let sum = |side: Option<&Side<'_>>| side.map_or(Ok(Sum::default()), |side| side.sum(scoring, &rollouts));
+        let mut totals = Totals {
+            rollouts: rollouts.num_rows(),
+            new: sum(Some(&self.new))?,
+            old: sum(self.old.as_ref())?,
+            evaluation: sum(named)?,
+            ..Totals::default()
         };
-        let Brief { rollout_id, task_id, .. } = self.rollout;
-        (distance(&moved) != Distance::default()).then(|| Move {
-            rollout_id: rollout_id.clone(),
-            task_id: task_id.clone(),
-            ..moved
-        })
+        if let Some(old) = &self.old {
+            self.compare(old, scoring, &mut totals)?;
+        }
+        if let Some(evaluation) = if choices.is_training() { named } else { Some(&self.new) } {
+            add_held_out(evaluation, scoring, &mut totals)?;
+        }
+        Ok(totals)
     }
 
-    /// Pairs the evaluation's score with that of a reward.
-    pub(super) fn beside_evaluation(&self, which: Which) -> Option<(f64, f64)> {
-        self.reward(Which::Evaluation).zip(self.reward(which))
+    /// Gives a row for each rollout that the old reward and the new both have one for.
+    fn side_by_side(&self, old: &Side<'_>, scoring: &Scoring<'_>) -> Result<RecordBatch> {
+        let rollouts = scoring.snapshot.columns("rollouts", &["rollout_id", "task_id", "group_id"])?;
+        let count = rollouts.num_rows();
+        let sets = scoring.places_by_set()?.into_iter().enumerate();
+        let evaluation =
+            self.evaluation.as_ref().map_or(Ok(Float64Array::new_null(count)), |side| side.rewards(count))?;
+        let all = table([
+            ("place", Arc::new(indices((0..count).map(Some)))),
+            ("set_index", Arc::new(indices(sets.flat_map(|(index, (_, places))| places.map(move |_| Some(index)))))),
+            ("rollout_id", rollouts["rollout_id"].clone()),
+            ("task_id", rollouts["task_id"].clone()),
+            ("group_id", rollouts["group_id"].clone()),
+            ("has_advantages", flags(std::iter::repeat_n(self.new.advantages.is_some(), count))),
+            ("old_reward", Arc::new(old.rewards(count)?)),
+            ("new_reward", Arc::new(self.new.rewards(count)?)),
+            ("old_advantage", Arc::new(old.mean_advantages(count))),
+            ("new_advantage", Arc::new(self.new.mean_advantages(count))),
+            ("evaluation", Arc::new(evaluation)),
+        ])?;
+        let has_both = old.rows(count).into_iter().zip(self.new.rows(count)).map(|(old, new)| old.and(new).is_some());
+        Ok(filter_record_batch(&all, flags(has_both).as_boolean())?)
+    }
+
+    fn compare(&self, old: &Side<'_>, scoring: &Scoring<'_>, totals: &mut Totals) -> Result<()> {
+        let both = self.side_by_side(old, scoring)?;
+        let journal = &scoring.journal;
+        let sql = include_str!("../../../../sql/rescore/comparison.sql");
+        for changes in ask::<Changes>(scoring, sql, json!({"tie": TIE}), "compared", &both)? {
+            totals.comparison.add(changes.counts());
+            let step = scoring.sets[changes.set_index].training_step().filter(|_| changes.is_changed);
+            if let Some(step) = step.filter(|&step| journal.reward_of(step) == Some(&old.scores.reward.label())) {
+                totals.changed.entry(journal.run().to_owned()).or_default().insert(step);
+            }
+        }
+        let sql = include_str!("../../../../sql/rescore/moves.sql");
+        totals.moves = ask(scoring, sql, json!({"tie": TIE, "count": MOVES_SHOWN}), "compared", &both)?;
+        add_agreement(&both, totals);
+        Ok(())
     }
 }
 
-/// How far a rollout has moved, in units of [`TIE`]. The advantage counts first.
-#[derive(Default, PartialEq, PartialOrd)]
-pub(super) struct Distance {
-    advantage: f64,
-    reward: f64,
-}
-
-pub(super) fn distance(moved: &Move) -> Distance {
-    let [old_reward, new_reward] = moved.rewards;
-    let [old_advantage, new_advantage] = moved.advantages.map(Option::unwrap_or_default);
-    let in_ties = |change: f64| (change.abs() / TIE).round();
-    Distance {
-        advantage: in_ties(new_advantage - old_advantage),
-        reward: in_ties(new_reward.zip(old_reward).map_or(0.0, |(new, old)| new - old)),
+/// Counts how each reward orders the pairs of a group. SQL would have to visit each pair, and a group can be huge.
+fn add_agreement(both: &RecordBatch, totals: &mut Totals) {
+    let evaluation: &Float64Array = both["evaluation"].as_primitive();
+    let group_ids = both["group_id"].as_string::<i32>();
+    let mut evaluated = Vec::from_iter((0..both.num_rows()).filter(|&row| evaluation.is_valid(row)));
+    evaluated.sort_by_key(|&row| group_ids.value(row));
+    totals.has_evaluation = !evaluated.is_empty();
+    for group in evaluated.chunk_by(|&a, &b| group_ids.value(a) == group_ids.value(b)) {
+        let [old, new] = ["old_reward", "new_reward"].map(|name| {
+            let rewards: &Float64Array = both[name].as_primitive();
+            let scored = group.iter().filter(|&&row| rewards.is_valid(row));
+            Vec::from_iter(scored.map(|&row| (evaluation.value(row), rewards.value(row))))
+        });
+        totals.comparison.old_agreement.add(agreement(&old));
+        totals.comparison.new_agreement.add(agreement(&new));
+        totals.old_beside_evaluation.extend(old);
+        totals.new_beside_evaluation.extend(new);
     }
 }
 
-/// Puts members into groups, in the order of the groups' ids.
-pub(super) fn groups<T>(mut members: Vec<T>, group: impl Fn(&T) -> &String) -> Vec<Vec<T>> {
-    members.sort_by(|a, b| group(a).cmp(group(b)));
-    let mut groups: Vec<Vec<T>> = Vec::new();
-    for member in members {
-        match groups.last_mut().filter(|last| group(&last[0]) == group(&member)) {
-            Some(last) => last.push(member),
-            None => groups.push(vec![member]),
+fn add_held_out(evaluation: &Side<'_>, scoring: &Scoring<'_>, totals: &mut Totals) -> Result<()> {
+    if !matches!(scoring.set(), RolloutSet::Round(round) if round.split != Split::Train) {
+        return Ok(());
+    }
+    let rollouts = scoring.snapshot.columns("rollouts", &["rollout_id", "policy_version"])?;
+    let rewards = evaluation.rewards(rollouts.num_rows())?;
+    for (set, places) in scoring.places_by_set()? {
+        let scores = Vec::from_iter(rewards.slice(places.start, places.len()).iter().flatten());
+        if let (RolloutSet::Round(round), false) = (set, scores.is_empty()) {
+            let held_out = HeldOut {
+                policy_version: rollouts["policy_version"].as_string::<i32>().value(places.start).to_owned(),
+                split: round.split,
+                successes: scores.iter().filter(|&&score| is_success(score)).count(),
+                rollouts: scores.len(),
+            };
+            totals.held_out.insert((scoring.journal.run().to_owned(), round.policy, round.split), held_out);
         }
     }
-    groups
-}
-
-pub(super) fn is_dead(group: &[&Judged<'_>], which: Which) -> bool {
-    group.iter().all(|rollout| rollout.advantage_sign(which) == 0)
-}
-
-pub(super) fn changes_best(group: &[&Judged<'_>]) -> bool {
-    let best = |which| group.iter().filter_map(|rollout| rollout.reward(which)).fold(f64::MIN, f64::max);
-    let old_best = best(Which::Old);
-    let new_best = best(Which::New);
-    let reaches = |reward: Option<f64>, best: f64| reward.is_some_and(|reward| sign(best - reward) == 0);
-    !group
-        .iter()
-        .any(|rollout| reaches(rollout.reward(Which::Old), old_best) && reaches(rollout.reward(Which::New), new_best))
-}
-
-impl Agreement {
-    /// `scored` holds each rollout's evaluation and reward.
-    pub(super) fn of(scored: &[(f64, f64)]) -> Self {
-        let pairs::Counts { same, tied, opposite } = pairs::count(scored);
-        let paid_failures =
-            scored.iter().filter(|&&(evaluation, reward)| is_success(reward) && !is_success(evaluation)).count();
-        Self { same, tied, opposite, paid_failures }
-    }
-
-    pub(super) fn add(&mut self, other: Self) {
-        self.same += other.same;
-        self.tied += other.tied;
-        self.opposite += other.opposite;
-        self.paid_failures += other.paid_failures;
-    }
+    Ok(())
 }

@@ -1,17 +1,28 @@
 //! Counts how two scores order every pair of rollouts, without visiting the pairs: a group can be huge.
 
+use super::report::Agreement;
+use crate::reward::is_success;
+
 /// Differences below this are rounding.
 pub(super) const TIE: f64 = 1e-9;
 
 /// How the second score orders the pairs whose first scores differ.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Counts {
-    pub same: u64,
-    pub tied: u64,
-    pub opposite: u64,
+struct Counts {
+    same: u64,
+    tied: u64,
+    opposite: u64,
 }
 
-pub(super) fn count(scores: &[(f64, f64)]) -> Counts {
+/// `scored` holds each rollout's evaluation and reward.
+pub(super) fn agreement(scored: &[(f64, f64)]) -> Agreement {
+    let Counts { same, tied, opposite } = count(scored);
+    let paid_failures =
+        scored.iter().filter(|&&(evaluation, reward)| is_success(reward) && !is_success(evaluation)).count();
+    Agreement { same, tied, opposite, paid_failures }
+}
+
+fn count(scores: &[(f64, f64)]) -> Counts {
     // Adding 0 turns −0 into 0, which `total_cmp` would tell apart.
     let level = |score: f64| (score / TIE).round() + 0.0;
     let mut scores: Vec<_> = scores.iter().map(|&(first, second)| (level(first), level(second))).collect();

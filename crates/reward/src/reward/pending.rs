@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
+use arrow::array::{AsArray, BooleanArray, RecordBatch};
+use arrow::compute::filter_record_batch;
 use rollbook_journal::{Derived, Event, Journal, RolloutSet};
 use rollbook_query::Script;
-use rollbook_store::rows::AdvantageRow;
-use rollbook_store::{Draft, Row};
+use rollbook_store::Draft;
 
-use super::{Reward, Scores, Scoring};
+use super::{Advantages, Reward, Scores, Scoring};
 
 /// The rows of one set under one key.
 struct Part<'r> {
@@ -34,50 +35,50 @@ pub struct Pending<'r> {
 
 impl<'r> Pending<'r> {
     /// Adds those of `rows` whose rollouts have none under `key`. They take the next part, and so fail if another writer has been quicker.
-    pub(super) fn add<R: Row + Clone>(
+    pub(super) fn add(
         &mut self,
         scoring: &Scoring<'_>,
+        set: RolloutSet,
         what: Derived,
         key: &str,
-        rows: &[R],
-        id: fn(&R) -> &String,
-    ) -> Result<bool> {
-        let journal = &scoring.journal;
-        let set = scoring.set;
-        let stored = journal.derived(set, key, |row| scoring.covers(id(row)))?;
-        let stored: HashSet<_> = stored.iter().map(id).collect();
-        let new = if stored.is_empty() {
-            rows
-        } else {
-            &Vec::from_iter(rows.iter().filter(|row| !stored.contains(id(row))).cloned())
+        rows: &RecordBatch,
+        reward: Option<&'r Reward>,
+    ) -> Result<()> {
+        let table = match what {
+            Derived::Scores => "rewards",
+            Derived::Advantages => "advantages",
+            Derived::Verdicts => "verdicts",
         };
-        if !new.is_empty() {
-            let earlier = self.parts.entry((set, key.to_owned())).or_default();
-            let mut draft =
-                Event::Derive { what, set, key: key.to_owned(), part: journal.parts(set, key) + *earlier }.draft()?;
-            *earlier += 1;
-            draft.add_rows(new)?;
-            self.drafts.push(Part {
-                draft,
-                what,
-                set,
-                key: key.to_owned(),
-                stored: journal.parts(set, key),
-                reward: None,
-            });
+        if rows.num_rows() == 0 {
+            return Ok(());
         }
-        Ok(!new.is_empty())
+        let found = scoring.stored(&[set], key, table, &["rollout_id"])?;
+        let found = HashSet::<_>::from_iter(found.column(0).as_string::<i32>().iter().flatten());
+        let is_new = BooleanArray::from_unary(rows["rollout_id"].as_string::<i32>(), |id| {
+            found.is_empty() || !found.contains(id)
+        });
+        let new = filter_record_batch(rows, &is_new)?;
+        if new.num_rows() > 0 {
+            let stored = scoring.journal.parts(set, key);
+            let earlier = self.parts.entry((set, key.to_owned())).or_default();
+            let mut draft = Event::Derive { what, set, key: key.to_owned(), part: stored + *earlier }.draft()?;
+            *earlier += 1;
+            draft.add_batch(table, &new)?;
+            self.drafts.push(Part { draft, what, set, key: key.to_owned(), stored, reward });
+        }
+        Ok(())
     }
 
     pub fn add_scores(&mut self, scoring: &Scoring<'_>, scores: &Scores<'r>) -> Result<()> {
         scores.used.iter().try_for_each(|used| self.add_scores(scoring, used))?;
         let key = scores.reward.key();
         // Two rewards may use the same third.
-        let is_repeat = self.drafts[self.written..].iter().any(|part| part.key == key);
-        if !is_repeat
-            && self.add(scoring, Derived::Scores, &key, &scores.rows[scores.stored..], |row| &row.rollout_id)?
-        {
-            self.drafts.last_mut().into_iter().for_each(|part| part.reward = Some(scores.reward));
+        if self.drafts[self.written..].iter().any(|part| part.key == key) {
+            return Ok(());
+        }
+        let places = &scores.places[scores.stored..];
+        for (set, rows) in by_set(scoring, &scores.batch.slice(scores.stored, places.len()), places)? {
+            self.add(scoring, set, Derived::Scores, &key, &rows, Some(scores.reward))?;
         }
         Ok(())
     }
@@ -87,12 +88,16 @@ impl<'r> Pending<'r> {
         scoring: &Scoring<'_>,
         reward: &Reward,
         method: &Script,
-        rows: &[AdvantageRow],
+        advantages: &Advantages,
     ) -> Result<()> {
-        self.add(scoring, Derived::Advantages, &reward.advantage_key(method), rows, |row| &row.rollout_id).map(drop)
+        let key = reward.advantage_key(method);
+        for (set, rows) in by_set(scoring, &advantages.batch, &advantages.columns.places)? {
+            self.add(scoring, set, Derived::Advantages, &key, &rows, None)?;
+        }
+        Ok(())
     }
 
-    /// Ends one set of rollouts, and moves its rows out of memory.
+    /// Ends the work on some rollouts, and moves its rows out of memory.
     pub fn write(&mut self, journal: &Journal) -> Result<()> {
         let start = std::mem::replace(&mut self.written, self.drafts.len());
         self.drafts[start..].iter_mut().try_for_each(|part| journal.log().write_part(&mut part.draft))
@@ -155,4 +160,13 @@ impl<'r> Pending<'r> {
         }
         Ok(drafts)
     }
+}
+
+/// Cuts `rows`, which are of the members at the rising `places`, into those of each set.
+fn by_set(scoring: &Scoring<'_>, rows: &RecordBatch, places: &[usize]) -> Result<Vec<(RolloutSet, RecordBatch)>> {
+    let first_row = |first: usize| places.partition_point(|&place| place < first);
+    let sets = scoring.places_by_set()?.into_iter();
+    Ok(sets
+        .map(|(set, own)| (set, rows.slice(first_row(own.start), first_row(own.end) - first_row(own.start))))
+        .collect())
 }

@@ -1,22 +1,24 @@
-//! The scores and advantages of one set. Computing and keeping them are separate, so that a dry run, or
-//! a mistake that shows only in a later set, stores nothing.
+//! The scores and advantages of one set, or of several together. Computing and keeping them are separate, so that a dry
+//! run, or a mistake that shows only in a later set, stores nothing.
 
-use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
-use std::ops::Deref;
-use std::sync::Arc;
+use std::ops::{Deref, Range};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use rollbook_core::{Missing, Progress};
+use arrow::array::{AsArray, RecordBatch};
+use arrow::compute::{concat_batches, take_record_batch};
+use rollbook_core::Progress;
 use rollbook_journal::{Journal, RolloutSet};
-use rollbook_query::{Script, Snapshot};
-use rollbook_store::rows::{AdvantageRow, RewardRow, VerdictRow};
-use serde_json::Value;
+use rollbook_query::{AdvantageColumns, Members, Pieces, Script, Snapshot};
+use rollbook_store::rows::VerdictRow;
+use rollbook_store::{File, Table, to_batch};
 
+use super::columns::{Advantages, Scores, indices, rows_of};
 use super::{How, Pending, Reward};
 
 /// Only a writer stores a program's or a model's verdicts as they come. Readers can work side by side.
-pub enum Access<'a> {
+pub(crate) enum Access<'a> {
     Read(&'a Journal),
     Write(&'a mut Journal),
 }
@@ -33,74 +35,121 @@ impl Deref for Access<'_> {
 }
 
 pub struct Scoring<'a> {
-    pub journal: Access<'a>,
-    pub set: RolloutSet,
+    pub(crate) journal: Access<'a>,
+    /// There are several only for SQL that keeps groups apart, and then they are rounds with the same tasks.
+    pub(crate) sets: Vec<RolloutSet>,
+    /// Their rollouts and tasks, with nothing that has been computed from them.
+    pub(crate) snapshot: Snapshot,
     /// Whole groups of the set; `None` for all of it.
-    pub only: Option<Arc<BTreeSet<String>>>,
-    pub progress: &'a dyn Progress,
+    only: Option<Arc<BTreeSet<String>>>,
+    /// What [`Self::places_by_set`] has found for several sets.
+    places: OnceLock<Vec<(RolloutSet, Range<usize>)>>,
+    pub(crate) progress: &'a dyn Progress,
 }
 
-/// What one reward says of a set.
-pub struct Scores<'r> {
-    pub reward: &'r Reward,
-    pub rows: Vec<RewardRow>,
-    /// How many of the rows were in the store.
-    pub stored: usize,
-    pub used: Vec<Scores<'r>>,
-}
-
-impl Scores<'_> {
-    /// Whether a program or a model gave no score to some rollouts, and under half of all have one. Asking again may do better.
-    pub fn is_outage(&self) -> bool {
-        self.has_scorer_failed() && 2 * self.rows.iter().filter(|row| row.reward.is_some()).count() < self.rows.len()
-    }
-
-    fn has_scorer_failed(&self) -> bool {
-        let has_failed =
-            |row: &RewardRow| matches!(row.missing_reason, Some(Missing::ScorerFailed | Missing::Unreadable));
-        self.rows[self.stored..].iter().any(has_failed) || self.used.iter().any(Self::has_scorer_failed)
-    }
+/// Gives each set's files in turn, and those that the sets share once.
+fn files_of(journal: &Journal, sets: &[RolloutSet], select: impl Fn(&str) -> bool) -> Vec<File> {
+    let mut seen = HashSet::new();
+    sets.iter().flat_map(|&set| journal.set_files(set, &select)).filter(|file| seen.insert(file.path.clone())).collect()
 }
 
 impl<'a> Scoring<'a> {
     /// Works on a whole set, as the stages do it.
     pub fn new(journal: &'a mut Journal, set: RolloutSet, progress: &'a dyn Progress) -> Self {
-        Self { journal: Access::Write(journal), set, only: None, progress }
+        Self::of_sets(Access::Write(journal), vec![set], progress)
+    }
+
+    pub(crate) fn of_sets(journal: Access<'a>, sets: Vec<RolloutSet>, progress: &'a dyn Progress) -> Self {
+        let snapshot = Snapshot::for_stage(journal.store(), files_of(&journal, &sets, |_| false));
+        Self { journal, sets, snapshot, only: None, places: OnceLock::new(), progress }
+    }
+
+    /// From now on it works on these rollouts alone, which may be one of some pieces.
+    pub fn narrow(&mut self, rollout_ids: Arc<BTreeSet<String>>, piece: Option<(&Arc<Pieces>, usize)>) -> Result<()> {
+        self.only = Some(rollout_ids);
+        let narrowed =
+            Snapshot::for_stage(self.journal.store(), self.snapshot.files().to_vec()).narrowed(self.only.clone())?;
+        self.snapshot = piece.into_iter().fold(narrowed, |narrowed, (pieces, piece)| narrowed.as_piece(pieces, piece));
+        Ok(())
+    }
+
+    pub(crate) fn set(&self) -> RolloutSet {
+        self.sets[0]
+    }
+
+    pub fn members(&self) -> Result<&Members> {
+        self.snapshot.members()
+    }
+
+    /// Gives each set with the places of its members.
+    pub(crate) fn places_by_set(&self) -> Result<Vec<(RolloutSet, Range<usize>)>> {
+        if let [set] = self.sets[..] {
+            return Ok(vec![(set, 0..self.members()?.count())]);
+        }
+        if let Some(places) = self.places.get() {
+            return Ok(places.clone());
+        }
+        let mut end = 0;
+        let places = self.sets.iter().map(|&set| {
+            let start = end;
+            end += self.snapshot.with_files(self.journal.set_files(set, |_| false)).members()?.count();
+            Ok((set, start..end))
+        });
+        let places = places.collect::<Result<_>>()?;
+        Ok(self.places.get_or_init(|| places).clone())
     }
 
     pub(super) fn covers(&self, rollout_id: &str) -> bool {
         self.only.as_ref().is_none_or(|only| only.contains(rollout_id))
     }
 
-    /// Its rollouts, with what has been computed from them under the keys that `select` picks.
-    pub fn snapshot(&self, select: impl Fn(&str) -> bool) -> Result<Snapshot> {
-        Snapshot::for_stage(self.journal.store(), self.journal.set_files(self.set, select)).narrowed(self.only.clone())
+    /// Reads some columns of what `key` has computed for its rollouts in `sets`.
+    pub(super) fn stored(&self, sets: &[RolloutSet], key: &str, table: &str, names: &[&str]) -> Result<RecordBatch> {
+        self.snapshot.with_files(files_of(&self.journal, sets, |derived_by| derived_by == key)).columns(table, names)
     }
 
     /// Stored scores stand, and only the rest are computed.
     pub fn scores<'r>(&mut self, reward: &'r Reward) -> Result<Scores<'r>> {
-        let mut rows = self.journal.derived(self.set, &reward.key(), |row: &RewardRow| self.covers(&row.rollout_id))?;
-        let stored = rows.len();
+        let names = Vec::from_iter(Table::named("rewards")?.columns.keys().map(String::as_str));
+        let found = self.stored(&self.sets, &reward.key(), "rewards", &names)?;
+        let count = self.members()?.count();
+        let found_places = self.members()?.places(found["rollout_id"].as_string());
+        let (rows, mut places): (Vec<_>, Vec<_>) =
+            found_places.into_iter().enumerate().filter_map(|(row, place)| Some((Some(row), place?))).unzip();
+        let mut batch = take_record_batch(&found, &indices(rows))?;
+        let stored = places.len();
         let mut used = Vec::new();
         let computed = match &reward.how {
-            How::Stored => Vec::new(),
-            _ if stored > 0 && stored == self.snapshot(|_| false)?.rollouts()?.len() => Vec::new(),
-            How::Scorer(asked) => self.ask(reward, asked).context(reward.place.clone())?,
+            How::Stored => None,
+            _ if stored > 0 && stored == count => None,
+            How::Scorer(asked) => {
+                let scores = self.ask(reward, asked).context(reward.place.clone())?.into_iter();
+                Some(to_batch(&Vec::from_iter(scores.map(|(id, score)| reward.row(self.journal.run(), id, score))))?)
+            }
             How::Sql(script) => {
                 used = reward.uses.iter().map(|used| self.scores(used)).collect::<Result<_>>()?;
-                self.snapshot_for(reward, &used)?.score(script, &reward.terms.abstain_on)?
+                let scores = self.snapshot_for(reward, &used)?.score_columns(script, &reward.terms.abstain_on)?;
+                Some(reward.reward_rows(self.journal.run(), &scores)?)
             }
         };
-        let done: HashSet<_> = rows.iter().map(|row| row.rollout_id.clone()).collect();
-        let new = computed.into_iter().filter(|(id, _)| !done.contains(id));
-        rows.extend(new.map(|(id, score)| reward.row(self.journal.run(), id, score)));
-        Ok(Scores { reward, rows, stored, used })
+        if let Some(computed) = computed {
+            let done = HashSet::<_>::from_iter(places.clone());
+            places.extend((0..count).filter(|place| done.is_empty() || !done.contains(place)));
+            batch = match stored {
+                0 => computed,
+                _ => {
+                    let new = take_record_batch(&computed, &indices(places[stored..].iter().copied().map(Some)))?;
+                    concat_batches(&batch.schema(), [&batch, &new])?
+                }
+            };
+        }
+        Ok(Scores { reward, batch, places, stored, used })
     }
 
     /// A reward sees only what it uses, so that its version decides its scores, whatever else has been stored.
     fn snapshot_for(&mut self, reward: &Reward, used: &[Scores<'_>]) -> Result<Snapshot> {
         let mut verdicts = Vec::new();
-        let run_id = self.journal.sampler_of(self.set).to_owned();
+        let run_id = self.journal.sampler_of(self.set()).to_owned();
         for Scores { reward: used, .. } in used.iter().filter(|_| reward.text.to_lowercase().contains("verdicts")) {
             if let How::Scorer(asked) = &used.how {
                 // They outlive a renaming of its file.
@@ -108,38 +157,34 @@ impl<'a> Scoring<'a> {
                 verdicts.extend(self.verdicts(used, asked)?.into_iter().map(named));
             }
         }
-        let rewards = Vec::from_iter(used.iter().flat_map(|scores| self.beside_rollouts(scores).into_owned()));
-        self.snapshot(|_| false)?.with_rewards(&rewards)?.with_rows(&verdicts)
+        let rewards = used.iter().map(|scores| self.beside_rollouts(scores)).collect::<Result<Vec<_>>>()?;
+        let rewards = concat_batches(&Table::named("rewards")?.schema(), &rewards)?;
+        self.snapshot.clone().with_reward_columns(rewards).with_rows(&verdicts)
     }
 
     /// Gives the rows as SQL is shown them. It may join on `run_id`, and a fork's first rollouts are its parent's.
-    fn beside_rollouts<'s>(&self, scores: &'s Scores<'_>) -> Cow<'s, [RewardRow]> {
-        match self.journal.sampler_of(self.set) {
-            run if run == self.journal.run() => Cow::Borrowed(&scores.rows),
-            run => scores.rows.iter().map(|row| RewardRow { run_id: run.to_owned(), ..row.clone() }).collect(),
+    fn beside_rollouts(&self, scores: &Scores<'_>) -> Result<RecordBatch> {
+        match self.journal.sampler_of(self.set()) {
+            run if run == self.journal.run() => Ok(scores.batch.clone()),
+            run => rows_of("rewards", &scores.batch, &[("run_id", run)]),
         }
     }
 
-    pub fn advantages(&self, scores: &Scores<'_>, method: &Script) -> Result<Vec<AdvantageRow>> {
-        let mut advantages =
-            self.snapshot(|_| false)?.with_rewards(&self.beside_rollouts(scores))?.advantages(method)?;
+    pub fn advantages(&self, scores: &Scores<'_>, method: &Script) -> Result<Advantages> {
+        let mut columns =
+            self.snapshot.clone().with_reward_columns(self.beside_rollouts(scores)?).advantage_columns(method)?;
+        let members = self.members()?;
         // Only a reward that cannot be run leaves any rollout without a row.
-        if matches!(scores.reward.how, How::Stored) {
-            let scored: HashSet<_> = scores.rows.iter().map(|row| &row.rollout_id).collect();
-            advantages.retain(|advantage| scored.contains(&advantage.rollout_id));
+        if scores.places.len() < members.count() {
+            let scored = HashSet::<_>::from_iter(&scores.places);
+            let rows = Vec::from_iter((0..columns.places.len()).filter(|&row| scored.contains(&columns.places[row])));
+            columns = AdvantageColumns {
+                places: rows.iter().map(|&row| columns.places[row]).collect(),
+                turns: rows.iter().map(|&row| columns.turns[row]).collect(),
+                values: rows.iter().map(|&row| columns.values[row]).collect(),
+            };
         }
-        let method_version = method.version(&Value::Null);
-        let rows = advantages.into_iter().map(|advantage| AdvantageRow {
-            run_id: self.journal.run().to_owned(),
-            rollout_id: advantage.rollout_id,
-            turn: advantage.turn,
-            reward_name: scores.reward.name.clone(),
-            reward_version: scores.reward.version.clone(),
-            method: method.name.clone(),
-            method_version: method_version.clone(),
-            advantage: advantage.value,
-        });
-        Ok(rows.collect())
+        scores.reward.advantage_rows(self.journal.run(), method, members, columns)
     }
 
     /// Commits what `gather` finds missing from the store, whoever else is doing the same. A reader keeps nothing.

@@ -1,20 +1,17 @@
 //! Asks a program or a model about each input that it has not seen, and stores what it says as it comes.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rollbook_chat::Vocabulary;
-use rollbook_core::{BadInput, Damaged, Missing, Score, fingerprint};
+use rollbook_core::{BadInput, Missing, Score, fingerprint};
 use rollbook_journal::Derived;
-use rollbook_scorer::{Form, Verdict};
-use rollbook_store::rows::{RolloutRow, VerdictRow, to_json_column};
-use rollbook_store::{EpisodeRows, File, Store};
-use serde_json::{Value, json};
+use rollbook_store::rows::{RolloutRow, VerdictRow};
+use rollbook_store::{EpisodeRows, to_batch};
+use serde_json::Value;
 
-use super::trainer_input::TrainerInputs;
-use super::{Access, Asked, Reward, Scoring, input};
+use super::asked::{Asked, is_blank, lock, subject_hashes};
+use super::{Access, Reward, Scoring};
 
 /// Inputs are held in memory, so they are asked about in batches of at most this size.
 const BATCH: usize = 1024;
@@ -38,12 +35,6 @@ impl std::fmt::Display for ScorerFailed {
 
 impl std::error::Error for ScorerFailed {}
 
-/// A model that says nothing is likelier to be overloaded than to have judged, so that answer is never kept.
-fn is_blank(verdict: &VerdictRow) -> bool {
-    verdict.missing_reason == Some(Missing::Unreadable)
-        && verdict.reason.as_ref().is_some_and(|text| text.trim().is_empty())
-}
-
 /// Estimates the memory that an input takes.
 fn weight(value: &Value) -> usize {
     size_of::<Value>()
@@ -53,10 +44,6 @@ fn weight(value: &Value) -> usize {
             Value::Object(fields) => fields.values().map(weight).sum(),
             _ => 0,
         }
-}
-
-fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// One input, which is a rollout or a group of them.
@@ -110,7 +97,7 @@ impl Scoring<'_> {
         let verdicts = self.verdicts(reward, asked)?;
         let withdrawn = self.withdrawn()?;
         let verdicts: HashMap<_, _> = verdicts.iter().map(|row| (&row.rollout_id, row)).collect();
-        let scores = self.snapshot(|_| false)?.rollouts()?.into_iter().map(|rollout| {
+        let scores = self.snapshot.rollouts()?.into_iter().map(|rollout| {
             let score = match (
                 Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on),
                 verdicts.get(&rollout.rollout_id),
@@ -126,8 +113,8 @@ impl Scoring<'_> {
 
     /// Lists the rollouts whose tasks were changed before they could be trained on. Such a task may be what broke the scorer.
     fn withdrawn(&self) -> Result<HashSet<String>> {
-        let tasks = self.set.training_step().map(|step| self.journal.withdrawn_tasks(step)).unwrap_or_default();
-        let files = if tasks.is_empty() { Vec::new() } else { self.journal.set_files(self.set, |_| false) };
+        let tasks = self.set().training_step().map(|step| self.journal.withdrawn_tasks(step)).unwrap_or_default();
+        let files = if tasks.is_empty() { Vec::new() } else { self.journal.set_files(self.set(), |_| false) };
         let rows = self.journal.store().rows_where(&files, |row: &RolloutRow| tasks.contains(&row.task_id))?;
         Ok(rows.into_iter().map(|row| row.rollout_id).collect())
     }
@@ -135,29 +122,18 @@ impl Scoring<'_> {
     /// A verdict for each rollout, except those that the reward abstains on, or fails on and may skip.
     pub(super) fn verdicts(&mut self, reward: &Reward, asked: &Asked) -> Result<Vec<VerdictRow>> {
         let store = self.journal.store().clone();
-        let snapshot = self.snapshot(|_| false)?;
+        let snapshot = self.snapshot.clone();
         let mut wanted = snapshot.rollouts()?;
         wanted.retain(|rollout| Missing::for_ending(rollout.stop_reason, &reward.terms.abstain_on).is_none());
         let withdrawn = self.withdrawn()?;
         wanted.retain(|rollout| !withdrawn.contains(&rollout.rollout_id));
         let total = wanted.len();
         let wanted = HashSet::<_>::from_iter(wanted.into_iter().map(|rollout| rollout.rollout_id));
-        let rows = self.journal.derived(self.set, &asked.key(), |row: &VerdictRow| self.covers(&row.rollout_id))?;
+        let rows = self.journal.derived(self.set(), &asked.key(), |row: &VerdictRow| self.covers(&row.rollout_id))?;
         let done: HashSet<_> = rows.iter().map(|row| row.rollout_id.clone()).collect();
-        if lock(&asked.known).is_none() {
-            *lock(&asked.known) = Some(asked.stored_verdicts(&store)?);
-        }
-
-        let tasks = store.tasks(snapshot.files())?;
-        let form = asked.scorer.form()?;
-        let trainer_inputs = match form {
-            Form::Rollbook => None,
-            _ => Some(TrainerInputs::new(
-                &tasks,
-                store.answers(snapshot.files())?,
-                asked.vocabulary(&store, snapshot.files())?,
-            )?),
-        };
+        asked.recall(&store)?;
+        let inputs = asked.inputs(&store, snapshot.files())?;
+        let form = inputs.form;
         let mut open_groups: HashMap<_, OpenGroup> = HashMap::new();
         if form.takes_groups() {
             let members = store.rows_where(snapshot.files(), |row: &RolloutRow| wanted.contains(&row.rollout_id))?;
@@ -168,7 +144,6 @@ impl Scoring<'_> {
             }
         }
         let unfinished: HashSet<_> = open_groups.keys().cloned().collect();
-        let tasks: HashMap<_, _> = tasks.iter().map(|task| (&task.task_id, task)).collect();
         let mut inquiry = Inquiry {
             reward,
             asked,
@@ -189,11 +164,7 @@ impl Scoring<'_> {
                 && (!done.contains(&rollout.rollout_id) || unfinished.contains(&rollout.group_id))
         };
         let outcome = EpisodeRows::visit(&store, snapshot.files(), is_new, |rollout, episode| {
-            let task = tasks.get(&rollout.task_id).copied();
-            let input = match &trainer_inputs {
-                Some(inputs) => inputs.of(&rollout, task, &episode)?,
-                None => asked.scorer.input(input::of(&rollout, task, &episode)?)?,
-            };
+            let input = inputs.of(&rollout, &episode)?;
             inquiry.offer(rollout, input, &done);
             let most = if form.takes_groups() { GROUPS_IN_BATCH } else { BATCH };
             if inquiry.pending.len() < most && inquiry.pending_bytes < BATCH_BYTES {
@@ -218,34 +189,6 @@ impl Scoring<'_> {
     }
 }
 
-impl Asked {
-    fn key(&self) -> String {
-        format!("verdict-{}", self.version)
-    }
-
-    /// Reads what it has said in any run, by input hash. What has been lost is simply asked again.
-    fn stored_verdicts(&self, store: &Store) -> Result<HashMap<String, VerdictRow>> {
-        let key = self.key();
-        let mut known = HashMap::new();
-        for file in store.survey()?.logs.iter().flat_map(|log| log.files()).filter(|file| file.path.contains(&key)) {
-            let rows = store.rows_where(std::slice::from_ref(file), |row| !is_blank(row));
-            let rows = rows.or_else(|error| error.downcast::<Damaged>().map(|_| Vec::new()))?;
-            known.extend(rows.into_iter().map(|row| (row.input_hash.clone(), row)));
-        }
-        Ok(known)
-    }
-
-    /// The tokenizer among `files`, if there is one.
-    fn vocabulary(&self, store: &Store, files: &[File]) -> Result<Option<Arc<Vocabulary>>> {
-        let Some(file) = files.iter().find(|file| file.tokenizer_of().is_some()) else { return Ok(None) };
-        let mut last = lock(&self.vocabulary);
-        if last.as_ref().is_none_or(|(path, _)| *path != file.path) {
-            *last = Some((file.path.clone(), Arc::new(Vocabulary::from_json(&store.read(file)?)?)));
-        }
-        Ok(last.as_ref().map(|(_, vocabulary)| vocabulary.clone()))
-    }
-}
-
 impl Inquiry<'_> {
     /// A rollout of an open group waits for the others. One that is `done` is only shown beside them.
     fn offer(&mut self, rollout: RolloutRow, input: Value, done: &HashSet<String>) {
@@ -264,8 +207,8 @@ impl Inquiry<'_> {
         let hash = fingerprint(input.clone());
         let question = self.pending.entry(hash.clone()).or_insert_with(|| {
             self.pending_bytes += weight(&input);
-            let hash_of = |place: usize| if ids.len() > 1 { fingerprint(json!([hash, place])) } else { hash.clone() };
-            let subjects = (0..ids.len()).map(|place| Subject { hash: hash_of(place), rollouts: Vec::new() }).collect();
+            let subjects =
+                subject_hashes(&hash, ids.len()).map(|hash| Subject { hash, rollouts: Vec::new() }).collect();
             Question { subjects, input }
         });
         for (subject, id) in question.subjects.iter_mut().zip(ids).filter(|(_, id)| !done.contains(id)) {
@@ -301,7 +244,7 @@ impl Inquiry<'_> {
                 None => {}
                 Some((question, Ok(verdicts))) => {
                     for (Subject { hash, rollouts }, verdict) in question.subjects.iter().zip(verdicts) {
-                        let verdict = self.row(hash, verdict);
+                        let verdict = asked.row(hash, verdict);
                         self.add(&verdict, rollouts, scoring.journal.run());
                         known.extend((!is_blank(&verdict)).then(|| (hash.clone(), verdict)));
                     }
@@ -329,21 +272,6 @@ impl Inquiry<'_> {
         stop.map_or(Ok(()), Err)
     }
 
-    fn row(&self, hash: &str, Verdict { score, reason }: Verdict) -> VerdictRow {
-        VerdictRow {
-            run_id: String::new(),
-            rollout_id: String::new(),
-            reward_name: String::new(),
-            scorer_version: self.asked.version.clone(),
-            input_hash: hash.to_owned(),
-            reward: score.reward.ok(),
-            missing_reason: score.reward.err(),
-            turn_rewards: score.turn_rewards,
-            components: to_json_column(score.components),
-            reason,
-        }
-    }
-
     fn add(&mut self, verdict: &VerdictRow, rollouts: &[String], run: &str) {
         let name = &self.reward.name;
         let row = |id: &String| VerdictRow {
@@ -357,9 +285,9 @@ impl Inquiry<'_> {
     }
 
     fn store(&mut self, scoring: &mut Scoring<'_>) -> Result<()> {
-        let new = &self.rows[self.stored..];
+        let new = to_batch(&self.rows[self.stored..])?;
         scoring.keep(|scoring, pending| {
-            pending.add(scoring, Derived::Verdicts, &self.asked.key(), new, |row| &row.rollout_id).map(drop)
+            pending.add(scoring, scoring.set(), Derived::Verdicts, &self.asked.key(), &new, None)
         })?;
         self.stored = self.rows.len();
         self.stored_at = Instant::now();

@@ -12,11 +12,11 @@ use rollbook_core::{Sampler, Sampling};
 use super::call::{ModelAnswer, ModelCall};
 use super::conversation::{Conversation, count_tokens};
 use super::{Gateway, Letter, OtherModels, Refusal};
+use crate::batcher::{Batcher, Batching};
 use crate::recorder::{Recorder, Seat};
-use crate::{AgentSettings, Budgets, batcher};
+use crate::{AgentSettings, Budgets};
 
 const REQUESTS_AT_ONCE: usize = 32;
-const LINGER: Duration = Duration::from_millis(5);
 
 /// A listening gateway that will serve one policy.
 pub struct PolicyServer {
@@ -45,7 +45,8 @@ impl PolicyServer {
         budgets: Budgets,
         is_over: &(dyn Fn() -> bool + Sync),
     ) {
-        let (seats, batcher) = batcher::seats(REQUESTS_AT_ONCE, sampler.context_length(), Some(LINGER));
+        let mut batcher = Batcher::new(Batching::Continuous);
+        let context_length = sampler.context_length();
         let next = || {
             let letters = self.letters.lock().unwrap_or_else(PoisonError::into_inner);
             std::iter::from_fn(|| (!is_over()).then(|| letters.recv_timeout(Duration::from_millis(50))))
@@ -53,8 +54,10 @@ impl PolicyServer {
                 .next()
         };
         std::thread::scope(|scope| {
-            for seat in seats.into_iter().map(Seat::Local) {
+            for _ in 0..REQUESTS_AT_ONCE {
+                let place = batcher.new_place();
                 scope.spawn(move || {
+                    let seat = Seat::Local { place: &place, context_length };
                     while let Some(letter) = next() {
                         match letter {
                             Letter::Call(.., client) if client.is_closed() => {}
@@ -70,7 +73,7 @@ impl PolicyServer {
                     }
                 });
             }
-            batcher.drive(sampler);
+            while batcher.next_vacated(Some(sampler)).is_some() {}
         });
     }
 }

@@ -44,8 +44,10 @@ fn live_groups(context: &Context<'_>, journal: &mut Journal, step: usize) -> Res
     let mut scoring = Scoring::new(journal, set, context.progress);
     let scores = scoring.scores(&context.scripts().reward)?;
     let advantages = scoring.advantages(&scores, &context.scripts().method)?;
-    let with_signal = advantages.iter().filter(|row| row.advantage.is_some_and(|advantage| advantage != 0.0));
-    let with_signal: HashSet<_> = with_signal.map(|row| &row.rollout_id).collect();
+    let ids = &scoring.members()?.ids;
+    let rows = advantages.columns.places.into_iter().zip(advantages.columns.values);
+    let with_signal = rows.filter(|(_, advantage)| advantage.is_some_and(|advantage| advantage != 0.0));
+    let with_signal: HashSet<_> = with_signal.map(|(place, _)| ids.value(place).to_owned()).collect();
     let files = journal.set_files(set, |_| false);
     let live = journal.store().rows_where(&files, |row: &RolloutRow| with_signal.contains(&row.rollout_id))?;
     Ok(HashSet::<_>::from_iter(live.iter().map(|row| &row.group_id)).len())

@@ -25,7 +25,7 @@ impl std::fmt::Display for Mismatch {
         write!(
             f,
             "step {step} was not trained: on the same weights, the sampler's and the trainer's log-probabilities differ by {gap:.1e} nats a token, \
-             and train.max_mismatch is {limit:e}; check that both ran on the same kind of device, in the same model.precision, \
+             and train.max_mismatch is {limit:e}; check that both ran on the same kind of device, with the same model.precision and model.bf16_attention, \
              that vLLM has --logprobs-mode processed_logprobs, and that a server of experts has --enable-return-routed-experts. \
              Then leave these rollouts behind in a fork:\n  {fork}"
         )
