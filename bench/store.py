@@ -33,9 +33,12 @@ def measure(*command: object) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="takes about 7 GB; what is generated there is used again")
+    parser.add_argument(
+        "folder", type=Path, help="takes 1 GB, or with --python 7; what is generated there is used again"
+    )
     parser.add_argument("--rollbook", default="rollbook", help="the binary")
     parser.add_argument("--steps", type=int, default=977, help="of 1,024 rollouts each")
+    parser.add_argument("--python", action="store_true", help="time a loop over the same rollouts as JSONL too")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     folder, sizes = args.folder, {"large": args.steps, "tenth": round(args.steps / 10), "empty": 1}
@@ -44,7 +47,7 @@ def main() -> None:
     pipeline.write_text(PIPELINE)
     for name, steps in sizes.items():
         if not (folder / name).exists():
-            more = ["--jsonl", lines] if name == "large" else []
+            more = ["--jsonl", lines] if name == "large" and args.python else []
             measure(args.rollbook, "bench", "--generate", f"{steps}x128", "--store", folder / name, *more)
 
     def on_copy(name: str, *words: object) -> tuple[float, float]:
@@ -66,13 +69,15 @@ def main() -> None:
     for name in rounds[0]:
         seconds, peak = statistics.median(own[name][0] for own in rounds), max(own[name][1] for own in rounds)
         print(f"{name}: {seconds:.3f} s, {peak:.2f} GB", flush=True)
-    print("Python, once: {:.1f} s, {:.2f} GB".format(*measure(sys.executable, PEERS, "python", lines, folder)))
-    for theirs in ["advantages.parquet", "scores.jsonl"]:
+    if args.python:
+        print("Python, once: {:.1f} s, {:.2f} GB".format(*measure(sys.executable, PEERS, "python", lines, folder)))
+        print(f"The JSONL has {lines.stat().st_size / 1e9:.3f} GB")
+    for theirs in ["advantages.parquet"] + ["scores.jsonl"] * args.python:
         paths = {"ours": f"{work}/tables/advantages/**/*.parquet", "theirs": str(folder / theirs)}
         [(compared, different)] = duckdb.execute(AGREEMENT, paths).fetchall()
         print(f"{different} of {compared} advantages differ from {theirs}")
     stored = sum(path.stat().st_size for path in (folder / "large").rglob("*") if path.is_file())
-    print(f"The store has {stored / 1e9:.3f} GB, and the JSONL {lines.stat().st_size / 1e9:.3f} GB")
+    print(f"The store has {stored / 1e9:.3f} GB")
 
 
 if __name__ == "__main__":
