@@ -125,9 +125,7 @@ impl<'a> Shift<'a, '_> {
             let episodes = trouble::play_again(&run, plan, &starts, &broken, |starts| {
                 in_arena(context, journal, learner, serving, plan, |arena, _, _| Ok(arena.play_all(starts)))
             });
-            let committed = episodes.and_then(|episodes| self.commit(journal, &set, episodes));
-            claims::release(journal.log(), plan.round, &set.groups);
-            committed?;
+            self.finish_set(journal, &set, episodes)?;
         }
         Ok(())
     }
@@ -162,11 +160,7 @@ impl<'a> Shift<'a, '_> {
                 if is_sound.is_ok() && trouble::are_all_broken(&episodes) {
                     return Ok(Some((set, episodes)));
                 }
-                self.pausing(|shift| {
-                    let committed = is_sound.and_then(|()| shift.commit(journal, &set, episodes));
-                    claims::release(journal.log(), shift.plan.round, &set.groups);
-                    committed
-                })?;
+                self.pausing(|shift| shift.finish_set(journal, &set, is_sound.map(|()| episodes)))?;
             }
         }
     }
@@ -217,6 +211,13 @@ impl<'a> Shift<'a, '_> {
             let activity = format!("{policy} on {} tasks", round.split);
             self.context.progress.advance(&activity, journal.stored_groups(*round).len() as u64, tasks.len() as u64);
         }
+    }
+
+    /// Commits the episodes, unless playing them has failed. Either way the set's claim is released.
+    fn finish_set(&mut self, journal: &mut Journal, set: &Set<'_>, played: Result<Vec<RoutedEpisode>>) -> Result<()> {
+        let committed = played.and_then(|episodes| self.commit(journal, set, episodes));
+        claims::release(journal.log(), self.plan.round, &set.groups);
+        committed
     }
 
     fn commit(&mut self, journal: &mut Journal, set: &Set<'_>, episodes: Vec<RoutedEpisode>) -> Result<()> {
