@@ -35,9 +35,8 @@ fn for_each_row<T: DeserializeOwned>(
     script: &Script,
     mut visit: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
-    let Rows { schema, batches } = snapshot.query(script)?;
-    for batch in batches {
-        let rows = Rows { schema: schema.clone(), batches: vec![batch] }.read().blame(&script.place)?;
+    for batch in snapshot.query(script)?.batches {
+        let rows = Rows::of_batch(batch).read().blame(&script.place)?;
         rows.into_iter().try_for_each(&mut visit)?;
     }
     Ok(())

@@ -74,8 +74,7 @@ impl<K: Kernels> TreeSampler<K> {
     }
 
     /// Counts the requests that it has not answered.
-    #[doc(hidden)]
-    pub fn load(&self) -> usize {
+    fn load(&self) -> usize {
         self.waiting.len() + self.streams.len()
     }
 

@@ -37,5 +37,5 @@ pub(crate) fn describe(sql: &str) -> Result<Option<Rows>> {
 fn text_rows<const N: usize>(names: [&str; N], rows: Vec<[String; N]>) -> Result<Rows> {
     let column = |index: usize| Arc::new(StringArray::from_iter_values(rows.iter().map(|row| &row[index]))) as ArrayRef;
     let batch = RecordBatch::try_from_iter(names.into_iter().enumerate().map(|(index, name)| (name, column(index))))?;
-    Ok(Rows { schema: batch.schema(), batches: vec![batch] })
+    Ok(Rows::of_batch(batch))
 }

@@ -46,6 +46,12 @@ impl Rows {
         Self { schema: batches.first().map_or(planned, RecordBatch::schema), batches }
     }
 
+    /// Holds one batch.
+    #[doc(hidden)]
+    pub fn of_batch(batch: RecordBatch) -> Self {
+        Self { schema: batch.schema(), batches: vec![batch] }
+    }
+
     /// Each row as a struct whose fields are named after columns.
     pub fn read<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         let mut rows = Vec::new();
@@ -136,7 +142,7 @@ impl Snapshot {
     }
 
     fn with_batch(mut self, name: &'static str, batch: RecordBatch) -> Self {
-        self.stand_ins.insert(name, Rows::new(batch.schema(), vec![batch]));
+        self.stand_ins.insert(name, Rows::of_batch(batch));
         self
     }
 

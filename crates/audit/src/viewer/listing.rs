@@ -128,5 +128,5 @@ impl Listing {
 
 fn ids_as_table(ids: &[String]) -> Result<Rows> {
     let batch = RecordBatch::try_from_iter([("id", Arc::new(StringArray::from_iter_values(ids)) as ArrayRef)])?;
-    Ok(Rows { schema: batch.schema(), batches: vec![batch] })
+    Ok(Rows::of_batch(batch))
 }

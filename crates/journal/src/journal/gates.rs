@@ -60,8 +60,11 @@ impl Journal {
     }
 
     /// Counts the screenings from `first_step` on in which `rule` found something new.
-    pub fn screenings_with(&self, rule: &String, first_step: usize) -> usize {
-        let has_rule = |event: &&Event| matches!(event, Event::Screen { step, rules, .. } if *step >= first_step && rules.contains(rule));
+    pub fn screenings_with(&self, rule: &str, first_step: usize) -> usize {
+        let has_rule = |event: &&Event| match event {
+            Event::Screen { step, rules, .. } => *step >= first_step && rules.iter().any(|own| own == rule),
+            _ => false,
+        };
         self.events.iter().filter(has_rule).count()
     }
 

@@ -82,7 +82,7 @@ fn ask<T: DeserializeOwned>(
     rows: &RecordBatch,
 ) -> Result<Vec<T>> {
     let script = Script { params: serde_json::from_value(params)?, ..Script::new("rescore", sql) };
-    let rows = Rows { schema: rows.schema(), batches: vec![rows.clone()] };
+    let rows = Rows::of_batch(rows.clone());
     Snapshot::for_stage(scoring.journal.store(), Vec::new()).with_table(table, rows).query(&script)?.read()
 }
 

@@ -34,7 +34,7 @@ pub struct Advantages {
 
 impl Scores<'_> {
     pub fn rows(&self) -> Result<Vec<RewardRow>> {
-        Rows { schema: self.batch.schema(), batches: vec![self.batch.clone()] }.read()
+        Rows::of_batch(self.batch.clone()).read()
     }
 
     pub(crate) fn values(&self) -> &Float64Array {

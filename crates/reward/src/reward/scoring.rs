@@ -69,7 +69,10 @@ impl<'a> Scoring<'a> {
         self.only = Some(rollout_ids);
         let narrowed =
             Snapshot::for_stage(self.journal.store(), self.snapshot.files().to_vec()).narrowed(self.only.clone())?;
-        self.snapshot = piece.into_iter().fold(narrowed, |narrowed, (pieces, piece)| narrowed.as_piece(pieces, piece));
+        self.snapshot = match piece {
+            Some((pieces, piece)) => narrowed.as_piece(pieces, piece),
+            None => narrowed,
+        };
         Ok(())
     }
 
